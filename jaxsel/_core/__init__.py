@@ -1,0 +1,1 @@
+"""Conventions that every kernel shares: statuses, precision, checks and block sizes."""

@@ -1,0 +1,160 @@
+"""Checks on kernel arguments.
+
+Shapes and options are checked while tracing. So are the values of small arguments when they are
+known; when they are traced, the kernel reports ``Status.INVALID_INPUT`` instead.
+"""
+
+import numbers
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxsel._core.memory import to_device
+
+
+def is_traced(value: Any) -> bool:
+    """Tell whether any part of a value is unknown until the program runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def as_array(value: Any, dtype: DTypeLike | None = None) -> Any:
+    """Convert to an array without hiding known values behind a tracer."""
+    return jnp.asarray(value, dtype) if is_traced(value) else np.asarray(value, dtype)
+
+
+def as_floats(value: Any, name: str, dtype: DTypeLike | None = None) -> jax.Array:
+    """Put data on the device, by default in the floating dtype nearest to its own."""
+    array = value if isinstance(value, jax.Array) else as_array(value)
+    if array.dtype.kind in "cOSUM":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
+    if dtype is None:
+        narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
+        dtype = np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64)
+    if isinstance(array, np.ndarray) and array.ndim == 2:
+        return to_device(array, dtype)
+    return jnp.asarray(array, dtype)
+
+
+def check_option(name: str, value: Any, options: Collection[Any]) -> None:
+    """Require one of a few static values."""
+    if not isinstance(value, str | None) or value not in options:
+        raise ValueError(f"{name} must be one of {list(options)}, not {value!r}.")
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Require a static boolean."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def check_count(name: str, value: Any, minimum: int = 0) -> int:
+    """Require a static integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a static integer of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def clip_size(name: str, value: Any, available: int, noun: str) -> int:
+    """Require a static size, and cut it down with a warning if it exceeds what is there."""
+    size = check_count(name, value)
+    if size > available:
+        warnings.warn(
+            f"{name}={size} exceeds the number of {noun}, and is clipped to {available}.",
+            UserWarning,
+            stacklevel=3,
+        )
+    return min(size, available)
+
+
+def check_scalar(name: str, value: Any, dtype: DTypeLike, *, positive: bool = False) -> Any:
+    """Require a finite, non-negative number, which may be traced."""
+    if not isinstance(value, numbers.Real | np.ndarray | jax.Array) or np.ndim(value) != 0:  # type: ignore[arg-type]
+        raise ValueError(f"{name} must be a number, not {value!r}.")
+    scalar = as_array(value, dtype)
+    if not is_traced(scalar) and not (0 <= scalar < np.inf and (scalar > 0 or not positive)):
+        sign = "positive" if positive else "non-negative"
+        raise ValueError(f"{name} must be finite and {sign}, not {value}.")
+    return scalar
+
+
+def check_weights(weights: Any, n_rows: int, dtype: DTypeLike, name: str = "weights") -> Any:
+    """Return one weight a row."""
+    if weights is None:
+        return np.ones(n_rows, dtype)
+    on_device = isinstance(weights, jax.Array)
+    weights = weights.astype(dtype) if on_device else as_array(weights, dtype)
+    if weights.shape != (n_rows,):
+        raise ValueError(f"{name} has shape {weights.shape}, but X has {n_rows} rows.")
+    if isinstance(weights, np.ndarray):
+        for row in np.flatnonzero(~((weights >= 0) & (weights < np.inf)))[:1]:
+            raise ValueError(f"{name}[{row}] is {weights[row]}; it must be finite and at least 0.")
+        if not weights.any():
+            raise ValueError(f"{name} is zero for every row; at least one weight must be positive.")
+    return weights
+
+
+def check_costs(
+    costs: Any, n_groups: int, dtype: DTypeLike, labels: Sequence[Any] | None = None
+) -> Any:
+    """Return one cost a group."""
+    costs = as_array(1 if costs is None else costs, dtype)
+    if costs.ndim == 0:
+        costs = costs * np.ones(n_groups, dtype)
+    if costs.shape != (n_groups,):
+        raise ValueError(
+            f"costs has shape {costs.shape}, but there are {n_groups} groups; "
+            "give one cost a group, or one number for all."
+        )
+    if not is_traced(costs):
+        for group in np.flatnonzero(~((costs > 0) & (costs < np.inf)))[:1]:
+            label = int(group) if labels is None else labels[group]
+            raise ValueError(
+                f"costs[{label!r}] is {costs[group]}; costs must be finite and positive "
+                "(free features belong in always)."
+            )
+    return costs
+
+
+def check_mask(name: str, value: Any, size: int) -> Any:
+    """Return a boolean mask from a mask, from static indices, or from None."""
+    if value is None:
+        return np.zeros(size, bool)
+    value = as_array(value)
+    if value.dtype == bool:
+        if value.shape != (size,):
+            raise ValueError(f"the mask {name} has shape {value.shape}, not ({size},).")
+        return value
+    if is_traced(value) or (value.size and value.dtype.kind not in "iu"):
+        raise ValueError(f"{name} must be a boolean mask or static integer indices.")
+    for index in value[(value < 0) | (value >= size)][:1]:
+        raise ValueError(f"{name} holds {index}, but indices run from 0 to {size - 1}.")
+    mask = np.zeros(size, bool)
+    mask[value.astype(int)] = True
+    return mask
+
+
+def check_always_and_exclude(always: Any, exclude: Any, size: int) -> tuple[Any, Any, int]:
+    """Return both masks, and the most columns that ``always`` can hold."""
+    always, exclude = check_mask("always", always, size), check_mask("exclude", exclude, size)
+    if not is_traced((always, exclude)):
+        for index in np.flatnonzero(always & exclude)[:1]:
+            raise ValueError(f"feature {index} is in both always and exclude.")
+    return always, exclude, size if is_traced(always) else int(always.sum())
+
+
+def all_non_negative(*values: jax.Array | None) -> jax.Array:
+    """Tell, inside a program, whether all the given values are finite and at least 0."""
+    checks = [jnp.all((value >= 0) & (value < jnp.inf)) for value in values if value is not None]
+    return jnp.all(jnp.array(checks, bool))
+
+
+def check_ridge(ridge: Any, dtype: DTypeLike) -> Any:
+    """Return the ridge, or None if it is known to be zero."""
+    ridge = check_scalar("ridge", ridge, dtype)
+    return ridge if is_traced(ridge) or ridge > 0 else None

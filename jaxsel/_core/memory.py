@@ -1,0 +1,60 @@
+"""Refusing a job that cannot fit, and moving data to the device."""
+
+import contextlib
+import functools
+import os
+import pathlib
+
+import jax
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxsel._core.tuning import default_device
+
+_ALIGNMENT = 64
+
+
+def available_bytes() -> int:
+    """Return the size of the default device's memory."""
+    stats = default_device().memory_stats()
+    return stats["bytes_limit"] if stats and "bytes_limit" in stats else _host_bytes()
+
+
+@functools.cache
+def _host_bytes() -> int:
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for container_limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(ValueError, OSError):
+            limits.append(int(pathlib.Path("/sys/fs/cgroup", container_limit).read_text()))
+    return min(limits, default=2**34)
+
+
+def require_memory(n_elements: float, dtype: DTypeLike, job: str, remedy: str) -> None:
+    """Raise ``MemoryError`` if a job's arrays would leave no room for the data and temporaries."""
+    needed, available = n_elements * np.dtype(dtype).itemsize, available_bytes()
+    if needed > available / 2:
+        raise MemoryError(
+            f"{job} needs about {needed / 1e9:.3g} GB, over half of the device's "
+            f"{available / 1e9:.3g} GB; {remedy}."
+        )
+
+
+def to_device(array: np.ndarray, dtype: DTypeLike, n_rows: int | None = None) -> jax.Array:
+    """Copy an array to the default device, followed by rows of zeros up to ``n_rows``.
+
+    The CPU device adopts an aligned buffer as it is. Left to make the copy itself, it takes ten
+    times as long, since it does not ask for huge pages as NumPy does.
+    """
+    shape = (len(array) if n_rows is None else n_rows, *array.shape[1:])
+    if default_device().platform != "cpu" and shape == array.shape:
+        return jax.device_put(np.asarray(array, dtype))
+    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.empty(n_bytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    aligned = raw[start : start + n_bytes].view(dtype).reshape(shape)
+    with np.errstate(over="ignore"):  # an overflow becomes infinity, which the kernels report
+        aligned[: len(array)] = array
+    aligned[len(array) :] = 0
+    return jax.device_put(aligned)

@@ -1,0 +1,74 @@
+"""Tolerances, and primitives whose gradients stay finite."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsel._core.compiling import full_precision
+
+Result = TypeVar("Result")
+
+
+def epsilon(array: Any) -> float:
+    """Return the machine epsilon of an array's dtype."""
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def dependence_tolerance(array: Any) -> float:
+    """Return the share of its squared norm below which a column counts as explained."""
+    return 100 * epsilon(array)
+
+
+def gain_tolerance(array: Any) -> float:
+    """Return the share of the initial loss below which a gain counts as nothing."""
+    return 10 * epsilon(array)
+
+
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """Return the square root of the positive part."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def masked_rsqrt(x: jax.Array, mask: jax.Array) -> jax.Array:
+    """Return ``1 / sqrt(x)`` where the mask holds and 0 elsewhere."""
+    return jnp.where(mask, lax.rsqrt(jnp.where(mask, x, 1)), 0)
+
+
+def safe_divide(x: jax.Array | float, y: jax.Array) -> jax.Array:
+    """Return ``x / y``, or 0 where y is 0."""
+    return jnp.where(y == 0, 0, x / jnp.where(y == 0, 1, y))
+
+
+def take_padded(values: jax.Array, index: jax.Array, axis: int = 0, fill: Any = 0) -> jax.Array:
+    """Gather along an axis, giving ``fill`` where the index is the padding -1."""
+    axis %= values.ndim
+    present = (index >= 0).reshape((1,) * axis + index.shape + (1,) * (values.ndim - axis - 1))
+    taken = jnp.take(values, index, axis=axis, mode="clip")
+    return jnp.where(present, taken, jnp.asarray(fill, values.dtype))
+
+
+def set_padded(values: jax.Array, index: jax.Array, new: Any) -> jax.Array:
+    """Scatter along the first axis, skipping the padding -1 and indices past the end."""
+    return values.at[index].set(new, mode="drop", wrap_negative_indices=False)
+
+
+def with_derivative_of(function: Callable[..., Result], value: Result, *args: Any) -> Result:
+    """Return ``value``, a known ``function(*args)``, differentiated as that function.
+
+    A selection gets its coefficients as a by-product of loops that cannot be reversed. This
+    attaches the derivative of a plain refit, which then runs only when a derivative is asked for.
+    """
+
+    @jax.custom_jvp
+    def known(value: Result, args: tuple[Any, ...]) -> Result:
+        return value
+
+    @known.defjvp
+    @full_precision
+    def differentiate(primals: Any, tangents: Any) -> tuple[Result, Result]:
+        return known(*primals), jax.jvp(function, primals[1], tangents[1])[1]
+
+    return known(lax.stop_gradient(value), args)

@@ -1,0 +1,248 @@
+"""Ordering groups for least squares, on a partial Cholesky factor."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxsel._core.compiling import compiled
+from jaxsel._core.numerics import gain_tolerance, set_padded, take_padded, with_derivative_of
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.status import Status
+from jaxsel.anytime.ordering import Ledger, Market, Offers
+from jaxsel.anytime.path import Path, cumulative_cost
+from jaxsel.linalg.driver import Method
+from jaxsel.linalg.routes import ColumnCache, draft, empty_cache, fetch, worth_drafting
+from jaxsel.linalg.scaling import Scaling
+from jaxsel.linalg.scores import group_blocks, group_whiteners
+from jaxsel.linalg.span import Span
+from jaxsel.linalg.views import GramView, LazyGram, Targets
+
+_WIDEST_TILE = 32
+
+
+class State(Record):
+    """Where the ordering stands."""
+
+    ledger: Ledger
+    span: Span
+    n_columns: jax.Array
+    # Columns that are paid for but not yet in the model are queue[cursor:end].
+    queue: jax.Array
+    cursor: jax.Array
+    end: jax.Array
+    whiteners: tuple[jax.Array | None, ...]
+    cache: ColumnCache | None
+
+
+class LeastSquaresOrdering(Method[State]):
+    """Each step buys a group if none is waiting, then adds one tile of waiting columns."""
+
+    view: GramView
+    market: Market
+    ridge: jax.Array | None
+    capacity: int = static()
+
+    @property
+    def tile(self) -> int:
+        return min(self.market.groups.widest, _WIDEST_TILE)
+
+    @property
+    def may_stall(self) -> bool:
+        return isinstance(self.view, LazyGram)
+
+    @property
+    def most_steps(self) -> int:
+        tiles_a_group = -(-self.market.groups.widest // self.tile)
+        return self.market.max_steps * tiles_a_group + -(-self.market.max_always // self.tile)
+
+    @property
+    def chunk_steps(self) -> int:
+        if self.market.groups.widest == 1:
+            return super().chunk_steps
+        return -(-super().chunk_steps // 4)  # a step on groups is too dear to waste
+
+    def init(self) -> State:
+        market, groups = self.market, self.market.groups
+        needs_blocks = market.refits_candidates or market.rule == "omp"
+        blocks = group_blocks(self.view, groups) if needs_blocks else ()
+        free = jnp.flatnonzero(market.always, size=market.max_always).astype(jnp.int32)
+        p = jnp.int32(len(groups.members))
+        return State(
+            ledger=market.open(self.view.scaling.status, self.ridge),
+            span=Span.start(
+                self.view, self.capacity, self.ridge, blocks if market.refits_candidates else ()
+            ),
+            n_columns=jnp.zeros(market.max_steps + 1, jnp.int32),
+            queue=jnp.concatenate([groups.members, free]),
+            cursor=p,
+            end=p + (market.always.sum(dtype=jnp.int32) if market.max_always else 0),
+            whiteners=group_whiteners(groups, blocks, market.purchasable)
+            if market.rule == "omp"
+            else (),
+            cache=empty_cache(self.view, least_size=min(6 * self.tile, 4 * _WIDEST_TILE)),
+        )
+
+    def step(self, state: State) -> State:
+        return self._add_tile(self._buy(state))
+
+    def running(self, state: State) -> jax.Array:
+        waiting = (state.cursor < state.end) & (state.ledger.status == Status.RUNNING)
+        return waiting | self.market.is_open(state.ledger)
+
+    def ready(self, state: State) -> jax.Array:
+        return self.running(state) & self._can_add(state)
+
+    def progress(self, state: State) -> tuple[jax.Array, int]:
+        return state.ledger.n_steps, self.market.max_steps
+
+    def refill(self, state: State) -> State:
+        assert state.cache is not None
+        market, groups, fit = self.market, self.market.groups, state.span.fit
+        usable = self._usable(state)
+        value = market.root_value**2
+        if market.rule == "doubling":
+            value = jnp.where(
+                market.costs <= 4 * jnp.maximum(state.ledger.spent, market.costs.min()), value, 0
+            )
+        size = len(state.cache.columns)
+        needed = self._waiting(state, size)
+        if groups.widest == 1 and worth_drafting(self.view):
+            # The column that the run stalled on was the best, so the draft starts with it again.
+            value = jnp.where(set_padded(usable, needed, True), groups.spread(value), 0)
+            guesses = draft(self.view, fit, value, size, refitting=market.refits_candidates)
+            priority = set_padded(jnp.zeros_like(value), guesses, 1)
+        else:
+            squares = jnp.where(usable, jnp.square(fit.correlation).sum(axis=0), 0)
+            gains = state.span.column_gains(usable) if market.refits_candidates else squares
+            priority = groups.spread(groups.sum(gains) * value)
+        return state.replace(cache=fetch(self.view, state.cache, priority, needed))
+
+    def finish(self, state: State) -> "Selection":
+        fit = state.span.fit
+        return Selection(
+            ledger=state.ledger.replace(status=self.market.final_status(state.ledger)),
+            columns=fit.columns,
+            n_columns=lax.cummax(state.n_columns),
+            triangle=fit.triangle,
+            solved=fit.solved,
+        )
+
+    def _usable(self, state: State) -> jax.Array:
+        for_sale = self.market.groups.spread(state.ledger.for_sale) & self.market.purchasable
+        return (
+            for_sale & state.span.independent & (state.span.fit.rank < self.view.scaling.max_rank)
+        )
+
+    def _offers(self, state: State) -> Offers:
+        market, span, usable = self.market, state.span, self._usable(state)
+        if market.refits_candidates:
+            gain, magnification = span.group_gains(market.groups, usable)
+            return Offers(
+                gain=gain, useful=gain > gain_tolerance(gain), magnification=magnification
+            )
+        gain = market.gradient_gains(
+            jnp.where(usable[None], span.fit.correlation, 0), state.whiteners
+        )
+        # A column that is nearly explained has a small gradient, yet may gain much.
+        assured = jnp.maximum(gain, market.groups.max(span.column_gains(usable)))
+        return Offers(gain=gain, useful=assured > gain_tolerance(gain))
+
+    def _buy(self, state: State) -> State:
+        wanted = self.market.is_open(state.ledger) & (state.cursor == state.end)
+        ledger, pick = self.market.buy(state.ledger, self._offers(state), wanted)
+        start = self.market.groups.start
+        return state.replace(
+            ledger=ledger,
+            cursor=jnp.where(pick >= 0, start[pick], state.cursor),
+            end=jnp.where(pick >= 0, start[pick + 1], state.end),
+        )
+
+    def _waiting(self, state: State, count: int) -> jax.Array:
+        """Return the next waiting columns, with -1 for those that must not enter."""
+        position = state.cursor + jnp.arange(count, dtype=jnp.int32)
+        columns = take_padded(state.queue, jnp.where(position < state.end, position, -1), fill=-1)
+        is_free = position >= len(self.market.groups.members)
+        return jnp.where(is_free | self.market.purchasable[columns], columns, -1)
+
+    def _can_add(self, state: State) -> jax.Array:
+        healthy = state.ledger.status == Status.RUNNING
+        if state.cache is None:
+            return healthy
+        return healthy & state.cache.holds(self._waiting(state, self.tile))
+
+    def _add_tile(self, state: State) -> State:
+        can_add = self._can_add(state)
+        columns = jnp.where(can_add, self._waiting(state, self.tile), -1)
+        gram_rows = self.view.columns(columns) if state.cache is None else state.cache.read(columns)
+        span = state.span.add(columns, gram_rows, self.market.groups, self.view.scaling.max_rank)
+        return state.replace(
+            span=span,
+            cursor=jnp.where(
+                can_add, jnp.minimum(state.cursor + self.tile, state.end), state.cursor
+            ),
+            n_columns=state.n_columns.at[state.ledger.n_steps].set(span.fit.rank),
+        )
+
+
+class Selection(Record):
+    """The choices of a run, with the Cholesky factor of the chosen columns."""
+
+    ledger: Ledger
+    columns: jax.Array
+    n_columns: jax.Array
+    triangle: jax.Array
+    solved: jax.Array
+
+
+@compiled()
+def path_of(
+    selection: Selection, view: GramView, costs: jax.Array, ridge: jax.Array | None
+) -> Path:
+    """Solve for the model of every prefix; derivatives hold the choices fixed."""
+    columns, ledger = selection.columns, selection.ledger
+
+    def refit(view: GramView, ridge: jax.Array | None) -> dict[str, jax.Array]:
+        few = view.restrict(columns)
+        diagonal = jnp.where(columns < 0, 1, jnp.zeros((), costs.dtype) if ridge is None else ridge)
+        triangle = jnp.linalg.cholesky(few.gram + jnp.diag(diagonal), upper=True)
+        solved = solve_triangular(triangle, few.targets.correlation.T, trans="T")
+        return _prefix_models(triangle, solved, selection.n_columns, few.scaling, few.targets)
+
+    known = _prefix_models(
+        selection.triangle,
+        selection.solved,
+        selection.n_columns,
+        view.scaling.take(columns),
+        view.targets,
+    )
+    return Path(
+        order=ledger.order,
+        n_steps=ledger.n_steps,
+        status=ledger.status,
+        cumulative_cost=cumulative_cost(costs, ledger.order),
+        forced=ledger.forced,
+        columns=columns,
+        n_columns=selection.n_columns,
+        n_features=len(view.scaling.shift),
+        **with_derivative_of(refit, known, view, ridge),
+    )
+
+
+def _prefix_models(
+    triangle: jax.Array, solved: jax.Array, n_columns: jax.Array, scaling: Scaling, targets: Targets
+) -> dict[str, jax.Array]:
+    """Solve ``R w = z`` for every prefix at once: the factor of a prefix is a corner of R."""
+    capacity, n_targets = solved.shape
+    inside = jnp.arange(capacity, dtype=jnp.int32)[:, None] < n_columns[None]
+    prefixes = jnp.where(inside[:, :, None], solved[:, None], 0)
+    weights = solve_triangular(triangle, prefixes.reshape(capacity, -1)).reshape(prefixes.shape)
+    coef = weights.swapaxes(0, 1) * (targets.scale * scaling.inverse_scale)[None, :, None]
+    level = jnp.broadcast_to(targets.mean, (len(n_columns), n_targets))
+    explained = jnp.pad(jnp.cumsum(jnp.square(solved).sum(axis=1)), (1, 0))[n_columns]
+    return {
+        "coef": coef[..., 0] if targets.is_vector else coef,
+        "level": level[:, 0] if targets.is_vector else level,
+        "centre": scaling.mean,
+        "loss": targets.scale**2 * jnp.maximum(1 - explained, 0) / 2,
+    }

@@ -1,0 +1,121 @@
+"""Which group to buy next, given what each would gain: the part that no loss changes."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.checks import all_non_negative
+from jaxsel._core.numerics import set_padded
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.status import Status, first_status
+from jaxsel.anytime.path import with_slack
+from jaxsel.linalg.groups import Groups
+from jaxsel.linalg.scores import first_best, projection_scores, rounding_error
+
+RULES = ("fr", "omp", "doubling", "no_whiten", "single")
+
+
+class Offers(Record):
+    """What each group would bring, as a share of the initial loss."""
+
+    gain: jax.Array
+    useful: jax.Array
+    magnification: jax.Array | float = 1.0  # of rounding errors in the gain
+
+
+class Ledger(Record):
+    """The purchases so far."""
+
+    order: jax.Array
+    forced: jax.Array
+    n_steps: jax.Array
+    spent: jax.Array
+    for_sale: jax.Array
+    status: jax.Array
+
+
+class Market(Record):
+    """The groups on offer, their prices, and the rule for choosing among them."""
+
+    groups: Groups
+    costs: jax.Array
+    cost_exponent: jax.Array
+    first_cost: jax.Array
+    always: jax.Array
+    exclude: jax.Array
+    rule: str = static()
+    max_steps: int = static()
+    max_always: int = static()
+
+    @property
+    def refits_candidates(self) -> bool:
+        """Whether a group is scored by its gain after a refit, and not by its gradient."""
+        return self.rule in ("fr", "doubling")
+
+    @property
+    def purchasable(self) -> jax.Array:
+        """The mask of columns that come with their group."""
+        return ~(self.always | self.exclude)
+
+    @property
+    def root_value(self) -> jax.Array:
+        """What turns the root of a gain into the root of a gain per unit cost."""
+        return (self.costs.min() / self.costs) ** (self.cost_exponent / 2)
+
+    def open(self, status: jax.Array, ridge: jax.Array | None) -> Ledger:
+        """Return the ledger before any purchase."""
+        valid = all_non_negative(self.costs, self.cost_exponent, self.first_cost, ridge)
+        valid &= (self.costs > 0).all() & ~(self.always & self.exclude).any()
+        return Ledger(
+            order=jnp.full(self.max_steps, -1, jnp.int32),
+            forced=jnp.zeros(self.max_steps, bool),
+            n_steps=jnp.zeros((), jnp.int32),
+            spent=jnp.zeros((), self.costs.dtype),
+            for_sale=self.groups.max(self.purchasable),
+            status=first_status((~valid, Status.INVALID_INPUT), otherwise=status),
+        )
+
+    def is_open(self, ledger: Ledger) -> jax.Array:
+        """Tell whether another group may be bought."""
+        return (ledger.status == Status.RUNNING) & (ledger.n_steps < self.max_steps)
+
+    def gradient_gains(
+        self, correlation: jax.Array, whiteners: tuple[jax.Array | None, ...]
+    ) -> jax.Array:
+        """Score every group by the (t, p) gradient alone."""
+        if self.rule == "omp":
+            return projection_scores(self.groups, whiteners, correlation)
+        squares = jnp.square(correlation).sum(axis=0)
+        return self.groups.max(squares) if self.rule == "single" else self.groups.sum(squares)
+
+    def buy(self, ledger: Ledger, offers: Offers, wanted: jax.Array) -> tuple[Ledger, jax.Array]:
+        """If a purchase is wanted, record the best offer. Also return the group, or -1."""
+        eligible, forced = ledger.for_sale & offers.useful, jnp.array(False)
+        if self.rule == "doubling":
+            cheapest = jnp.min(jnp.where(eligible, self.costs, jnp.inf))
+            limit = jnp.where(ledger.n_steps == 0, self.first_cost, ledger.spent)
+            forced = (ledger.n_steps > 0) & (cheapest > with_slack(limit))
+            eligible &= self.costs <= with_slack(jnp.maximum(limit, cheapest))
+
+        root_gain = jnp.sqrt(offers.gain)
+        error = rounding_error(root_gain, offers.magnification)
+        best = first_best(root_gain * self.root_value, error * self.root_value, eligible)
+        pick = jnp.where(wanted, best, -1)
+        slot = jnp.where(pick >= 0, ledger.n_steps, -1)
+        bought = Ledger(
+            order=set_padded(ledger.order, slot, pick),
+            forced=set_padded(ledger.forced, slot, forced),
+            n_steps=ledger.n_steps + (pick >= 0).astype(jnp.int32),
+            spent=ledger.spent + jnp.where(pick >= 0, self.costs[pick], 0),
+            for_sale=set_padded(ledger.for_sale, pick, False),
+            status=first_status((wanted & (best < 0), Status.NO_GAIN), otherwise=ledger.status),
+        )
+        return bought, pick
+
+    def final_status(self, ledger: Ledger) -> jax.Array:
+        """Say why the buying ended."""
+        return first_status(
+            (ledger.status >= Status.STEP_CAP, ledger.status),
+            (~ledger.for_sale.any(), Status.COMPLETE),
+            (ledger.status == Status.RUNNING, Status.SIZE_REACHED),
+            otherwise=ledger.status,
+        )

@@ -1,0 +1,138 @@
+"""The result of an anytime fit, and prediction from it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsel._core.checks import as_array, is_traced
+from jaxsel._core.compiling import compiled, full_precision
+from jaxsel._core.numerics import epsilon, take_padded
+from jaxsel._core.pytree import Record, static
+from jaxsel.linalg.matrix import Matrix, as_matrix
+
+
+class Path(Record):
+    """An order of groups, and the model of every prefix.
+
+    Arrays of length ``steps + 1`` start with the model that has bought nothing, and repeat the
+    last model past ``n_steps``. Axes marked t are absent when y was a vector.
+
+    Attributes
+    ----------
+    order : Array of shape (steps,)
+        Group numbers (the ranks of their labels), padded with -1.
+    n_steps : Array of shape ()
+    status : Array of shape ()
+        A `jaxsel.Status` code.
+    cumulative_cost : Array of shape (steps + 1,)
+    loss : Array of shape (steps + 1,)
+        The training loss with its penalty; for least squares, half the mean squared error.
+    forced : boolean Array of shape (steps,)
+        Where Doubling could afford nothing and took the cheapest group.
+    columns : Array of shape (k,)
+        The columns that carry weight, in order of arrival, padded with -1.
+    n_columns : Array of shape (steps + 1,)
+        How many of them each prefix uses.
+    coef : Array of shape (steps + 1, k, t)
+        Their coefficients, on the scale of X.
+    """
+
+    order: jax.Array
+    n_steps: jax.Array
+    status: jax.Array
+    cumulative_cost: jax.Array
+    loss: jax.Array
+    forced: jax.Array
+    columns: jax.Array
+    n_columns: jax.Array
+    coef: jax.Array
+    # Predicting as level + (x - centre) coef keeps the digits that a large intercept would lose.
+    centre: jax.Array
+    level: jax.Array
+    n_features: int = static()
+
+    @property
+    @full_precision
+    def intercept(self) -> jax.Array:
+        """The intercepts, of shape (steps + 1, t)."""
+        return self.level - jnp.einsum("k,sk...->s...", self.centre, self.coef)
+
+    def coefficients(self, step: Any = -1) -> jax.Array:
+        """Return the (p, t) coefficients of one prefix, by default the last, over all columns."""
+        coef = jnp.asarray(self.coef)[step]
+        dense = jnp.zeros((self.n_features, *coef.shape[1:]), coef.dtype)
+        return dense.at[self.columns].add(coef, mode="drop", wrap_negative_indices=False)
+
+    def step_at(self, budget: Any) -> jax.Array:
+        """Return the longest prefix that each budget affords."""
+        spent = jnp.asarray(self.cumulative_cost)
+        affordable = jnp.searchsorted(
+            spent[1:],
+            with_slack(jnp.asarray(budget, spent.dtype)),
+            side="right",
+            method="compare_all",
+        )
+        return jnp.minimum(affordable.astype(jnp.int32), self.n_steps)
+
+
+def with_slack(budget: Any) -> Any:
+    """Widen a budget by the rounding of a sum of costs, so that 0.3 buys 0.1 and 0.2."""
+    return budget * (1 + 4 * epsilon(budget))
+
+
+def predict(path: Path, X: Any, *, budget: Any = None) -> jax.Array:
+    """Predict with the longest prefix that the budget affords.
+
+    Columns outside that prefix are ignored, whatever they hold. Differentiable in the path and X.
+
+    Parameters
+    ----------
+    path : Path
+    X : array of shape (m, p)
+    budget : float or array of shape (m,), optional
+        By default the whole path is used. A traced budget that is negative or NaN gives NaN.
+
+    Returns
+    -------
+    Array of shape (m, t)
+        The linear predictor; for a generalised linear model, pass it to the loss's ``mean``.
+    """
+    matrix = as_matrix(X)
+    if matrix.shape[1] != path.n_features:
+        raise ValueError(f"X has {matrix.shape[1]} columns; the path has {path.n_features}.")
+    return _predict(path, matrix, check_budget(budget, matrix.shape[0], path.coef.dtype))
+
+
+def check_budget(budget: Any, n_rows: int, dtype: Any) -> Any:
+    """Return one budget, or one a row."""
+    budget = as_array(np.inf if budget is None else budget, dtype)
+    if budget.shape not in ((), (n_rows,)):
+        raise ValueError(
+            f"budget has shape {budget.shape}; give one number, or one for each of the {n_rows} rows."
+        )
+    if not is_traced(budget) and not np.all(budget >= 0):
+        raise ValueError(f"budget must be at least 0, not {np.min(budget)}.")
+    return budget
+
+
+@compiled()
+def _predict(path: Path, matrix: Matrix, budget: jax.Array) -> jax.Array:
+    def at_budget(X: jax.Array, budget: jax.Array) -> jax.Array:
+        step = path.step_at(budget)
+        paid = jnp.arange(len(path.columns), dtype=jnp.int32) < path.n_columns[step]
+        level = jnp.where(budget >= 0, path.level[step], jnp.nan)
+        return jax.vmap(lambda x: level + jnp.where(paid, x - path.centre, 0) @ path.coef[step])(X)
+
+    X = matrix.take(path.columns).astype(path.coef.dtype)
+    if budget.ndim == 0:
+        return at_budget(X, budget)
+    rows_at_once = max(2**20 // max(path.coef[0].size, len(path.coef)), 1)
+    return lax.map(lambda row: at_budget(*row)[0], (X[:, None], budget), batch_size=rows_at_once)
+
+
+def cumulative_cost(costs: jax.Array, order: jax.Array) -> jax.Array:
+    """Return the cost of every prefix of an order."""
+    return jnp.pad(jnp.cumsum(take_padded(costs, order)), (1, 0))

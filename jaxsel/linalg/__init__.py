@@ -1,0 +1,28 @@
+"""The engine: views of X, whitening, Cholesky updates, candidate scores and the loop driver."""
+
+from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_remove, cholesky_start
+from jaxsel.linalg.driver import Method, run
+from jaxsel.linalg.groups import Groups, group_layout
+from jaxsel.linalg.scores import first_best, group_blocks, group_whiteners, projection_scores
+from jaxsel.linalg.views import GramView, RowsView, gram_view, rows_view
+from jaxsel.linalg.whitening import whiten
+
+__all__ = [
+    "GramView",
+    "Groups",
+    "Method",
+    "PartialCholesky",
+    "RowsView",
+    "cholesky_add",
+    "cholesky_remove",
+    "cholesky_start",
+    "first_best",
+    "gram_view",
+    "group_blocks",
+    "group_layout",
+    "group_whiteners",
+    "projection_scores",
+    "rows_view",
+    "run",
+    "whiten",
+]

@@ -1,0 +1,176 @@
+"""A Cholesky factor of the chosen columns, carried across all columns."""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from jaxsel._core.compiling import compiled, full_precision
+from jaxsel._core.numerics import set_padded, take_padded
+from jaxsel._core.pytree import Record
+from jaxsel.linalg.whitening import whiten
+
+
+class PartialCholesky(Record):
+    """The state of a least-squares fit on chosen columns S, for ``C = G + ridge I``.
+
+    With ``C[S, S] = R'R`` it holds ``rows = inv(R') C[S]``, from which every other column's
+    residual follows without a look at the data.
+
+    Attributes
+    ----------
+    columns : Array of shape (capacity,)
+        S in order of arrival, padded with -1.
+    rank : Array of shape ()
+        The size of S.
+    rows : Array of shape (capacity, p)
+    solved : Array of shape (capacity, t)
+        ``inv(R') b[S]``. The squares of a row are what that column explains of the targets.
+    correlation : Array of shape (t, p)
+        Each column's product with the residual: minus the gradient of the loss.
+    remaining : Array of shape (p,)
+        Each column's squared norm after projecting out S.
+    ridge : Array of shape ()
+    """
+
+    columns: jax.Array
+    rank: jax.Array
+    rows: jax.Array
+    solved: jax.Array
+    correlation: jax.Array
+    remaining: jax.Array
+    ridge: jax.Array
+
+    @property
+    def triangle(self) -> jax.Array:
+        """R, of shape (capacity, capacity), continued by the identity."""
+        upper = jnp.triu(take_padded(self.rows, self.columns, axis=1))
+        return upper + jnp.diag((self.columns < 0).astype(upper.dtype))
+
+    @full_precision
+    def coefficients(self) -> jax.Array:
+        """Return the (capacity, t) solution on S, in the order of ``columns``."""
+        return solve_triangular(self.triangle, self.solved)
+
+
+def cholesky_start(
+    correlation: jax.Array, diagonal: jax.Array, *, capacity: int, ridge: jax.Array | float = 0.0
+) -> PartialCholesky:
+    """Return the factor of the empty model.
+
+    Parameters
+    ----------
+    correlation : array of shape (t, p)
+        The targets' products b with the columns.
+    diagonal : array of shape (p,)
+        The diagonal of G: 1 for standardised columns, 0 for constant ones.
+    capacity : int, static
+        The most columns that the factor can hold.
+    ridge : float
+
+    Returns
+    -------
+    PartialCholesky
+    """
+    (n_targets, p), dtype = correlation.shape, correlation.dtype
+    ridge = jnp.asarray(ridge, dtype)
+    return PartialCholesky(
+        columns=jnp.full(capacity, -1, jnp.int32),
+        rank=jnp.zeros((), jnp.int32),
+        rows=jnp.zeros((capacity, p), dtype),
+        solved=jnp.zeros((capacity, n_targets), dtype),
+        correlation=correlation,
+        remaining=diagonal.astype(dtype) + ridge,
+        ridge=ridge,
+    )
+
+
+@compiled()
+def cholesky_add(
+    factor: PartialCholesky,
+    columns: jax.Array,
+    gram_rows: jax.Array,
+    *,
+    max_rank: jax.Array | None = None,
+) -> tuple[PartialCholesky, jax.Array, jax.Array]:
+    """Add k columns at once, in O(k capacity p). Differentiable in the factor and the rows.
+
+    Parameters
+    ----------
+    factor : PartialCholesky
+    columns : integer array of shape (k,)
+        Columns outside the factor; -1 is padding.
+    gram_rows : array of shape (k, p)
+        ``G[columns]``, without the ridge.
+    max_rank : integer, optional
+        A known bound on the rank of G, past which every column is dependent.
+
+    Returns
+    -------
+    factor : PartialCholesky
+    added : boolean Array of shape (k,)
+        False for padding, for dependent columns, and for those past the capacity.
+    new_rows : Array of shape (k, p)
+        The rows that the factor gained; zero where nothing was added.
+    """
+    capacity, p = factor.rows.shape
+    columns = columns.astype(jnp.int32)
+    own_column = columns[:, None] == jnp.arange(p, dtype=jnp.int32)[None]
+    explained = take_padded(factor.rows, columns, axis=1).T @ factor.rows
+    residual = gram_rows - explained + jnp.where(own_column, factor.ridge, 0)
+
+    identity = jnp.eye(len(columns), dtype=residual.dtype)
+    whitener, pivots = whiten(take_padded(residual, columns, axis=1), identity, keep=columns >= 0)
+    position = factor.rank + jnp.cumsum(pivots > 0, dtype=jnp.int32) - 1
+    room = capacity if max_rank is None else jnp.minimum(max_rank, capacity)
+    added = (pivots > 0) & (position < room)
+    whitener, position = jnp.where(added[:, None], whitener, 0), jnp.where(added, position, -1)
+
+    new_rows = whitener @ residual
+    solved = whitener @ take_padded(factor.correlation, columns, axis=1).T
+    grown = factor.replace(
+        columns=set_padded(factor.columns, position, columns),
+        rank=factor.rank + added.sum(dtype=jnp.int32),
+        rows=set_padded(factor.rows, position, new_rows),
+        solved=set_padded(factor.solved, position, solved),
+        correlation=factor.correlation - solved.T @ new_rows,
+        remaining=factor.remaining - _column_squares(new_rows),
+    )
+    return grown, added, new_rows
+
+
+@compiled()
+def cholesky_remove(factor: PartialCholesky, remove: jax.Array) -> PartialCholesky:
+    """Remove any number of columns at once, in O(capacity^2 p). The others keep their order.
+
+    Parameters
+    ----------
+    factor : PartialCholesky
+    remove : boolean array of shape (capacity,)
+        A mask over ``factor.columns``.
+
+    Returns
+    -------
+    PartialCholesky
+    """
+    stays = (factor.columns >= 0) & ~remove
+    order = jnp.argsort(~stays, stable=True)
+    stays = stays[order]
+    # Rotating the rows makes the reordered R triangular again. Its last rows then belong to the
+    # leavers alone, and what they explained is handed back.
+    rotation, triangle = jnp.linalg.qr(factor.triangle[:, order])
+    rotation = jnp.where(jnp.diag(triangle)[None] < 0, -rotation, rotation)
+    rows, solved = rotation.T @ factor.rows, rotation.T @ factor.solved
+    lost_rows = jnp.where(stays[:, None], 0, rows)
+    return factor.replace(
+        columns=jnp.where(stays, factor.columns[order], -1),
+        rank=stays.sum(dtype=jnp.int32),
+        rows=jnp.where(stays[:, None], rows, 0),
+        solved=jnp.where(stays[:, None], solved, 0),
+        correlation=factor.correlation + solved.T @ lost_rows,
+        remaining=factor.remaining + _column_squares(lost_rows),
+    )
+
+
+def _column_squares(rows: jax.Array) -> jax.Array:
+    # As a product, because XLA's CPU reduction down the rows is many times slower.
+    return jnp.ones(len(rows), rows.dtype) @ jnp.square(rows)

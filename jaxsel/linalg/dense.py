@@ -1,0 +1,141 @@
+"""X held as one array."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsel._core.lanes import in_any_lane
+from jaxsel._core.numerics import take_padded
+from jaxsel._core.pytree import Record
+from jaxsel._core.tuning import block_sizes
+from jaxsel.linalg.scaling import Scaling, ranged_root, ranged_squares
+from jaxsel.linalg.tiles import map_over_tiles, sum_over_tiles
+
+_MOST_HALVINGS = 3
+_NARROWEST_HALF = 192
+_THINNEST_TILE = 64
+
+
+class Dense(Record):
+    """A `Matrix` held as one array."""
+
+    values: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+    def typical_row(self, weights: jax.Array) -> jax.Array:
+        # A median of a few rows costs no pass over X, ignores outliers, and makes a constant
+        # column exactly zero.
+        sample = lax.stop_gradient(self.values)[spread_rows(weights)]
+        return median_of_nine(sample)
+
+    def take(self, columns: jax.Array) -> jax.Array:
+        return take_padded(self.values, columns, axis=1)
+
+    def correlate(self, weights: jax.Array, vectors: jax.Array, scaling: Scaling) -> jax.Array:
+        def products(w: jax.Array, V: jax.Array, S: jax.Array) -> jax.Array:
+            return (V.T * w[None]) @ S
+
+        # Shifting takes nearly as long as the product, and small means cost no digits.
+        return lax.cond(
+            in_any_lane(jnp.any(jnp.abs(scaling.mean) * scaling.inverse_scale > 2)),
+            lambda: self._reduce(products, weights, vectors, scaling.shift),
+            lambda: (
+                products(weights, vectors, self.values)
+                - jnp.outer(weights @ vectors, scaling.shift)
+            ),
+        )
+
+    def moments(
+        self, weights: jax.Array, vectors: jax.Array, shift: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        def term(w: jax.Array, V: jax.Array, S: jax.Array) -> list[jax.Array]:
+            return [(V.T * w[None]) @ S, w @ S, *(w @ square for square in ranged_squares(S))]
+
+        products, mean, *squares = self._reduce(term, weights, vectors, shift)
+        return products, mean, ranged_root(*squares)
+
+    def gram(self, weights: jax.Array, scaling: Scaling) -> jax.Array:
+        p = self.shape[1]
+
+        def term(w: jax.Array, X: jax.Array) -> Any:
+            return _upper_blocks(scaling.apply(X), w, _MOST_HALVINGS)
+
+        size = max(block_sizes().gram_tile_elements // p, 4 * _THINNEST_TILE)
+        return _mirror(sum_over_tiles(term, weights, self.values, size=size))
+
+    def blocks(self, weights: jax.Array, scaling: Scaling, index: jax.Array) -> jax.Array:
+        scaling = scaling.take(index)
+
+        def term(w: jax.Array, X: jax.Array) -> jax.Array:
+            Z = scaling.apply(take_padded(X, index, axis=1))
+            return jnp.einsum("ngs,ngt->gst", Z * w[:, None, None], Z)
+
+        return sum_over_tiles(term, weights, self.values, size=_tile_length(index.size))
+
+    def _reduce(
+        self, term: Callable[..., Any], weights: jax.Array, vectors: jax.Array, shift: jax.Array
+    ) -> Any:
+        """Evaluate ``term(w, V, X - shift)``, a sum down each column, along the longer axis."""
+        n, p = self.shape
+        if n >= p:
+            return sum_over_tiles(
+                lambda w, V, X: term(w, V, X - shift[None]),
+                *(weights, vectors, self.values),
+                size=_tile_length(p),
+            )
+        return map_over_tiles(
+            lambda X, shift: term(weights, vectors, X - shift[None]),
+            *(self.values, shift),
+            size=_tile_length(n),
+        )
+
+
+def _upper_blocks(Z: jax.Array, w: jax.Array, halvings: int) -> Any:
+    """Return ``Z'WZ`` as nested (left, corner, right) blocks: XLA has no symmetric product."""
+
+    def product(A: jax.Array, B: jax.Array) -> jax.Array:
+        # The barrier keeps the transpose a copy, which halves the product's time on a CPU.
+        return lax.optimization_barrier(A.T * w[None]) @ B
+
+    half = Z.shape[1] // 2
+    if halvings == 0 or half < _NARROWEST_HALF:
+        return product(Z, Z)
+    A, B = Z[:, :half], Z[:, half:]
+    return _upper_blocks(A, w, halvings - 1), product(A, B), _upper_blocks(B, w, halvings - 1)
+
+
+def _mirror(blocks: Any) -> jax.Array:
+    if not isinstance(blocks, tuple):
+        return blocks
+    left, corner, right = blocks
+    return jnp.block([[_mirror(left), corner], [corner.T, _mirror(right)]])
+
+
+def _tile_length(breadth: int) -> int:
+    return max(block_sizes().tile_elements // breadth, _THINNEST_TILE)
+
+
+def spread_rows(weights: jax.Array) -> jax.Array:
+    """Return nine rows of positive weight, spread evenly; under vmap, the same for all lanes."""
+    seen = jnp.cumsum(in_any_lane(weights > 0), dtype=jnp.int32)
+    wanted = jnp.arange(0.5, 9, dtype=jnp.float32) / 9 * seen[-1].astype(jnp.float32)
+    return jnp.sum(seen[None] <= wanted.astype(jnp.int32)[:, None], axis=1, dtype=jnp.int32)
+
+
+def median_of_nine(rows: jax.Array) -> jax.Array:
+    """Return the median of three medians of three rows."""
+
+    def median(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+        return jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+
+    return median(*median(*rows.reshape(3, 3, -1)))

@@ -1,0 +1,138 @@
+"""The one loop that runs every method."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsel._core.checks import is_traced
+from jaxsel._core.compiling import compiled
+from jaxsel._core.lanes import repeat_while
+from jaxsel._core.pytree import Record
+from jaxsel._core.tuning import block_sizes
+
+State = TypeVar("State")
+Progress = Callable[[int, int], None]
+
+
+class Method(Record, Generic[State]):
+    """A problem's data, with the ``init`` and ``step`` that solve it.
+
+    Steps run in scans of fixed length, which an accelerator executes without asking the host and
+    which ``vmap`` batches without copying the state. So a step must change nothing when the state
+    is not `ready` for one.
+    """
+
+    def init(self) -> State:
+        """Return the state before the first step."""
+        raise NotImplementedError
+
+    def step(self, state: State) -> State:
+        """Take one step, or none if the state is not `ready`."""
+        raise NotImplementedError
+
+    def running(self, state: State) -> jax.Array:
+        """Tell whether there is work left."""
+        raise NotImplementedError
+
+    def progress(self, state: State) -> tuple[jax.Array, jax.Array | int]:
+        """Return the work done and its expected total."""
+        raise NotImplementedError
+
+    def finish(self, state: State) -> Any:
+        """Turn the last state into the result."""
+        return state
+
+    @property
+    def may_stall(self) -> bool:
+        """Whether a step can find that it lacks something, which `refill` must then get."""
+        return False
+
+    def ready(self, state: State) -> jax.Array:
+        """Tell whether a step would do any work."""
+        return self.running(state)
+
+    def refill(self, state: State) -> State:
+        """Make a stalled state ready."""
+        return state
+
+    @property
+    def chunk_steps(self) -> int:
+        """The number of steps in one scan."""
+        return block_sizes().retry_steps if self.may_stall else block_sizes().chunk_steps
+
+    @property
+    def most_steps(self) -> int | None:
+        """A bound on the number of steps, where one is known."""
+        return None
+
+
+def run(method: Method, *, progress: Progress | None = None) -> Any:
+    """Run a method until it stops. No derivative flows through the loop.
+
+    Parameters
+    ----------
+    method : Method
+    progress : callable, optional
+        Called with the work done and its total after each chunk of steps. The chunks are then
+        launched from Python, so Ctrl-C works between them. Not for use under ``jit`` or ``vmap``.
+
+    Returns
+    -------
+    The method's result.
+    """
+    if progress is None:
+        return _run_whole(lax.stop_gradient(method) if is_traced(method) else method)
+    if is_traced(method):
+        raise ValueError("progress needs the loop on the host; drop it under jit, vmap or grad.")
+    if _fits_one_chunk(method):
+        return _run_whole(method)
+    state, running = _init(method), True
+    while running:
+        state, report = _advance_and_report(method, state)
+        running, done, total = jax.device_get(report)
+        progress(int(done), int(total))
+    return _finish(method, state)
+
+
+def _fits_one_chunk(method: Method) -> bool:
+    bound = method.most_steps
+    return not method.may_stall and bound is not None and bound <= method.chunk_steps
+
+
+def _scan(method: Method[State], length: int, state: State) -> State:
+    return lax.scan(lambda state, _: (method.step(state), None), state, length=length)[0]
+
+
+def _advance(method: Method[State], state: State) -> State:
+    chunk = functools.partial(_scan, method, method.chunk_steps)
+    if not method.may_stall:
+        return chunk(state)
+    return repeat_while(method.ready, chunk, method.refill(state))
+
+
+@compiled()
+def _run_whole(method: Method) -> Any:
+    if _fits_one_chunk(method):
+        return method.finish(_scan(method, method.most_steps or 0, method.init()))
+    advance = functools.partial(_advance, method)
+    return method.finish(repeat_while(method.running, advance, method.init()))
+
+
+@compiled()
+def _init(method: Method[State]) -> State:
+    return method.init()
+
+
+@compiled(donate="state")
+def _advance_and_report(method: Method[State], state: State) -> tuple[State, tuple[jax.Array, ...]]:
+    state = _advance(method, state)
+    return state, (method.running(state), *map(jnp.asarray, method.progress(state)))
+
+
+@compiled()
+def _finish(method: Method[State], state: State) -> Any:
+    return method.finish(state)

@@ -1,0 +1,110 @@
+"""Getting Gram columns cheaply: all at once, or in blocks of those likely to be wanted."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsel._core.checks import check_option
+from jaxsel._core.memory import require_memory
+from jaxsel._core.numerics import take_padded
+from jaxsel._core.pytree import Record
+from jaxsel._core.tuning import block_sizes
+from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_start
+from jaxsel.linalg.views import GramView, LazyGram
+
+ROUTES = ("auto", "gram", "blocks")
+
+# The symmetric product costs as much as fetching about 0.6 p columns, and a run fetches two to
+# three times the columns that it uses.
+_COLUMNS_PER_USE = 4
+
+
+def take_route(view: GramView, route: str, n_wanted: int) -> GramView:
+    """Store the whole Gram matrix if asked to, or if that beats fetching ``n_wanted`` columns."""
+    check_option("route", route, ROUTES)
+    if not isinstance(view, LazyGram):
+        return view
+    n, p = view.rows.matrix.shape
+    if route == "auto":
+        cheaper = p <= _COLUMNS_PER_USE * max(n_wanted, block_sizes().fetch_columns)
+        route = "gram" if cheaper and p <= max(2 * n, 256) else "blocks"
+    if route == "blocks":
+        return view
+    remedy = "use route='blocks'"
+    require_memory(3.0 * p * p, view.y.dtype, f"The Gram matrix of {p} columns", remedy)
+    return view.store()
+
+
+class ColumnCache(Record):
+    """The Gram rows of a few columns."""
+
+    columns: jax.Array
+    rows: jax.Array
+
+    def holds(self, columns: jax.Array) -> jax.Array:
+        """Tell whether all the given columns, padding aside, are here."""
+        return jnp.all((columns < 0) | (columns[:, None] == self.columns[None]).any(axis=1))
+
+    def read(self, columns: jax.Array) -> jax.Array:
+        """Return the Gram rows of columns that are here."""
+        return self.rows[jnp.argmax(columns[:, None] == self.columns[None], axis=1)]
+
+
+def empty_cache(view: GramView, least_size: int = 1) -> ColumnCache | None:
+    """Return a cache with nothing in it, or None if the view needs none."""
+    if not isinstance(view, LazyGram):
+        return None
+    p = view.rows.matrix.shape[1]
+    size = min(max(block_sizes().fetch_columns, least_size), p)
+    return ColumnCache(
+        columns=jnp.full(size, -1, jnp.int32), rows=jnp.zeros((size, p), view.y.dtype)
+    )
+
+
+def fetch(
+    view: GramView, cache: ColumnCache, priority: jax.Array, needed: jax.Array
+) -> ColumnCache:
+    """Refill a cache with the needed columns and those of highest priority, in one pass over X."""
+    priority = jnp.nan_to_num(priority).astype(jnp.float32)  # the only dtype with a fast top_k
+    priority = jnp.minimum(priority, jnp.finfo(jnp.float32).max)
+    priority = priority.at[needed].set(jnp.inf, mode="drop", wrap_negative_indices=False)
+    columns = lax.top_k(priority, len(cache.columns))[1]
+    return ColumnCache(columns=columns, rows=view.columns(columns))
+
+
+def worth_drafting(view: GramView) -> bool:
+    """Tell whether a draft costs little beside the pass over X that it may save."""
+    return len(view.scaling.shift) >= 8 * block_sizes().shortlist_columns
+
+
+def draft(
+    view: GramView, factor: PartialCholesky, value: jax.Array, n_steps: int, *, refitting: bool
+) -> jax.Array:
+    """Guess the next picks by running the greedy rule on the best few columns alone.
+
+    A column scores ``value * correlation^2``, over its remaining norm if ``refitting``. A wrong
+    guess only costs time: the true rule still runs on all columns.
+    """
+
+    def scores(factor: PartialCholesky, value: jax.Array) -> jax.Array:
+        score = value * jnp.square(factor.correlation).sum(axis=0)
+        return score / jnp.maximum(factor.remaining, 1e-4) if refitting else score
+
+    shortlist = lax.top_k(
+        scores(factor, value).astype(jnp.float32), block_sizes().shortlist_columns
+    )[1]
+    explained = factor.rows[:, shortlist]
+    gram = view.blocks(shortlist[None])[0] - explained.T @ explained
+
+    def step(
+        state: tuple[PartialCholesky, jax.Array], _: None
+    ) -> tuple[tuple[PartialCholesky, jax.Array], jax.Array]:
+        small, value = state
+        pick = jnp.argmax(scores(small, value))
+        return (cholesky_add(small, pick[None], gram[pick][None])[0], value.at[pick].set(0)), pick
+
+    small = cholesky_start(
+        factor.correlation[:, shortlist], jnp.diag(gram), capacity=n_steps, ridge=factor.ridge
+    )
+    picks = lax.scan(step, (small, value[shortlist]), length=n_steps)[1]
+    return take_padded(shortlist, picks)

@@ -1,0 +1,117 @@
+"""Scoring all candidate groups at once, and choosing among near ties."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.compiling import full_precision
+from jaxsel._core.numerics import epsilon
+from jaxsel.linalg.groups import Groups
+from jaxsel.linalg.whitening import whiten
+
+_TIE_EPSILONS = 8
+
+
+class HasBlocks(Protocol):
+    """Either view of X."""
+
+    def blocks(self, index: jax.Array) -> jax.Array: ...
+
+
+def group_blocks(view: HasBlocks, groups: Groups) -> tuple[jax.Array | None, ...]:
+    """Return each group's block of the Gram matrix.
+
+    Parameters
+    ----------
+    view : GramView or RowsView
+    groups : Groups
+
+    Returns
+    -------
+    tuple of Arrays of shape (groups, width, width)
+        One a bucket; None for the bucket of single columns, whose blocks are the diagonal.
+    """
+    return tuple(view.blocks(bucket) if bucket.shape[1] > 1 else None for bucket in groups.buckets)
+
+
+def group_whiteners(
+    groups: Groups, blocks: Sequence[jax.Array | None], keep: jax.Array
+) -> tuple[jax.Array | None, ...]:
+    """Return matrices that make each group's columns orthonormal, singular groups included.
+
+    Parameters
+    ----------
+    groups : Groups
+    blocks : the result of `group_blocks`
+    keep : boolean array of shape (p,)
+        The columns that take part.
+
+    Returns
+    -------
+    tuple of Arrays of shape (groups, width, width)
+        One a bucket; None for single columns.
+    """
+
+    def whitener(block: jax.Array, keep: jax.Array) -> jax.Array:
+        identity = jnp.broadcast_to(jnp.eye(block.shape[-1], dtype=block.dtype), block.shape)
+        return whiten(block, identity, keep=keep)[0]
+
+    return tuple(
+        None if block is None else whitener(block, kept)
+        for block, kept in zip(blocks, groups.split(keep), strict=True)
+    )
+
+
+@full_precision
+def projection_scores(
+    groups: Groups, whiteners: Sequence[jax.Array | None], correlation: jax.Array
+) -> jax.Array:
+    """Return ``r' pinv(G_gg) r`` for every group: the residual's squared projection on it.
+
+    Parameters
+    ----------
+    groups : Groups
+    whiteners : the result of `group_whiteners`
+    correlation : array of shape (t, p)
+        The columns' products r with the residual. Differentiable.
+
+    Returns
+    -------
+    Array of shape (g,)
+    """
+    whitened = (
+        r if whitener is None else whitener @ r
+        for whitener, r in zip(whiteners, groups.split(correlation.T), strict=True)
+    )
+    return groups.merge([jnp.square(z).sum(axis=(1, 2)) for z in whitened])
+
+
+def rounding_error(root_score: jax.Array, amplification: jax.Array | float = 1.0) -> jax.Array:
+    """Estimate the error in ``c * amplification``, for c a product of unit vectors.
+
+    The amplification is ``1 / sqrt(d)``, where d, a remaining squared norm, is rounded too.
+    """
+    return _TIE_EPSILONS * epsilon(root_score) * amplification * (1 + root_score * amplification)
+
+
+def first_best(score: jax.Array, error: jax.Array | float, eligible: jax.Array) -> jax.Array:
+    """Return the lowest index whose score could be the largest, given the rounding error.
+
+    Parameters
+    ----------
+    score : array of shape (g,)
+    error : float or array of shape (g,)
+    eligible : boolean array of shape (g,)
+
+    Returns
+    -------
+    Array of shape ()
+        -1 if nothing is eligible. A NaN score is never chosen.
+    """
+    eligible = eligible & ~jnp.isnan(score)
+    assured = jnp.max(jnp.where(eligible, score - error, -jnp.inf))
+    index = jnp.arange(len(score), dtype=jnp.int32)
+    first = jnp.min(jnp.where(eligible & (score + error >= assured), index, len(score)))
+    return jnp.where(first < len(score), first, -1)

@@ -1,0 +1,105 @@
+"""A growing least-squares model in which dependent columns never count, ridge or no ridge."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.numerics import dependence_tolerance, masked_rsqrt, safe_divide
+from jaxsel._core.pytree import Record
+from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_remove, cholesky_start
+from jaxsel.linalg.groups import Groups
+from jaxsel.linalg.views import GramView
+from jaxsel.linalg.whitening import whiten
+
+Blocks = tuple[jax.Array | None, ...]
+
+
+class Span(Record):
+    """The factor of a ridge fit, beside that of the bare Gram matrix.
+
+    Under a ridge no column is ever dependent, and a copy of a chosen one still shows a gain. So
+    dependence is judged on the bare factor, which is left out when there is no ridge.
+    """
+
+    fit: PartialCholesky
+    bare: PartialCholesky | None
+    # Each group's Gram block after projecting out the model, in either factor, where wanted.
+    fit_blocks: Blocks = ()
+    bare_blocks: Blocks = ()
+
+    @classmethod
+    def start(
+        cls, view: GramView, capacity: int, ridge: jax.Array | None, blocks: Blocks = ()
+    ) -> Self:
+        """Return the empty model."""
+        correlation, diagonal = view.targets.correlation, view.scaling.varies
+        if ridge is None:
+            return cls(
+                fit=cholesky_start(correlation, diagonal, capacity=capacity),
+                bare=None,
+                fit_blocks=blocks,
+            )
+        return cls(
+            fit=cholesky_start(correlation, diagonal, capacity=capacity, ridge=ridge),
+            bare=cholesky_start(correlation[:0], diagonal, capacity=capacity),
+            fit_blocks=tuple(
+                None if b is None else b + ridge * jnp.eye(b.shape[-1], dtype=b.dtype)[None]
+                for b in blocks
+            ),
+            bare_blocks=blocks,
+        )
+
+    @property
+    def independent(self) -> jax.Array:
+        """The mask of columns that the model does not already explain."""
+        remaining = (self.bare or self.fit).remaining
+        return remaining > dependence_tolerance(remaining)
+
+    def add(
+        self, columns: jax.Array, gram_rows: jax.Array, groups: Groups, max_rank: jax.Array
+    ) -> Self:
+        """Add those of the columns that are independent."""
+        bare, bare_blocks = None, self.bare_blocks
+        if self.bare is not None:
+            bare, added, rows = cholesky_add(self.bare, columns, gram_rows, max_rank=max_rank)
+            bare_blocks = _project_out(self.bare_blocks, rows, groups)
+            columns = jnp.where(added, columns, -1)
+        fit, _, rows = cholesky_add(self.fit, columns, gram_rows, max_rank=max_rank)
+        fit_blocks = _project_out(self.fit_blocks, rows, groups)
+        return self.replace(fit=fit, bare=bare, fit_blocks=fit_blocks, bare_blocks=bare_blocks)
+
+    def remove(self, remove: jax.Array) -> Self:
+        """Remove the columns at the masked positions. Blocks are not kept up."""
+        bare = None if self.bare is None else cholesky_remove(self.bare, remove)
+        return self.replace(fit=cholesky_remove(self.fit, remove), bare=bare)
+
+    def column_gains(self, usable: jax.Array) -> jax.Array:
+        """Return what each column alone would explain after a refit."""
+        remaining = jnp.where(usable, self.fit.remaining, 0)
+        return safe_divide(jnp.square(self.fit.correlation).sum(axis=0), remaining)
+
+    def group_gains(self, groups: Groups, usable: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return what each group would explain after a refit, and how it magnifies rounding.
+
+        The gain is ``r' inv(T) r``, for T the group's block after projecting out the model.
+        """
+        gains, magnifications = [], []
+        parts = map(groups.split, (self.fit.correlation.T, self.fit.remaining, usable))
+        for bucket, (r, remaining, keep) in enumerate(zip(*parts, strict=True)):
+            block = self.fit_blocks[bucket]
+            if block is None:
+                block = remaining[:, :, None]
+            elif self.bare is not None:
+                keep = whiten(self.bare_blocks[bucket], r[..., :0], keep=keep)[1] > 0
+            whitened, pivots = whiten(block, r, keep=keep)
+            gains.append(jnp.square(whitened).sum(axis=(1, 2)))
+            magnifications.append(masked_rsqrt(pivots, pivots > 0).max(axis=1))
+        return groups.merge(gains), groups.merge(magnifications)
+
+
+def _project_out(blocks: Blocks, rows: jax.Array, groups: Groups) -> Blocks:
+    return tuple(
+        None if block is None else block - jnp.einsum("gsk,gtk->gst", part, part)
+        for block, part in zip(blocks, groups.split(rows.T), strict=False)
+    )

@@ -1,0 +1,59 @@
+"""Loops over tiles of a matrix, so that no transformed copy of it is ever whole in memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def _split(length: int, most: int) -> tuple[int, int]:
+    count = -(-length // max(most, 1))
+    return count, -(-length // count)
+
+
+def sum_over_tiles(
+    term: Callable[..., Any], weights: jax.Array, *arrays: jax.Array, size: int
+) -> Any:
+    """Sum ``term(weights, *arrays)``, which is linear in the weights, over tiles of rows."""
+    length = len(weights)
+    count, size = _split(length, size)
+    if count == 1:
+        return term(weights, *arrays)
+
+    def tile_term(tile: jax.Array) -> Any:
+        # The last tile slides back to fit, so the rows that it repeats get no weight.
+        start = jnp.minimum(tile * size, length - size)
+        head, *rest = (lax.dynamic_slice_in_dim(a, start, size) for a in (weights, *arrays))
+        return term(
+            jnp.where(start + jnp.arange(size, dtype=jnp.int32) >= tile * size, head, 0), *rest
+        )
+
+    def add(total: Any, tile: jax.Array) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, tile_term(tile)), None
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(tile_term, jnp.int32(0)))
+    return lax.scan(add, zero, jnp.arange(count, dtype=jnp.int32))[0]
+
+
+def map_over_tiles(function: Callable[..., Any], *arrays: jax.Array, size: int) -> Any:
+    """Apply a function that treats columns apart, a tile of columns (the last axis) at a time."""
+    length = arrays[0].shape[-1]
+    count, size = _split(length, size)
+    if count == 1:
+        return function(*arrays)
+
+    def tile_result(start: jax.Array) -> Any:
+        return function(*(lax.dynamic_slice_in_dim(a, start, size, a.ndim - 1) for a in arrays))
+
+    def store(whole: Any, start: jax.Array) -> tuple[Any, None]:
+        def paste(into: jax.Array, part: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice_in_dim(into, part, start, into.ndim - 1)
+
+        return jax.tree.map(paste, whole, tile_result(start)), None
+
+    parts = jax.eval_shape(tile_result, jnp.int32(0))
+    empty = jax.tree.map(lambda part: jnp.zeros((*part.shape[:-1], length), part.dtype), parts)
+    starts = jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, length - size)
+    return lax.scan(store, empty, starts)[0]

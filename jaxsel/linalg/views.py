@@ -1,0 +1,230 @@
+"""The two ways in which methods reach standardised data: by rows, and by Gram matrix."""
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.checks import all_non_negative, check_flag, check_weights
+from jaxsel._core.compiling import compiled, full_precision
+from jaxsel._core.numerics import take_padded
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.status import Status, first_status
+from jaxsel.linalg.dense import Dense
+from jaxsel.linalg.matrix import Matrix, as_matrix, check_targets
+from jaxsel.linalg.scaling import Scaling, inverse_scale, standardise_targets
+
+
+class RowsView(Record):
+    """Standardised columns Z with row weights W. Z is never formed whole.
+
+    Attributes
+    ----------
+    scaling : Scaling
+    """
+
+    matrix: Matrix
+    row_weights: jax.Array
+    scaling: Scaling
+
+    @property
+    def weights(self) -> jax.Array:
+        """The (n,) row weights, scaled to sum to 1."""
+        return self.row_weights / self.scaling.total_weight
+
+    def take(self, columns: jax.Array) -> jax.Array:
+        """Return ``Z[:, columns]`` of shape (n, k), with zeros for the padding -1."""
+        return self.scaling.take(columns).apply(self.matrix.take(columns))
+
+    @full_precision
+    def correlate(self, vectors: jax.Array) -> jax.Array:
+        """Return ``V'WZ`` of shape (k, p) for V of shape (n, k), in one pass over X."""
+        products = self.matrix.correlate(self.weights, vectors, self.scaling)
+        return _finish_products(products, self.weights @ vectors, self.scaling)
+
+    @full_precision
+    def blocks(self, index: jax.Array) -> jax.Array:
+        """Return the (g, s, s) diagonal blocks of ``Z'WZ`` for (g, s) column indices."""
+        return self.matrix.blocks(self.weights, self.scaling, index)
+
+    def restrict(self, columns: jax.Array) -> "RowsView":
+        """Return the view of a few columns, whose derivative touches no other column."""
+        few = Dense(values=self.matrix.take(columns))
+        return rows_view(few, weights=self.row_weights, fit_intercept=self.scaling.fit_intercept)
+
+
+class Targets(Record):
+    """What least squares needs of ``U = (y - mean) / scale``, whose mean squares sum to 1.
+
+    Attributes
+    ----------
+    mean : Array of shape (t,)
+    scale : Array of shape ()
+        Shared by all targets; 0 if they are all constant.
+    correlation : Array of shape (t, p)
+        ``U'WZ``.
+    """
+
+    mean: jax.Array
+    scale: jax.Array
+    correlation: jax.Array
+    is_vector: bool = static()
+
+
+class GramView(Protocol):
+    """The matrix ``G = Z'WZ`` of standardised columns, and the targets' products with them."""
+
+    @property
+    def scaling(self) -> Scaling: ...
+
+    @property
+    def targets(self) -> Targets: ...
+
+    def columns(self, columns: jax.Array) -> jax.Array:
+        """Return ``G[columns]`` of shape (k, p), with zeros for the padding -1."""
+
+    def blocks(self, index: jax.Array) -> jax.Array:
+        """Return the (g, s, s) diagonal blocks of G for (g, s) column indices."""
+
+    def restrict(self, columns: jax.Array) -> "StoredGram":
+        """Return the view of a few columns, whose derivative touches no other column."""
+
+
+class StoredGram(Record):
+    """A `GramView` that holds the whole p x p matrix."""
+
+    gram: jax.Array
+    scaling: Scaling
+    targets: Targets
+
+    def columns(self, columns: jax.Array) -> jax.Array:
+        return take_padded(self.gram, columns)
+
+    def blocks(self, index: jax.Array) -> jax.Array:
+        present = (index[:, :, None] >= 0) & (index[:, None, :] >= 0)
+        return jnp.where(present, self.gram[index[:, :, None], index[:, None, :]], 0)
+
+    def restrict(self, columns: jax.Array) -> "StoredGram":
+        correlation = take_padded(self.targets.correlation, columns, axis=1)
+        return StoredGram(
+            gram=self.blocks(columns[None])[0],
+            scaling=self.scaling.take(columns),
+            targets=self.targets.replace(correlation=correlation),
+        )
+
+
+class LazyGram(Record):
+    """A `GramView` that computes from the rows only what is asked for."""
+
+    rows: RowsView
+    y: jax.Array
+    targets: Targets
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.rows.scaling
+
+    def columns(self, columns: jax.Array) -> jax.Array:
+        return self.rows.correlate(self.rows.take(columns))
+
+    def blocks(self, index: jax.Array) -> jax.Array:
+        return self.rows.blocks(index)
+
+    def restrict(self, columns: jax.Array) -> StoredGram:
+        few = Dense(values=self.rows.matrix.take(columns))
+        centre = self.scaling.fit_intercept
+        return gram_view(few, self.y, weights=self.rows.row_weights, fit_intercept=centre).store()
+
+    def store(self) -> StoredGram:
+        """Compute the whole Gram matrix."""
+        return StoredGram(gram=_whole_gram(self.rows), scaling=self.scaling, targets=self.targets)
+
+
+def rows_view(X: Any, *, weights: Any = None, fit_intercept: bool = True) -> RowsView:
+    """Standardise X without copying it.
+
+    Parameters
+    ----------
+    X : array of shape (n, p)
+    weights : array of shape (n,), optional
+    fit_intercept : bool, static
+        Whether to centre the columns.
+
+    Returns
+    -------
+    RowsView
+    """
+    return _view(as_matrix(X), None, weights, fit_intercept)[0]
+
+
+def gram_view(X: Any, y: Any, *, weights: Any = None, fit_intercept: bool = True) -> LazyGram:
+    """Standardise a least-squares problem without copying X.
+
+    Parameters
+    ----------
+    X : array of shape (n, p)
+    y : array of shape (n,) or (n, t)
+    weights : array of shape (n,), optional
+    fit_intercept : bool, static
+        Whether to centre the columns and the targets.
+
+    Returns
+    -------
+    GramView
+        It computes Gram columns on request; its ``store()`` computes them all.
+    """
+    matrix = as_matrix(X)
+    y = check_targets(y, matrix)
+    rows, targets = _view(matrix, y, weights, fit_intercept)
+    return LazyGram(rows=rows, y=y, targets=targets)
+
+
+def _view(matrix: Matrix, y: jax.Array | None, weights: Any, centre: bool) -> tuple[RowsView, Any]:
+    weights = jnp.asarray(check_weights(weights, matrix.shape[0], matrix.dtype))
+    scaling, targets = _measure(matrix, y, weights, check_flag("fit_intercept", centre))
+    return RowsView(matrix=matrix, row_weights=weights, scaling=scaling), targets
+
+
+@compiled("centre")
+def _measure(
+    matrix: Matrix, y: jax.Array | None, weights: jax.Array, centre: bool
+) -> tuple[Scaling, Targets | None]:
+    """Take the means, the scales and the targets' correlations in one pass over X."""
+    w = weights / weights.sum()
+    U, finite = jnp.zeros((len(w), 0), w.dtype), jnp.array(True)
+    if y is not None:
+        U, y_mean, y_scale = standardise_targets(y.reshape(len(y), -1), w, centre)
+        finite = jnp.isfinite(y).all() & jnp.isfinite(y_scale)
+
+    shift = matrix.typical_row(weights) if centre else jnp.zeros(matrix.shape[1], w.dtype)
+    products, mean, size = matrix.moments(w, U, shift)
+    offset = mean if centre else jnp.zeros_like(size)
+    scaling = Scaling(
+        shift=shift,
+        offset=offset,
+        inverse_scale=inverse_scale(shift, offset, size),
+        total_weight=weights.sum(),
+        max_rank=jnp.sum(weights > 0, dtype=jnp.int32) - int(centre),
+        status=first_status(
+            (~all_non_negative(weights) | (weights.sum() <= 0), Status.INVALID_INPUT),
+            (~(finite & jnp.isfinite(size + mean).all()), Status.NON_FINITE),
+            otherwise=Status.RUNNING,
+        ),
+        fit_intercept=centre,
+    )
+    if y is None:
+        return scaling, None
+    correlation = _finish_products(products, w @ U, scaling)
+    return scaling, Targets(
+        mean=y_mean, scale=y_scale, correlation=correlation, is_vector=y.ndim == 1
+    )
+
+
+def _finish_products(products: jax.Array, vector_means: jax.Array, scaling: Scaling) -> jax.Array:
+    """Turn ``V'W(X - shift)`` into ``V'WZ``."""
+    return (products - jnp.outer(vector_means, scaling.offset)) * scaling.inverse_scale[None]
+
+
+@compiled()
+def _whole_gram(rows: RowsView) -> jax.Array:
+    return rows.matrix.gram(rows.weights, rows.scaling)
