@@ -42,9 +42,17 @@ def safe_divide(x: jax.Array | float, y: jax.Array) -> jax.Array:
     return jnp.where(y == 0, 0, x / jnp.where(y == 0, 1, y))
 
 
+def weighted_mean(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """Average a vector; entries without weight may hold anything."""
+    return jnp.sum(jnp.where(weights > 0, values, 0) * weights) / weights.sum()
+
+
 def take_padded(values: jax.Array, index: jax.Array, axis: int = 0, fill: Any = 0) -> jax.Array:
     """Gather along an axis, giving ``fill`` where the index is the padding -1."""
     axis %= values.ndim
+    if not values.shape[axis]:
+        shape = (*values.shape[:axis], *index.shape, *values.shape[axis + 1 :])
+        return jnp.full(shape, fill, values.dtype)
     present = (index >= 0).reshape((1,) * axis + index.shape + (1,) * (values.ndim - axis - 1))
     taken = jnp.take(values, index, axis=axis, mode="clip")
     return jnp.where(present, taken, jnp.asarray(fill, values.dtype))
@@ -52,7 +60,9 @@ def take_padded(values: jax.Array, index: jax.Array, axis: int = 0, fill: Any = 
 
 def set_padded(values: jax.Array, index: jax.Array, new: Any) -> jax.Array:
     """Scatter along the first axis, skipping the padding -1 and indices past the end."""
-    return values.at[index].set(new, mode="drop", wrap_negative_indices=False)
+    if not len(values):
+        return values
+    return jnp.asarray(values).at[index].set(new, mode="drop", wrap_negative_indices=False)
 
 
 def with_derivative_of(function: Callable[..., Result], value: Result, *args: Any) -> Result:

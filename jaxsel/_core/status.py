@@ -23,6 +23,8 @@ class Status(enum.IntEnum):
     STEP_CAP = 10
     NOT_CONVERGED = 11
     SEPARABLE = 12
+    SINGULAR = 13
+    BUFFER_FULL = 14
     NON_FINITE = 20
     INVALID_INPUT = 21
 
@@ -51,13 +53,18 @@ _MESSAGES = {
     Status.CRITERION: "the information criterion chose the model",
     Status.STEP_CAP: "the run reached its cap on steps before its stopping rule; raise the cap",
     Status.NOT_CONVERGED: (
-        "a refit did not converge: the loss may have no minimum on the selected features; "
-        "add or raise a ridge, select fewer features, or use float64"
+        "a refit did not converge: the loss may have no minimum on the selected features, or "
+        "be NaN near it; add or raise a ridge, select fewer features, or use float64"
     ),
     Status.SEPARABLE: (
         "the selected features make the targets separable, so the loss has no minimum and the "
         "weights are as large as the solver left them; use a ridge above 0"
     ),
+    Status.SINGULAR: (
+        "the covariance is singular on the next edge, so the likelihood has no maximum and the "
+        "run ended before it; drop duplicate columns, or select fewer edges"
+    ),
+    Status.BUFFER_FULL: "the model outgrew its buffer before the stopping rule; raise buffer_size",
     Status.NON_FINITE: "the data, the loss or its gradient holds NaN or infinity",
     Status.INVALID_INPUT: (
         "an argument is out of range: costs must be positive, ridge and weights non-negative, "

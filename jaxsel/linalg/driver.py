@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsel._core.checks import is_traced
-from jaxsel._core.compiling import compiled
-from jaxsel._core.lanes import repeat_while
+from jaxsel._core.compiling import compiled, is_outermost
+from jaxsel._core.lanes import in_lane_batches, repeat_while
 from jaxsel._core.pytree import Record
 from jaxsel._core.tuning import block_sizes
 
@@ -69,6 +69,11 @@ class Method(Record, Generic[State]):
         """A bound on the number of steps, where one is known."""
         return None
 
+    @property
+    def scratch_size(self) -> int:
+        """The elements that a step works on beside the state."""
+        return 0
+
 
 def run(method: Method, *, progress: Progress | None = None) -> Any:
     """Run a method until it stops. No derivative flows through the loop.
@@ -85,7 +90,9 @@ def run(method: Method, *, progress: Progress | None = None) -> Any:
     The method's result.
     """
     if progress is None:
-        return _run_whole(lax.stop_gradient(method) if is_traced(method) else method)
+        if is_outermost():
+            return _run_whole(method)
+        return in_lane_batches(_run_whole, method, lane_size=_lane_size(method))
     if is_traced(method):
         raise ValueError("progress needs the loop on the host; drop it under jit, vmap or grad.")
     if _fits_one_chunk(method):
@@ -96,6 +103,11 @@ def run(method: Method, *, progress: Progress | None = None) -> Any:
         running, done, total = jax.device_get(report)
         progress(int(done), int(total))
     return _finish(method, state)
+
+
+def _lane_size(method: Method) -> int:
+    state = jax.tree.leaves(jax.eval_shape(_init, method))
+    return method.scratch_size + sum(leaf.size for leaf in state)
 
 
 def _fits_one_chunk(method: Method) -> bool:

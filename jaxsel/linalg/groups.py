@@ -75,10 +75,17 @@ class Groups(Record):
         """Give each column the value of its group."""
         return values if self.are_columns else values[self.of_column]
 
-    def columns_of(self, group: jax.Array) -> jax.Array:
-        """Return one group's columns, padded with -1 to the widest."""
-        position = self.start[group] + jnp.arange(self.widest, dtype=jnp.int32)
-        return jnp.where(position < self.start[group + 1], self.members[position], -1)
+    def columns_in(self, chosen: jax.Array, size: int) -> jax.Array:
+        """Return the columns of several groups end to end; -1 is padding on both sides."""
+        if self.are_columns:
+            return jnp.pad(chosen, (0, size), constant_values=-1)[:size]
+        widths = take_padded(jnp.diff(self.start), chosen)
+        ends, position = jnp.cumsum(widths), jnp.arange(size, dtype=jnp.int32)
+        slot = jnp.sum(ends[None] <= position[:, None], axis=1, dtype=jnp.int32)
+        first = take_padded(self.start, chosen) - (ends - widths)
+        return jnp.where(
+            position < widths.sum(), self.members[jnp.append(first, 0)[slot] + position], -1
+        )
 
 
 def group_layout(groups: Any, n_columns: int) -> Groups:

@@ -49,8 +49,19 @@ def as_matrix(X: Any) -> Matrix:
     return Dense(values=values)
 
 
+def check_width(matrix: Matrix, n_columns: int) -> Matrix:
+    """Require as many columns as a model was fitted on."""
+    if matrix.shape[1] != n_columns:
+        raise ValueError(
+            f"X has {matrix.shape[1]} columns, but the model was fitted on {n_columns}."
+        )
+    return matrix
+
+
 def check_targets(y: Any, matrix: Matrix) -> jax.Array:
     """Return y on the device, in the dtype of X."""
+    if y is None:
+        raise ValueError("y is None, but this loss needs targets.")
     y = as_floats(y, "y", matrix.dtype)
     if y.ndim not in (1, 2) or len(y) != matrix.shape[0] or y.size == 0:
         raise ValueError(f"y has shape {y.shape}, but X has {matrix.shape[0]} rows.")

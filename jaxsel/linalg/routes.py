@@ -5,12 +5,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsel._core.checks import check_option
+from jaxsel._core.lanes import in_lane_batches
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import take_padded
+from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_start
-from jaxsel.linalg.views import GramView, LazyGram
+from jaxsel.linalg.groups import Groups
+from jaxsel.linalg.span import Span
+from jaxsel.linalg.views import GramView, LazyGram, RowsView
 
 ROUTES = ("auto", "gram", "blocks")
 
@@ -24,7 +27,7 @@ def take_route(view: GramView, route: str, n_wanted: int) -> GramView:
     check_option("route", route, ROUTES)
     if not isinstance(view, LazyGram):
         return view
-    n, p = view.rows.matrix.shape
+    n, p = view.shape
     if route == "auto":
         cheaper = p <= _COLUMNS_PER_USE * max(n_wanted, block_sizes().fetch_columns)
         route = "gram" if cheaper and p <= max(2 * n, 256) else "blocks"
@@ -32,7 +35,13 @@ def take_route(view: GramView, route: str, n_wanted: int) -> GramView:
         return view
     remedy = "use route='blocks'"
     require_memory(3.0 * p * p, view.y.dtype, f"The Gram matrix of {p} columns", remedy)
-    return view.store()
+    lane_size = p * p + 3 * min(n * p, block_sizes().gram_tile_elements)
+    return view.with_gram(in_lane_batches(RowsView.gram, view.rows, lane_size=lane_size))
+
+
+def fetching_size(view: GramView) -> int:
+    """Return the elements that fetching Gram columns works on."""
+    return 3 * view.shape[0] * block_sizes().fetch_columns if isinstance(view, LazyGram) else 0
 
 
 class ColumnCache(Record):
@@ -50,12 +59,12 @@ class ColumnCache(Record):
         return self.rows[jnp.argmax(columns[:, None] == self.columns[None], axis=1)]
 
 
-def empty_cache(view: GramView, least_size: int = 1) -> ColumnCache | None:
-    """Return a cache with nothing in it, or None if the view needs none."""
+def empty_cache(view: GramView, tile: int = 1) -> ColumnCache | None:
+    """Return a cache with room for a few tiles of columns, or None if the view needs none."""
     if not isinstance(view, LazyGram):
         return None
-    p = view.rows.matrix.shape[1]
-    size = min(max(block_sizes().fetch_columns, least_size), p)
+    p = view.shape[1]
+    size = min(max(block_sizes().fetch_columns, min(6 * tile, 128), tile), p)
     return ColumnCache(
         columns=jnp.full(size, -1, jnp.int32), rows=jnp.zeros((size, p), view.y.dtype)
     )
@@ -72,12 +81,29 @@ def fetch(
     return ColumnCache(columns=columns, rows=view.columns(columns))
 
 
-def worth_drafting(view: GramView) -> bool:
-    """Tell whether a draft costs little beside the pass over X that it may save."""
-    return len(view.scaling.shift) >= 8 * block_sizes().shortlist_columns
+def fetch_for_greedy(
+    view: GramView,
+    cache: ColumnCache,
+    span: Span,
+    groups: Groups,
+    value: jax.Array,
+    needed: jax.Array,
+    *,
+    refitting: bool,
+) -> ColumnCache:
+    """Refill a cache with the needed columns and those that a greedy run should want next.
+
+    ``value`` turns a column's gain into its score, and is 0 for columns that cannot be picked.
+    """
+    if groups.widest == 1 and view.shape[1] >= 8 * block_sizes().shortlist_columns:
+        guesses = _draft(view, span.fit, value, len(cache.columns), refitting=refitting)
+        return fetch(view, cache, set_padded(jnp.zeros_like(value), guesses, 1), needed)
+    squares = jnp.square(span.fit.correlation).sum(axis=0)
+    gains = span.column_gains(value > 0) if refitting else squares
+    return fetch(view, cache, groups.spread(groups.sum(gains * value)), needed)
 
 
-def draft(
+def _draft(
     view: GramView, factor: PartialCholesky, value: jax.Array, n_steps: int, *, refitting: bool
 ) -> jax.Array:
     """Guess the next picks by running the greedy rule on the best few columns alone.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.compiling import full_precision
-from jaxsel._core.numerics import epsilon
+from jaxsel._core.numerics import epsilon, safe_divide
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.whitening import whiten
 
@@ -94,6 +94,11 @@ def rounding_error(root_score: jax.Array, amplification: jax.Array | float = 1.0
     The amplification is ``1 / sqrt(d)``, where d, a remaining squared norm, is rounded too.
     """
     return _TIE_EPSILONS * epsilon(root_score) * amplification * (1 + root_score * amplification)
+
+
+def difference_error(root_gain: jax.Array, magnitude: jax.Array | float) -> jax.Array:
+    """Estimate the error in the root of a difference between values of some magnitude."""
+    return jnp.minimum(safe_divide(2 * epsilon(root_gain) * magnitude, root_gain), root_gain / 2)
 
 
 def first_best(score: jax.Array, error: jax.Array | float, eligible: jax.Array) -> jax.Array:

@@ -4,15 +4,18 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 
 from jaxsel._core.numerics import dependence_tolerance, masked_rsqrt, safe_divide
 from jaxsel._core.pytree import Record
 from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_remove, cholesky_start
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.views import GramView
+from jaxsel.linalg.views import GramView, StoredGram
 from jaxsel.linalg.whitening import whiten
 
 Blocks = tuple[jax.Array | None, ...]
+
+_WIDEST_TILE = 32
 
 
 class Span(Record):
@@ -43,10 +46,7 @@ class Span(Record):
         return cls(
             fit=cholesky_start(correlation, diagonal, capacity=capacity, ridge=ridge),
             bare=cholesky_start(correlation[:0], diagonal, capacity=capacity),
-            fit_blocks=tuple(
-                None if b is None else b + ridge * jnp.eye(b.shape[-1], dtype=b.dtype)[None]
-                for b in blocks
-            ),
+            fit_blocks=with_ridge(blocks, ridge),
             bare_blocks=blocks,
         )
 
@@ -96,6 +96,29 @@ class Span(Record):
             gains.append(jnp.square(whitened).sum(axis=(1, 2)))
             magnifications.append(masked_rsqrt(pivots, pivots > 0).max(axis=1))
         return groups.merge(gains), groups.merge(magnifications)
+
+
+def tile_width(groups: Groups) -> int:
+    """Return how many columns of a group are added at a time."""
+    return min(groups.widest, _WIDEST_TILE)
+
+
+def with_ridge(blocks: Blocks, ridge: jax.Array | None) -> Blocks:
+    """Add a ridge to the diagonal of each group's block."""
+    if ridge is None:
+        return blocks
+    return tuple(
+        None if b is None else b + ridge * jnp.eye(b.shape[-1], dtype=b.dtype)[None] for b in blocks
+    )
+
+
+def factorise(
+    few: StoredGram, present: jax.Array, ridge: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Return a factor's ``triangle`` and ``solved`` afresh, for independent columns."""
+    diagonal = jnp.where(present, jnp.zeros((), few.gram.dtype) if ridge is None else ridge, 1)
+    triangle = jnp.linalg.cholesky(few.gram + jnp.diag(diagonal), upper=True)
+    return triangle, solve_triangular(triangle, few.targets.correlation.T, trans="T")
 
 
 def _project_out(blocks: Blocks, rows: jax.Array, groups: Groups) -> Blocks:

@@ -28,6 +28,11 @@ class RowsView(Record):
     scaling: Scaling
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of X."""
+        return self.matrix.shape
+
+    @property
     def weights(self) -> jax.Array:
         """The (n,) row weights, scaled to sum to 1."""
         return self.row_weights / self.scaling.total_weight
@@ -46,6 +51,10 @@ class RowsView(Record):
     def blocks(self, index: jax.Array) -> jax.Array:
         """Return the (g, s, s) diagonal blocks of ``Z'WZ`` for (g, s) column indices."""
         return self.matrix.blocks(self.weights, self.scaling, index)
+
+    def gram(self) -> jax.Array:
+        """Return ``Z'WZ``."""
+        return _whole_gram(self)
 
     def restrict(self, columns: jax.Array) -> "RowsView":
         """Return the view of a few columns, whose derivative touches no other column."""
@@ -80,6 +89,10 @@ class GramView(Protocol):
     @property
     def targets(self) -> Targets: ...
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """A bound on the rank of G, such as the number of rows, and p."""
+
     def columns(self, columns: jax.Array) -> jax.Array:
         """Return ``G[columns]`` of shape (k, p), with zeros for the padding -1."""
 
@@ -96,6 +109,11 @@ class StoredGram(Record):
     gram: jax.Array
     scaling: Scaling
     targets: Targets
+    n_rows: int = static()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n_rows, len(self.gram)
 
     def columns(self, columns: jax.Array) -> jax.Array:
         return take_padded(self.gram, columns)
@@ -106,7 +124,7 @@ class StoredGram(Record):
 
     def restrict(self, columns: jax.Array) -> "StoredGram":
         correlation = take_padded(self.targets.correlation, columns, axis=1)
-        return StoredGram(
+        return self.replace(
             gram=self.blocks(columns[None])[0],
             scaling=self.scaling.take(columns),
             targets=self.targets.replace(correlation=correlation),
@@ -124,6 +142,10 @@ class LazyGram(Record):
     def scaling(self) -> Scaling:
         return self.rows.scaling
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.shape
+
     def columns(self, columns: jax.Array) -> jax.Array:
         return self.rows.correlate(self.rows.take(columns))
 
@@ -137,7 +159,13 @@ class LazyGram(Record):
 
     def store(self) -> StoredGram:
         """Compute the whole Gram matrix."""
-        return StoredGram(gram=_whole_gram(self.rows), scaling=self.scaling, targets=self.targets)
+        return self.with_gram(self.rows.gram())
+
+    def with_gram(self, gram: jax.Array) -> StoredGram:
+        """Return the view that holds this one's Gram matrix, computed elsewhere."""
+        return StoredGram(
+            gram=gram, scaling=self.scaling, targets=self.targets, n_rows=self.shape[0]
+        )
 
 
 def rows_view(X: Any, *, weights: Any = None, fit_intercept: bool = True) -> RowsView:
