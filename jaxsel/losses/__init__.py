@@ -1,0 +1,19 @@
+"""Losses, and the solvers that refit them on a few parameters."""
+
+from jaxsel.losses.chain import log_partition, marginals, viterbi
+from jaxsel.losses.crf import ChainCRF
+from jaxsel.losses.glm import GLM, Logistic, Multinomial, Poisson, Squared
+from jaxsel.losses.log_det import LogDet
+
+__all__ = [
+    "GLM",
+    "ChainCRF",
+    "LogDet",
+    "Logistic",
+    "Multinomial",
+    "Poisson",
+    "Squared",
+    "log_partition",
+    "marginals",
+    "viterbi",
+]

@@ -1,0 +1,187 @@
+"""The loss of a linear-chain conditional random field."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsel._core.checks import (
+    all_non_negative,
+    as_array,
+    as_floats,
+    check_count,
+    check_option,
+    check_scalar,
+    check_weights,
+    is_traced,
+)
+from jaxsel._core.compiling import compiled
+from jaxsel._core.numerics import take_padded
+from jaxsel._core.pytree import static
+from jaxsel._core.status import Status, first_status
+from jaxsel.linalg.scaling import Scaling
+from jaxsel.linalg.views import rows_view
+from jaxsel.linalg.whitening import whiten
+from jaxsel.losses.chain import log_partition
+from jaxsel.losses.objective import Loss, Model, Objective, Restriction
+
+
+class ChainCRF(Loss):
+    """The negative log-likelihood of label sequences, divided by the number of time steps.
+
+    X has shape (n, T, m), and y holds labels from 0 in shape (n, T), each sequence followed by -1
+    as padding. Row weights are one a sequence. Feature ``s * n_labels + l`` is the weight of input
+    s for label l. The (L, L) transitions are always in, and share the ridge. Inputs are scaled to
+    unit root mean square and not centred.
+
+    Parameters
+    ----------
+    n_labels : int, static
+    select : {"weight", "input"}, static
+        Whether a step adds one weight, or all the weights of an input.
+    """
+
+    n_labels: int = static()
+    select: str = static(default="weight")
+
+    def __post_init__(self) -> None:
+        check_count("n_labels", self.n_labels, minimum=2)
+        check_option("select", self.select, ("weight", "input"))
+
+    def bind(self, X: Any, y: Any, weights: Any, ridge: Any, fit_intercept: bool) -> Objective:
+        X, y = as_floats(X, "X"), as_array(y)
+        if X.ndim != 3 or y.shape != X.shape[:2] or 0 in X.shape or y.dtype.kind not in "iu":
+            raise ValueError(
+                "a CRF needs X of shape (sequences, steps, inputs) and integer labels of shape "
+                f"(sequences, steps), not {X.shape} and {y.dtype} of shape {y.shape}."
+            )
+        if not is_traced(y) and not (_valid_labels(y, self.n_labels) and (y >= 0).any()):
+            raise ValueError(
+                f"y must hold labels from 0 to {self.n_labels - 1}, with -1 only after the end "
+                "of a sequence, and not all sequences may be empty."
+            )
+        ridge = check_scalar("ridge", ridge, X.dtype)
+        return _bind(
+            self, X, jnp.asarray(y, jnp.int32), check_weights(weights, len(X), X.dtype), ridge
+        )
+
+    def arrange(self, weights: jax.Array, free: jax.Array) -> jax.Array:
+        return weights.reshape(-1, self.n_labels)
+
+    def row_losses(self, model: Model, X: Any, y: Any) -> jax.Array:
+        emissions = X @ self.arrange(model.dense(X.shape[2] * self.n_labels), model.free)
+        labels = jax.nn.one_hot(y, self.n_labels, dtype=X.dtype)
+        moves = jnp.einsum("nth,hl,ntl->n", labels[:, :-1], model.free, labels[:, 1:])
+        scores = jnp.sum(emissions * labels, axis=(1, 2)) + moves
+        return log_partition(emissions, model.free, jnp.sum(y >= 0, axis=1)) - scores
+
+
+def _valid_labels(y: Any, n_labels: int) -> Any:
+    return ((y >= -1) & (y < n_labels)).all() & ~((y[:, :-1] < 0) & (y[:, 1:] >= 0)).any()
+
+
+@compiled()
+def _bind(
+    loss: ChainCRF, X: jax.Array, y: jax.Array, weights: jax.Array, ridge: jax.Array
+) -> "CRFObjective":
+    step_weights = jnp.where(y >= 0, weights[:, None], 0)
+    X = jnp.where(y[:, :, None] >= 0, X, 0)
+    rows = rows_view(X.reshape(y.size, -1), weights=step_weights.ravel(), fit_intercept=False)
+    inputs = X * rows.scaling.inverse_scale[None, None]
+    shares = weights / rows.scaling.total_weight
+    labels = jax.nn.one_hot(y, loss.n_labels, dtype=X.dtype)
+    weighted = labels * shares[:, None, None]
+    valid = _valid_labels(y, loss.n_labels) & all_non_negative(ridge, weights)
+    return CRFObjective(
+        loss=loss,
+        inputs=inputs,
+        lengths=jnp.sum(y >= 0, axis=1, dtype=jnp.int32),
+        shares=shares,
+        input_counts=jnp.einsum("ntm,ntl->ml", inputs, weighted),
+        move_counts=jnp.einsum("nth,ntl->hl", labels[:, :-1], weighted[:, 1:]),
+        gram=rows.gram(),
+        scaling=rows.scaling.replace(
+            status=first_status((~valid, Status.INVALID_INPUT), otherwise=rows.scaling.status)
+        ),
+        ridge=ridge,
+    )
+
+
+class CRFObjective(Objective):
+    """The mean log-partition, less the score of the observed counts."""
+
+    loss: ChainCRF
+    inputs: jax.Array
+    lengths: jax.Array
+    shares: jax.Array  # each sequence's weight over the total weight of all steps
+    input_counts: jax.Array
+    move_counts: jax.Array
+    gram: jax.Array
+    scaling: Scaling
+    ridge: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.input_counts.size, 1
+
+    def start(self) -> jax.Array:
+        return jnp.zeros_like(self.move_counts).ravel()
+
+    def penalty(self, weights: jax.Array, free: jax.Array) -> jax.Array:
+        return self.ridge / 2 * (jnp.square(weights).sum() + jnp.square(free).sum())
+
+    def value(self, weights: jax.Array, free: jax.Array) -> jax.Array:
+        U, V = weights.reshape(self.input_counts.shape), free.reshape(self.move_counts.shape)
+        observed = jnp.vdot(U, self.input_counts) + jnp.vdot(V, self.move_counts)
+        return (
+            self.shares @ log_partition(self.inputs @ U, V, self.lengths)
+            - observed
+            + self.penalty(U, V)
+        )
+
+    def on(self, columns: jax.Array) -> "CRFRestriction":
+        return CRFRestriction(self, columns)
+
+    def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:
+        coef = weights[:, 0] * take_padded(self._by_weight(self.scaling.inverse_scale), columns)
+        transitions = free.reshape(self.move_counts.shape)
+        return Model(columns=columns, coef=coef, centre=jnp.zeros_like(coef), free=transitions)
+
+    def _by_weight(self, values: jax.Array) -> jax.Array:
+        return jnp.repeat(values, self.loss.n_labels)
+
+    def default_groups(self) -> Any:
+        return (
+            np.arange(self.shape[0]) // self.loss.n_labels if self.loss.select == "input" else None
+        )
+
+    @property
+    def status(self) -> jax.Array:
+        return self.scaling.status
+
+    @property
+    def usable(self) -> jax.Array:
+        return self._by_weight(self.scaling.varies)
+
+    @property
+    def n_observations(self) -> jax.Array:
+        return self.scaling.total_weight
+
+    def deviance(self, value: jax.Array, weights: jax.Array, free: jax.Array) -> jax.Array:
+        return 2 * self.n_observations * (value - self.penalty(weights, free))
+
+    @property
+    def newton_limit(self) -> int:
+        return 32
+
+
+class CRFRestriction(Restriction):
+    """The CRF on a few of its weights."""
+
+    objective: CRFObjective
+
+    def independent(self) -> jax.Array:
+        source, label = jnp.divmod(self.columns, self.objective.loss.n_labels)
+        gram = jnp.where(label[:, None] == label[None], self.objective.gram[source][:, source], 0)
+        return whiten(gram, gram[:, :0], keep=self.columns >= 0)[1] > 0

@@ -1,0 +1,223 @@
+"""The objective of a generalised linear model, on the rows view of X."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsel._core.checks import all_non_negative
+from jaxsel._core.compiling import full_precision
+from jaxsel._core.status import Status, first_status
+from jaxsel.linalg.views import RowsView
+from jaxsel.linalg.whitening import whiten
+from jaxsel.losses.objective import Model, Objective, Restriction
+from jaxsel.losses.solvers import Map, Solution, inverse_root
+
+if TYPE_CHECKING:
+    from jaxsel.losses.glm import GLM
+
+# A converged Newton step hardly moves any predictor. Where the loss only flattens out towards
+# infinity, every step moves some by about 1.
+_ESCAPING_STEP = 0.3
+
+
+@full_precision
+def linear_predictor(model: Model, values: jax.Array) -> jax.Array:
+    """Return a model's predictors, given the (m, k) values of its columns."""
+    centred = jnp.where(model.columns[None] >= 0, values - model.centre[None], 0)
+    return model.free[None] + centred @ model.coef
+
+
+class LinearObjective(Objective):
+    """The weighted mean loss of ``intercept + Z weights``, with a ridge on the weights."""
+
+    loss: "GLM"
+    rows: RowsView
+    given: jax.Array
+    ridge: jax.Array
+
+    @property
+    def y(self) -> jax.Array:
+        return self.loss._targets(self.given).reshape(len(self.given), -1)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.shape[1], self.loss._n_predictors(self.given.shape) or 1
+
+    @property
+    def dtype(self) -> Any:
+        return self.given.dtype
+
+    def start(self) -> jax.Array:
+        intercept = self.loss._link(self.rows.weights @ self.y)
+        return intercept if self.rows.scaling.fit_intercept else jnp.zeros_like(intercept)
+
+    def on(self, columns: jax.Array) -> "LinearRestriction":
+        return LinearRestriction(self, columns)
+
+    def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:
+        scaling = self.rows.scaling.take(columns)
+        coef = weights * scaling.inverse_scale[:, None]
+        if self.loss._n_predictors(self.given.shape) is None:
+            coef, free = coef[:, 0], free[0]
+        return Model(columns=columns, coef=coef, centre=scaling.mean, free=free)
+
+    @property
+    def status(self) -> jax.Array:
+        valid = self.loss._accepts(self.given).all() & all_non_negative(self.ridge)
+        return first_status(
+            (~jnp.isfinite(self.given).all(), Status.NON_FINITE),
+            (~valid, Status.INVALID_INPUT),
+            otherwise=self.rows.scaling.status,
+        )
+
+    @property
+    def usable(self) -> jax.Array:
+        return self.rows.scaling.varies
+
+    @property
+    def max_rank(self) -> jax.Array:
+        return self.rows.scaling.max_rank
+
+    @property
+    def magnitude(self) -> jax.Array:
+        return self.loss._magnitude(self.rows.weights @ self.y)
+
+    @property
+    def n_observations(self) -> jax.Array:
+        return self.rows.scaling.total_weight
+
+    def penalty(self, weights: jax.Array) -> jax.Array:
+        return self.ridge / 2 * jnp.square(weights).sum()
+
+    def deviance(self, value: jax.Array, weights: jax.Array, free: jax.Array) -> jax.Array:
+        return 2 * self.n_observations * (value - self.penalty(weights))
+
+    @property
+    def parameters_per_column(self) -> int:
+        return self.shape[1] - self.loss._shift_invariant
+
+    @property
+    def newton_limit(self) -> int:
+        return 512
+
+    @property
+    def n_rows(self) -> int:
+        return self.rows.shape[0]
+
+    @property
+    def evaluation_size(self) -> int:
+        return 64 * self.rows.shape[0] * self.shape[1]
+
+
+class LinearRestriction(Restriction):
+    """The same on gathered columns: theta is the (1 + k, t) weights of ``[1, Z]``, flattened."""
+
+    objective: LinearObjective
+
+    def __init__(self, objective: LinearObjective, columns: jax.Array) -> None:
+        super().__init__(objective, columns)
+        self.w, self.y = objective.rows.weights, objective.y
+        ones = jnp.full((1, len(self.w)), objective.rows.scaling.fit_intercept, self.w.dtype)
+        # Rows run along the last axis, where arithmetic is vectorised.
+        self.design = jnp.concatenate([jnp.where(self.w[None] > 0, ones, 0), self._take(columns)])
+
+    def _take(self, columns: jax.Array) -> jax.Array:
+        # A row without weight may lie far from the others, where the loss could overflow.
+        return jnp.where(self.w[None] > 0, self.objective.rows.take(columns).T, 0)
+
+    def _predictor(self, theta: jax.Array) -> jax.Array:
+        return theta.reshape(len(self.design), -1).T @ self.design
+
+    def _by_row(self, function: Callable[..., jax.Array], z: jax.Array) -> jax.Array:
+        return jax.vmap(function, in_axes=(1, 0), out_axes=-1)(z, self.y)
+
+    def _mean_loss(self, z: jax.Array) -> jax.Array:
+        return self._by_row(self.objective.loss.row_loss, z) @ self.w
+
+    def _gauge(self, theta: jax.Array) -> jax.Array | float:
+        """Pin the direction that the loss cannot see. This term is zero at every minimiser."""
+        if not self.objective.loss._shift_invariant:
+            return 0.0
+        return jnp.square(theta.reshape(-1, self.y.shape[1]).mean(axis=1)).sum() / 2
+
+    def value(self, theta: jax.Array) -> jax.Array:
+        penalty = self.objective.penalty(self.split(theta)[0]) + self._gauge(theta)
+        return self._mean_loss(self._predictor(theta)) + penalty
+
+    def _curvature(self, theta: jax.Array) -> jax.Array:
+        """Return each row's (t, t) second derivative, times its weight."""
+        second = self._by_row(jax.hessian(self.objective.loss.row_loss), self._predictor(theta))
+        return second * self.w[None, None]
+
+    def _ridges(self) -> jax.Array:
+        return jnp.diag(jnp.full(len(self.design), self.objective.ridge).at[0].set(0))
+
+    def hessian(self, theta: jax.Array) -> jax.Array:
+        (k, _), t = self.design.shape, self.y.shape[1]
+
+        def rows_of_one_predictor(curvature: jax.Array) -> jax.Array:
+            weighted = (self.design[:, None] * curvature[None]).reshape(k * t, -1)
+            return self.design @ weighted.T
+
+        hessian = lax.map(rows_of_one_predictor, self._curvature(theta)).swapaxes(0, 1)
+        hessian = hessian.reshape(k * t, k * t) + jnp.kron(
+            self._ridges(), jnp.eye(t, dtype=theta.dtype)
+        )
+        if self.objective.loss._shift_invariant:
+            hessian += jnp.kron(
+                jnp.eye(k, dtype=theta.dtype), jnp.full((t, t), t**-2.0, theta.dtype)
+            )
+        return hessian
+
+    def preconditioner(self, theta: jax.Array, moving: jax.Array) -> Map:
+        t = self.y.shape[1]
+        typical = jnp.trace(self._curvature(theta)) / t
+        shared = (self.design * typical[None]) @ self.design.T + self._ridges()
+        root = inverse_root(shared, moving[::t])
+
+        def precondition(direction: jax.Array) -> jax.Array:
+            change = root @ direction.reshape(-1, t)
+            if self.objective.loss._shift_invariant:
+                change -= change.mean(axis=1, keepdims=True)
+            return change.ravel()
+
+        return precondition
+
+    def independent(self) -> jax.Array:
+        Z = self.design[1:]
+        return whiten((Z * self.w[None]) @ Z.T, Z[:, :0])[1] > 0
+
+    def trouble(self, solution: Solution) -> jax.Array:
+        separated = self._by_row(self.objective.loss._separates, self._predictor(solution.params))
+        escaping = jnp.abs(self._predictor(solution.last_step)).max() > _ESCAPING_STEP
+        unbounded = (separated | (self.w == 0)).all() | (escaping & self.objective.loss._flattens)
+        return first_status(
+            ((self.objective.ridge == 0) & unbounded & (self.columns >= 0).any(), Status.SEPARABLE),
+            otherwise=super().trouble(solution),
+        )
+
+    def _slopes(self, theta: jax.Array) -> jax.Array:
+        return self._by_row(jax.grad(self.objective.loss.row_loss), self._predictor(theta))
+
+    def slope_size(self, theta: jax.Array) -> jax.Array:
+        """Return the root mean square of the residuals, which bounds every column's gradient."""
+        return jnp.sqrt(jnp.square(self._slopes(theta)).sum(axis=0) @ self.w)
+
+    def gradient(self, theta: jax.Array) -> jax.Array:
+        return self.objective.rows.correlate(self._slopes(theta).T)
+
+    def along(self, theta: jax.Array, columns: jax.Array) -> Map:
+        z, Z = self._predictor(theta), self._take(columns)
+
+        def value(new: jax.Array) -> jax.Array:
+            moved = z + new.reshape(len(columns), -1).T @ Z
+            return self._mean_loss(moved) + self.objective.penalty(new) + self._gauge(new)
+
+        return value
+
+    @property
+    def along_size(self) -> int:
+        return 8 * self.y.size

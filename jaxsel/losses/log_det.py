@@ -1,0 +1,191 @@
+"""The Gaussian log-determinant loss, whose columns are the edges of a graph."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import cho_solve
+
+from jaxsel._core.checks import is_traced
+from jaxsel._core.memory import require_memory
+from jaxsel._core.numerics import dependence_tolerance, take_padded
+from jaxsel._core.status import Status, first_status
+from jaxsel.linalg.groups import Groups
+from jaxsel.linalg.matrix import as_matrix
+from jaxsel.linalg.scaling import Scaling
+from jaxsel.linalg.views import rows_view
+from jaxsel.losses.objective import Loss, Model, Objective, Restriction
+from jaxsel.losses.solvers import Solution
+
+
+class LogDet(Loss):
+    """``trace(S Theta) - log det Theta``, for the correlation matrix S of X; y is None.
+
+    Feature e is the pair ``numpy.triu_indices(p, 1)[:][e]``, and sets both symmetric entries of
+    the precision matrix Theta. The diagonal is always in. It takes no ridge.
+    """
+
+    @property
+    def default_ridge(self) -> float:
+        return 0.0
+
+    def bind(self, X: Any, y: Any, weights: Any, ridge: Any, fit_intercept: bool) -> Objective:
+        if y is not None or is_traced(ridge) or ridge != 0:
+            raise ValueError("the log-determinant loss takes neither y nor a ridge.")
+        matrix = as_matrix(X)
+        p = matrix.shape[1]
+        if p < 2:
+            raise ValueError(f"a graph needs at least 2 columns, but X has {p} feature(s).")
+        require_memory(16.0 * p * p, matrix.dtype, f"A graph on {p} columns", "use fewer columns")
+        rows = rows_view(matrix, weights=weights, fit_intercept=fit_intercept)
+        correlation = jnp.where(np.eye(p, dtype=bool), 1, rows.gram())
+        pairs = np.stack(np.triu_indices(p, 1), axis=1).astype(np.int32)
+        return LogDetObjective(
+            correlation=correlation, pairs=jnp.asarray(pairs), scaling=rows.scaling
+        )
+
+    def arrange(self, weights: jax.Array, free: jax.Array) -> jax.Array:
+        diagonal = free[0]
+        return _symmetric(weights, diagonal, np.stack(np.triu_indices(len(diagonal), 1), axis=1))
+
+    def row_losses(self, model: Model, X: Any, y: Any) -> jax.Array:
+        diagonal, mean = model.free
+        p = len(diagonal)
+        precision = self.arrange(model.dense(p * (p - 1) // 2), model.free)
+        centred = as_matrix(X).take(jnp.arange(p, dtype=jnp.int32)) - mean[None]
+        squares = jnp.sum((centred @ precision) * centred, axis=1)
+        # A constant column has no precision, and is left out of the density.
+        log_det = _log_det(precision + jnp.diag((diagonal == 0).astype(diagonal.dtype)))
+        return (
+            squares - log_det + jnp.sum(diagonal > 0).astype(mean.dtype) * float(np.log(2 * np.pi))
+        ) / 2
+
+
+def _symmetric(weights: jax.Array, diagonal: jax.Array, pairs: Any) -> jax.Array:
+    upper = (
+        jnp.zeros((len(diagonal),) * 2, diagonal.dtype).at[pairs[:, 0], pairs[:, 1]].add(weights)
+    )
+    return upper + upper.T + jnp.diag(diagonal)
+
+
+def _log_det(matrix: jax.Array) -> jax.Array:
+    """Return the log-determinant, or NaN unless the matrix is positive definite."""
+    return 2 * jnp.log(jnp.diag(jnp.linalg.cholesky(matrix))).sum()
+
+
+class LogDetObjective(Objective):
+    """The loss on standardised columns; its free parameters are the diagonal."""
+
+    correlation: jax.Array
+    pairs: jax.Array
+    scaling: Scaling
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.pairs), 1
+
+    def start(self) -> jax.Array:
+        return jnp.ones_like(self.correlation[0])
+
+    def value(self, weights: jax.Array, free: jax.Array) -> jax.Array:
+        return self.at(_symmetric(weights[:, 0], free, self.pairs))
+
+    def at(self, precision: jax.Array) -> jax.Array:
+        return jnp.vdot(self.correlation, precision) - _log_det(precision)
+
+    def on(self, columns: jax.Array) -> "LogDetRestriction":
+        return LogDetRestriction(self, columns)
+
+    def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:
+        unit = self.scaling.inverse_scale
+        coef = weights[:, 0] * unit[take_padded(self.pairs, columns)].prod(axis=1)
+        free = jnp.stack([free * unit**2, self.scaling.mean])
+        return Model(columns=columns, coef=coef, centre=jnp.zeros_like(coef), free=free)
+
+    @property
+    def status(self) -> jax.Array:
+        return self.scaling.status
+
+    @property
+    def usable(self) -> jax.Array:
+        return self.scaling.varies[self.pairs].all(axis=1)
+
+    @property
+    def n_observations(self) -> jax.Array:
+        return self.scaling.total_weight
+
+    @property
+    def most_parameters(self) -> jax.Array | float:
+        return jnp.inf
+
+    def deviance(self, value: jax.Array, weights: jax.Array, free: jax.Array) -> jax.Array:
+        return self.n_observations * value
+
+    @property
+    def newton_limit(self) -> int:
+        return 4096
+
+
+class LogDetRestriction(Restriction):
+    """Closed forms in ``W = inv(Theta)``."""
+
+    objective: LogDetObjective
+
+    def __init__(self, objective: LogDetObjective, columns: jax.Array) -> None:
+        super().__init__(objective, columns)
+        self.pairs = take_padded(objective.pairs, columns)
+
+    def _precision(self, theta: jax.Array) -> jax.Array:
+        weights, diagonal = self.split(theta)
+        return _symmetric(jnp.where(self.columns >= 0, weights[:, 0], 0), diagonal, self.pairs)
+
+    def _covariance(self, theta: jax.Array) -> jax.Array:
+        lower = jnp.linalg.cholesky(self._precision(theta))
+        return cho_solve((lower, True), jnp.eye(len(lower), dtype=theta.dtype))
+
+    def value(self, theta: jax.Array) -> jax.Array:
+        return self.objective.at(self._precision(theta))
+
+    def hessian(self, theta: jax.Array) -> jax.Array:
+        W = self._covariance(theta)
+        nodes = jnp.arange(len(W), dtype=jnp.int32)
+        i, j = (jnp.concatenate([nodes, ends]) for ends in self.pairs.T)
+        entries = jnp.where(i == j, 1, 2).astype(W.dtype)
+        return jnp.outer(entries, entries) / 2 * (W[i][:, i] * W[j][:, j] + W[i][:, j] * W[j][:, i])
+
+    def trouble(self, solution: Solution) -> jax.Array:
+        # A diagonal entry is one over the variance that a column's neighbours leave unexplained.
+        diagonal = self.split(solution.params)[1]
+        singular = ~solution.converged | (diagonal.max() * dependence_tolerance(diagonal) > 1)
+        return first_status((singular, Status.SINGULAR), otherwise=Status.RUNNING)
+
+    def _entries(self, theta: jax.Array, pairs: jax.Array) -> tuple[jax.Array, ...]:
+        W, (i, j) = self._covariance(theta), pairs.T
+        return self.objective.correlation[i, j], W[i, j], W[i, i] * W[j, j]
+
+    def gradient(self, theta: jax.Array) -> jax.Array:
+        s, w, _ = self._entries(theta, self.objective.pairs)
+        return 2 * (s - w)[None]
+
+    def gains(self, theta: jax.Array, groups: Groups, usable: jax.Array) -> jax.Array:
+        if not groups.are_columns:
+            return super().gains(theta, groups, usable)
+        s, w, variances = self._entries(theta, self.objective.pairs)
+        d = variances - w**2
+        best = 2 * (w - s) / (d + 2 * s * w + jnp.sqrt(d**2 + 4 * s**2 * variances))
+        return jnp.maximum(_drop(best, s, w, d), 0)
+
+    def rises(self, theta: jax.Array, zeroed: jax.Array, *, singly: bool = False) -> jax.Array:
+        if not singly:
+            rises = super().rises(theta, zeroed)
+            return jnp.where(jnp.isnan(rises), jnp.inf, rises)
+        s, w, variances = self._entries(theta, self.pairs)
+        rises = -_drop(-self.split(theta)[0][:, 0], s, w, variances - w**2)
+        return jnp.where(zeroed, rises[None], 0).sum(axis=1)
+
+
+def _drop(step: jax.Array, s: jax.Array, w: jax.Array, d: jax.Array) -> jax.Array:
+    """Return the fall in the loss when a pair's entries grow by a step; -inf outside the cone."""
+    growth = 2 * step * w - step**2 * d
+    return jnp.where(growth > -1, jnp.log1p(growth) - 2 * step * s, -jnp.inf)

@@ -1,0 +1,106 @@
+"""The best fit on a changing set of columns, each one started from the last."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.lanes import map_in_batches
+from jaxsel._core.memory import require_memory
+from jaxsel._core.numerics import set_padded, take_padded, with_derivative_of
+from jaxsel._core.pytree import Record
+from jaxsel._core.status import Status, first_status
+from jaxsel.losses.objective import Model, Objective, Restriction, join
+from jaxsel.losses.solvers import implicit, lbfgs, newton
+
+
+class Fit(Record):
+    """A minimiser on some columns."""
+
+    columns: jax.Array  # -1 where a column is absent or dependent
+    theta: jax.Array
+    value: jax.Array
+    status: jax.Array
+
+    @property
+    def rank(self) -> jax.Array:
+        """The number of columns that carry weight."""
+        return jnp.sum(self.columns >= 0, axis=-1, dtype=jnp.int32)
+
+
+def require_room(objective: Objective, capacity: int, n_models: int, remedy: str) -> None:
+    """Refuse a job whose refits and stored models cannot fit in memory."""
+    n_elements = capacity * (
+        4.0 * capacity + 4.0 * objective.n_rows + 4.0 * n_models * objective.shape[1]
+    )
+    require_memory(n_elements, objective.dtype, f"Refitting {capacity} columns", remedy)
+
+
+def empty_fit(objective: Objective, capacity: int) -> Fit:
+    """Return the point from which the first refit starts."""
+    free = objective.start()
+    theta = join(jnp.zeros((capacity, objective.shape[1]), free.dtype), free)
+    nothing = jnp.full(capacity, -1, jnp.int32)
+    return Fit(
+        columns=nothing,
+        theta=theta,
+        value=objective.on(nothing).value(theta),
+        status=objective.status,
+    )
+
+
+def refit(
+    objective: Objective, previous: Fit, columns: jax.Array, magnitude: jax.Array
+) -> tuple[Fit, Restriction]:
+    """Minimise over the independent ones of the given columns and the free parameters."""
+    restriction = objective.on(
+        jnp.where(take_padded(objective.usable, columns, fill=False), columns, -1)
+    )
+    independent = restriction.independent()
+    independent &= jnp.cumsum(independent, dtype=jnp.int32) <= objective.max_rank
+    columns = jnp.where(independent, columns, -1)
+
+    weights, free = restriction.split(previous.theta)
+    dense = set_padded(jnp.zeros(objective.shape, free.dtype), previous.columns, weights)
+    start = join(take_padded(dense, columns), free)
+    moving = _moving(objective, columns, len(start))
+    if len(start) <= objective.newton_limit:
+        solution = newton(restriction.value, restriction.hessian, start, moving, magnitude)
+    else:
+        precondition = restriction.preconditioner(start, moving)
+        solution = lbfgs(restriction.value, precondition, start, moving, magnitude)
+    status = first_status(
+        (~jnp.isfinite(solution.value), Status.NON_FINITE), otherwise=restriction.trouble(solution)
+    )
+    return Fit(
+        columns=columns, theta=solution.params, value=solution.value, status=status
+    ), restriction
+
+
+def models_of(objective: Objective, fits: Fit, *, nested: bool = False) -> tuple[Model, jax.Array]:
+    """Put stacked fits into the user's units, and return their values too.
+
+    Derivatives hold the columns fixed and follow the minimiser, not the solver's iterations.
+    Nested fits keep each column in one position, so they can share the last one's data.
+    """
+
+    def report(objective: Objective, fit: Fit, theta: jax.Array) -> Model:
+        return objective.model(fit.columns, *objective.on(fit.columns).split(theta))
+
+    def differentiable(objective: Objective) -> tuple[Model, jax.Array]:
+        shared = objective.on(fits.columns[-1]) if nested else None
+
+        def one(fit: Fit) -> tuple[Model, jax.Array]:
+            restriction = shared or objective.on(fit.columns)
+            hessian = restriction.hessian if len(fit.theta) <= objective.newton_limit else None
+            moving = _moving(objective, fit.columns, len(fit.theta))
+            theta = implicit(restriction.value, hessian, fit.theta, moving)
+            return report(objective, fit, theta), restriction.value(theta)
+
+        return map_in_batches(one, fits, item_size=objective.evaluation_size // 64)
+
+    known = jax.vmap(lambda fit: report(objective, fit, fit.theta))(fits), fits.value
+    return with_derivative_of(differentiable, known, objective)
+
+
+def _moving(objective: Objective, columns: jax.Array, size: int) -> jax.Array:
+    weights = jnp.repeat(columns >= 0, objective.shape[1])
+    return jnp.pad(weights, (size - len(weights), 0), constant_values=True)
