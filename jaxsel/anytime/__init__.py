@@ -1,2 +1,7 @@
+"""Cost-aware ordering of feature groups, with a model for every budget."""
+
 from jaxsel.anytime.fitting import fit
 from jaxsel.anytime.path import Path, predict
+from jaxsel.anytime.timeliness import oracle_curve, stopping_cost, timeliness
+
+__all__ = ["Path", "fit", "oracle_curve", "predict", "stopping_cost", "timeliness"]

@@ -2,34 +2,31 @@
 
 from typing import Any
 
-from jaxsel._core.checks import (
-    check_always_and_exclude,
-    check_costs,
-    check_option,
-    check_ridge,
-    check_scalar,
-    clip_size,
-)
+from jaxsel._core.checks import check_flag, check_option, check_ridge
 from jaxsel._core.memory import require_memory
-from jaxsel.anytime.least_squares import LeastSquaresOrdering, path_of
-from jaxsel.anytime.ordering import RULES, Market
+from jaxsel.anytime import glm, least_squares
+from jaxsel.anytime.ordering import check_market
 from jaxsel.anytime.path import Path
 from jaxsel.linalg.driver import Progress, run
-from jaxsel.linalg.groups import group_layout
-from jaxsel.linalg.matrix import as_matrix
-from jaxsel.linalg.routes import take_route
+from jaxsel.linalg.routes import ROUTES, take_route
 from jaxsel.linalg.views import gram_view
+from jaxsel.losses.glm import GLM, Squared
+from jaxsel.losses.named import as_loss
+from jaxsel.losses.refit import require_room
+
+_REMEDY = "set max_steps (or an estimator's budget)"
 
 
 def fit(
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     groups: Any = None,
     costs: Any = None,
     rule: str = "fr",
+    loss: Any = "squared",
     max_steps: int | None = None,
-    ridge: Any = 0.0,
+    ridge: Any = None,
     fit_intercept: bool = True,
     weights: Any = None,
     always: Any = None,
@@ -39,36 +36,80 @@ def fit(
     route: str = "auto",
     progress: Progress | None = None,
 ) -> Path:
-    """DOC"""
-    check_option("rule", rule, RULES)
-    matrix = as_matrix(X)
-    (n, p), dtype = matrix.shape, matrix.dtype
-    layout = group_layout(groups, p)
-    always, exclude, max_always = check_always_and_exclude(always, exclude, p)
-    if max_steps is not None:
-        max_steps = clip_size("max_steps", max_steps, layout.count, "groups")
-    market = Market(
-        groups=layout,
-        costs=check_costs(costs, layout.count, dtype),
-        cost_exponent=check_scalar("cost_exponent", cost_exponent, dtype),
-        first_cost=check_scalar("first_cost", first_cost, dtype),
-        always=always,
-        exclude=exclude,
-        rule=rule,
-        max_steps=min(n, layout.count) if max_steps is None else max_steps,
-        max_always=max_always,
-    )
-    ridge = check_ridge(ridge, dtype)
-    capacity = max(min(layout.most_columns(market.max_steps) + max_always, n, p), 1)
-    view = gram_view(matrix, y, weights=weights, fit_intercept=fit_intercept)
-    n_targets = len(view.targets.mean)
+    """Order groups of columns by gain per unit cost, and fit a model for every prefix.
+
+    The result is differentiable in X, y, ``weights`` and ``ridge`` with the order held fixed.
+
+    Parameters
+    ----------
+    X : array of shape (n, p)
+        Also a sparse matrix or, for least squares, `jaxsel.linalg.Moments`.
+    y : array of shape (n,) or (n, t)
+        Several targets share one order; ``vmap`` gives each its own.
+    groups : array of shape (p,), static, optional
+        A label for each column. Groups are numbered in the order of their sorted labels.
+    costs : float or array of shape (g,), optional
+    rule : {"fr", "omp", "doubling", "no_whiten", "single"}, static
+        A group's gain is the fall in the loss after a refit ("fr"), the gradient's squared
+        projection on it ("omp"), or the sum ("no_whiten") or largest ("single") of its squared
+        gradients. "doubling" is "fr" among the groups that cost at most what is already spent.
+    loss : str or `jaxsel.losses.GLM`, static
+        "squared", "logistic", "multinomial" or "poisson". Beyond least squares, "fr" and
+        "doubling" refit once for each candidate, so "omp" is far cheaper.
+    max_steps : int, static, optional
+        By default the smaller of n and g.
+    ridge : float, optional
+        Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
+        for least squares, and 1e-4 otherwise.
+    fit_intercept : bool, static
+    weights : array of shape (n,), optional
+    always, exclude : masks of shape (p,), or static indices, optional
+        Columns that are in from step 0 for free, and those that never enter.
+    cost_exponent : float
+        Gains are divided by this power of the cost; 0 is cost-blind.
+    first_cost : float
+        The most that Doubling's first group may cost; the cheapest always qualifies.
+    route : {"auto", "gram", "blocks"}, static
+        Whether least squares forms the whole Gram matrix or fetches its columns. Under a
+        ``vmap`` over many targets, choose "gram".
+    progress : callable, optional
+        See `jaxsel.linalg.run`.
+
+    Returns
+    -------
+    Path
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.random.default_rng(0).normal(size=(100, 3))
+    >>> y = X @ np.array([3.0, 1.0, 0.0])
+    >>> fit(X, y).order.tolist(), fit(X, y, costs=np.array([50.0, 1, 50])).order.tolist()
+    ([0, 1, -1], [1, 0, -1])
+    """
+    check_option("route", route, ROUTES)
+    loss = as_loss(loss, y)
+    if not isinstance(loss, GLM):
+        raise ValueError(f"anytime ordering needs a loss of a linear predictor, not {loss}.")
+    ridge = loss.default_ridge if ridge is None else ridge
+    offer = groups, always, exclude, costs, rule, max_steps, cost_exponent, first_cost
+
+    if type(loss) is not Squared:
+        objective: Any = loss.bind(X, y, weights, ridge, check_flag("fit_intercept", fit_intercept))
+        market = check_market(objective.rows.shape, objective.dtype, *offer)
+        require_room(objective, market.capacity, market.max_steps, _REMEDY)
+        ledger, fits = run(glm.GLMOrdering(objective=objective, market=market), progress=progress)
+        return glm.path_of(ledger, fits, objective, market.costs)
+
+    view = gram_view(X, y, weights=weights, fit_intercept=fit_intercept)
+    (n, p), dtype = view.shape, view.targets.mean.dtype
+    market, ridge = check_market(view.shape, dtype, *offer), check_ridge(ridge, dtype)
+    capacity, n_models = min(market.capacity, n, p), (market.max_steps + 1) * len(view.targets.mean)
+    n_elements = capacity * (p * (1.0 + (ridge is not None)) + 3.0 * n_models)
     require_memory(
-        capacity * (p * (1.0 + (ridge is not None)) + 3.0 * (market.max_steps + 1) * n_targets),
-        dtype,
-        f"A path of {market.max_steps} steps over {p} columns",
-        "set max_steps (or an estimator's budget)",
+        n_elements, dtype, f"A path of {market.max_steps} steps over {p} columns", _REMEDY
     )
-    method = LeastSquaresOrdering(
+    method = least_squares.LeastSquaresOrdering(
         view=take_route(view, route, capacity), market=market, ridge=ridge, capacity=capacity
     )
-    return path_of(run(method, progress=progress), view, market.costs, ridge)
+    return least_squares.path_of(run(method, progress=progress), view, market.costs, ridge)

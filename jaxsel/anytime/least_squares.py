@@ -12,13 +12,12 @@ from jaxsel._core.status import Status
 from jaxsel.anytime.ordering import Ledger, Market, Offers
 from jaxsel.anytime.path import Path, cumulative_cost
 from jaxsel.linalg.driver import Method
-from jaxsel.linalg.routes import ColumnCache, draft, empty_cache, fetch, worth_drafting
+from jaxsel.linalg.routes import ColumnCache, empty_cache, fetch_for_greedy, fetching_size
 from jaxsel.linalg.scaling import Scaling
-from jaxsel.linalg.scores import group_blocks, group_whiteners
-from jaxsel.linalg.span import Span
+from jaxsel.linalg.scores import group_blocks, group_whiteners, rounding_error
+from jaxsel.linalg.span import Span, factorise, tile_width
 from jaxsel.linalg.views import GramView, LazyGram, Targets
-
-_WIDEST_TILE = 32
+from jaxsel.losses.glm import Squared
 
 
 class State(Record):
@@ -45,7 +44,7 @@ class LeastSquaresOrdering(Method[State]):
 
     @property
     def tile(self) -> int:
-        return min(self.market.groups.widest, _WIDEST_TILE)
+        return tile_width(self.market.groups)
 
     @property
     def may_stall(self) -> bool:
@@ -54,7 +53,9 @@ class LeastSquaresOrdering(Method[State]):
     @property
     def most_steps(self) -> int:
         tiles_a_group = -(-self.market.groups.widest // self.tile)
-        return self.market.max_steps * tiles_a_group + -(-self.market.max_always // self.tile)
+        return self.market.max_steps * tiles_a_group + -(
+            -self.market.candidates.max_always // self.tile
+        )
 
     @property
     def chunk_steps(self) -> int:
@@ -62,11 +63,15 @@ class LeastSquaresOrdering(Method[State]):
             return super().chunk_steps
         return -(-super().chunk_steps // 4)  # a step on groups is too dear to waste
 
+    @property
+    def scratch_size(self) -> int:
+        return fetching_size(self.view)
+
     def init(self) -> State:
         market, groups = self.market, self.market.groups
         needs_blocks = market.refits_candidates or market.rule == "omp"
         blocks = group_blocks(self.view, groups) if needs_blocks else ()
-        free = jnp.flatnonzero(market.always, size=market.max_always).astype(jnp.int32)
+        free = market.candidates.always_columns
         p = jnp.int32(len(groups.members))
         return State(
             ledger=market.open(self.view.scaling.status, self.ridge),
@@ -76,11 +81,11 @@ class LeastSquaresOrdering(Method[State]):
             n_columns=jnp.zeros(market.max_steps + 1, jnp.int32),
             queue=jnp.concatenate([groups.members, free]),
             cursor=p,
-            end=p + (market.always.sum(dtype=jnp.int32) if market.max_always else 0),
-            whiteners=group_whiteners(groups, blocks, market.purchasable)
+            end=p + jnp.sum(free >= 0, dtype=jnp.int32),
+            whiteners=group_whiteners(groups, blocks, market.candidates.optional)
             if market.rule == "omp"
             else (),
-            cache=empty_cache(self.view, least_size=min(6 * self.tile, 4 * _WIDEST_TILE)),
+            cache=empty_cache(self.view, self.tile),
         )
 
     def step(self, state: State) -> State:
@@ -98,25 +103,25 @@ class LeastSquaresOrdering(Method[State]):
 
     def refill(self, state: State) -> State:
         assert state.cache is not None
-        market, groups, fit = self.market, self.market.groups, state.span.fit
-        usable = self._usable(state)
-        value = market.root_value**2
+        market, value = self.market, self.market.root_value**2
         if market.rule == "doubling":
-            value = jnp.where(
-                market.costs <= 4 * jnp.maximum(state.ledger.spent, market.costs.min()), value, 0
-            )
-        size = len(state.cache.columns)
-        needed = self._waiting(state, size)
-        if groups.widest == 1 and worth_drafting(self.view):
-            # The column that the run stalled on was the best, so the draft starts with it again.
-            value = jnp.where(set_padded(usable, needed, True), groups.spread(value), 0)
-            guesses = draft(self.view, fit, value, size, refitting=market.refits_candidates)
-            priority = set_padded(jnp.zeros_like(value), guesses, 1)
-        else:
-            squares = jnp.where(usable, jnp.square(fit.correlation).sum(axis=0), 0)
-            gains = state.span.column_gains(usable) if market.refits_candidates else squares
-            priority = groups.spread(groups.sum(gains) * value)
-        return state.replace(cache=fetch(self.view, state.cache, priority, needed))
+            within_reach = 4 * jnp.maximum(state.ledger.spent, market.costs.min())
+            value = jnp.where(market.costs <= within_reach, value, 0)
+        needed = self._waiting(state, len(state.cache.columns))
+        # The run stalled on the best column, so a draft must start with it again.
+        value = jnp.where(
+            set_padded(self._usable(state), needed, True), market.groups.spread(value), 0
+        )
+        cache = fetch_for_greedy(
+            self.view,
+            state.cache,
+            state.span,
+            market.groups,
+            value,
+            needed,
+            refitting=market.refits_candidates,
+        )
+        return state.replace(cache=cache)
 
     def finish(self, state: State) -> "Selection":
         fit = state.span.fit
@@ -129,7 +134,9 @@ class LeastSquaresOrdering(Method[State]):
         )
 
     def _usable(self, state: State) -> jax.Array:
-        for_sale = self.market.groups.spread(state.ledger.for_sale) & self.market.purchasable
+        for_sale = (
+            self.market.groups.spread(state.ledger.for_sale) & self.market.candidates.optional
+        )
         return (
             for_sale & state.span.independent & (state.span.fit.rank < self.view.scaling.max_rank)
         )
@@ -138,15 +145,16 @@ class LeastSquaresOrdering(Method[State]):
         market, span, usable = self.market, state.span, self._usable(state)
         if market.refits_candidates:
             gain, magnification = span.group_gains(market.groups, usable)
-            return Offers(
-                gain=gain, useful=gain > gain_tolerance(gain), magnification=magnification
-            )
+            error = rounding_error(jnp.sqrt(gain), magnification)
+            return Offers(gain=gain, useful=gain > gain_tolerance(gain), error=error)
         gain = market.gradient_gains(
             jnp.where(usable[None], span.fit.correlation, 0), state.whiteners
         )
         # A column that is nearly explained has a small gradient, yet may gain much.
         assured = jnp.maximum(gain, market.groups.max(span.column_gains(usable)))
-        return Offers(gain=gain, useful=assured > gain_tolerance(gain))
+        return Offers(
+            gain=gain, useful=assured > gain_tolerance(gain), error=rounding_error(jnp.sqrt(gain))
+        )
 
     def _buy(self, state: State) -> State:
         wanted = self.market.is_open(state.ledger) & (state.cursor == state.end)
@@ -163,7 +171,7 @@ class LeastSquaresOrdering(Method[State]):
         position = state.cursor + jnp.arange(count, dtype=jnp.int32)
         columns = take_padded(state.queue, jnp.where(position < state.end, position, -1), fill=-1)
         is_free = position >= len(self.market.groups.members)
-        return jnp.where(is_free | self.market.purchasable[columns], columns, -1)
+        return jnp.where(is_free | self.market.candidates.optional[columns], columns, -1)
 
     def _can_add(self, state: State) -> jax.Array:
         healthy = state.ledger.status == Status.RUNNING
@@ -204,9 +212,7 @@ def path_of(
 
     def refit(view: GramView, ridge: jax.Array | None) -> dict[str, jax.Array]:
         few = view.restrict(columns)
-        diagonal = jnp.where(columns < 0, 1, jnp.zeros((), costs.dtype) if ridge is None else ridge)
-        triangle = jnp.linalg.cholesky(few.gram + jnp.diag(diagonal), upper=True)
-        solved = solve_triangular(triangle, few.targets.correlation.T, trans="T")
+        triangle, solved = factorise(few, columns >= 0, ridge)
         return _prefix_models(triangle, solved, selection.n_columns, few.scaling, few.targets)
 
     known = _prefix_models(
@@ -224,7 +230,8 @@ def path_of(
         forced=ledger.forced,
         columns=columns,
         n_columns=selection.n_columns,
-        n_features=len(view.scaling.shift),
+        n_features=view.shape[1],
+        family=Squared(),
         **with_derivative_of(refit, known, view, ridge),
     )
 

@@ -1,15 +1,18 @@
 """Which group to buy next, given what each would gain: the part that no loss changes."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.checks import all_non_negative
+from jaxsel._core.checks import all_non_negative, check_costs, check_option, check_scalar, clip_size
 from jaxsel._core.numerics import set_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status, first_status
 from jaxsel.anytime.path import with_slack
+from jaxsel.linalg.candidates import Candidates, check_candidates
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.scores import first_best, projection_scores, rounding_error
+from jaxsel.linalg.scores import first_best, projection_scores
 
 RULES = ("fr", "omp", "doubling", "no_whiten", "single")
 
@@ -19,7 +22,7 @@ class Offers(Record):
 
     gain: jax.Array
     useful: jax.Array
-    magnification: jax.Array | float = 1.0  # of rounding errors in the gain
+    error: jax.Array  # of rounding, in the root of the gain
 
 
 class Ledger(Record):
@@ -36,25 +39,27 @@ class Ledger(Record):
 class Market(Record):
     """The groups on offer, their prices, and the rule for choosing among them."""
 
-    groups: Groups
+    candidates: Candidates
     costs: jax.Array
     cost_exponent: jax.Array
     first_cost: jax.Array
-    always: jax.Array
-    exclude: jax.Array
     rule: str = static()
     max_steps: int = static()
-    max_always: int = static()
+
+    @property
+    def groups(self) -> Groups:
+        """The layout of the groups."""
+        return self.candidates.groups
+
+    @property
+    def capacity(self) -> int:
+        """The most columns that the last model can have."""
+        return self.candidates.capacity(self.max_steps)
 
     @property
     def refits_candidates(self) -> bool:
         """Whether a group is scored by its gain after a refit, and not by its gradient."""
         return self.rule in ("fr", "doubling")
-
-    @property
-    def purchasable(self) -> jax.Array:
-        """The mask of columns that come with their group."""
-        return ~(self.always | self.exclude)
 
     @property
     def root_value(self) -> jax.Array:
@@ -64,13 +69,13 @@ class Market(Record):
     def open(self, status: jax.Array, ridge: jax.Array | None) -> Ledger:
         """Return the ledger before any purchase."""
         valid = all_non_negative(self.costs, self.cost_exponent, self.first_cost, ridge)
-        valid &= (self.costs > 0).all() & ~(self.always & self.exclude).any()
+        valid &= (self.costs > 0).all() & self.candidates.valid
         return Ledger(
             order=jnp.full(self.max_steps, -1, jnp.int32),
             forced=jnp.zeros(self.max_steps, bool),
             n_steps=jnp.zeros((), jnp.int32),
             spent=jnp.zeros((), self.costs.dtype),
-            for_sale=self.groups.max(self.purchasable),
+            for_sale=self.groups.max(self.candidates.optional),
             status=first_status((~valid, Status.INVALID_INPUT), otherwise=status),
         )
 
@@ -96,9 +101,8 @@ class Market(Record):
             forced = (ledger.n_steps > 0) & (cheapest > with_slack(limit))
             eligible &= self.costs <= with_slack(jnp.maximum(limit, cheapest))
 
-        root_gain = jnp.sqrt(offers.gain)
-        error = rounding_error(root_gain, offers.magnification)
-        best = first_best(root_gain * self.root_value, error * self.root_value, eligible)
+        value = self.root_value
+        best = first_best(jnp.sqrt(offers.gain) * value, offers.error * value, eligible)
         pick = jnp.where(wanted, best, -1)
         slot = jnp.where(pick >= 0, ledger.n_steps, -1)
         bought = Ledger(
@@ -119,3 +123,31 @@ class Market(Record):
             (ledger.status == Status.RUNNING, Status.SIZE_REACHED),
             otherwise=ledger.status,
         )
+
+
+def check_market(
+    shape: tuple[int, int],
+    dtype: Any,
+    groups: Any,
+    always: Any,
+    exclude: Any,
+    costs: Any,
+    rule: str,
+    max_steps: int | None,
+    cost_exponent: Any,
+    first_cost: Any,
+) -> Market:
+    """Check the arguments that describe what is on offer."""
+    check_option("rule", rule, RULES)
+    candidates = check_candidates(groups, always, exclude, shape[1])
+    n_groups = candidates.groups.count
+    return Market(
+        candidates=candidates,
+        costs=check_costs(costs, n_groups, dtype),
+        cost_exponent=check_scalar("cost_exponent", cost_exponent, dtype),
+        first_cost=check_scalar("first_cost", first_cost, dtype),
+        rule=rule,
+        max_steps=min(shape[0], n_groups)
+        if max_steps is None
+        else clip_size("max_steps", max_steps, n_groups, "groups"),
+    )

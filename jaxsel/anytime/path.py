@@ -5,13 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxsel._core.checks import as_array, is_traced
 from jaxsel._core.compiling import compiled, full_precision
-from jaxsel._core.numerics import epsilon, take_padded
+from jaxsel._core.lanes import map_in_batches
+from jaxsel._core.numerics import epsilon, set_padded, take_padded, weighted_mean
 from jaxsel._core.pytree import Record, static
-from jaxsel.linalg.matrix import Matrix, as_matrix
+from jaxsel.linalg.matrix import Matrix, as_matrix, check_width
+from jaxsel.losses.glm import GLM
+from jaxsel.losses.linear import linear_predictor
+from jaxsel.losses.objective import Model
 
 
 class Path(Record):
@@ -53,6 +56,7 @@ class Path(Record):
     centre: jax.Array
     level: jax.Array
     n_features: int = static()
+    family: GLM
 
     @property
     @full_precision
@@ -62,9 +66,32 @@ class Path(Record):
 
     def coefficients(self, step: Any = -1) -> jax.Array:
         """Return the (p, t) coefficients of one prefix, by default the last, over all columns."""
-        coef = jnp.asarray(self.coef)[step]
-        dense = jnp.zeros((self.n_features, *coef.shape[1:]), coef.dtype)
-        return dense.at[self.columns].add(coef, mode="drop", wrap_negative_indices=False)
+        return self.model(step).dense(self.n_features)
+
+    def model(self, step: Any) -> Model:
+        """Return the model of one prefix."""
+        n_columns, coef, level = (
+            jnp.asarray(a)[step] for a in (self.n_columns, self.coef, self.level)
+        )
+        paid = jnp.arange(len(self.columns), dtype=jnp.int32) < n_columns
+        return Model(
+            columns=jnp.where(paid, self.columns, -1), coef=coef, centre=self.centre, free=level
+        )
+
+    def mean_losses(self, X: Any, y: Any, weights: jax.Array) -> jax.Array:
+        """Return the weighted mean loss of every prefix on other rows."""
+        centred = as_matrix(X).take(self.columns) - self.centre[None]
+
+        def mean_loss(prefix: tuple[jax.Array, jax.Array]) -> jax.Array:
+            coef, level = prefix
+            return weighted_mean(self.family._losses(level[None] + centred @ coef, y), weights)
+
+        return map_in_batches(mean_loss, (self.coef, self.level), item_size=y.size)
+
+    def first_selected(self, count: int) -> jax.Array:
+        """Return the mask of columns in the first few groups."""
+        columns = self.model(min(count, len(self.order))).columns
+        return set_padded(jnp.zeros(self.n_features, bool), columns, True)
 
     def step_at(self, budget: Any) -> jax.Array:
         """Return the longest prefix that each budget affords."""
@@ -100,9 +127,7 @@ def predict(path: Path, X: Any, *, budget: Any = None) -> jax.Array:
     Array of shape (m, t)
         The linear predictor; for a generalised linear model, pass it to the loss's ``mean``.
     """
-    matrix = as_matrix(X)
-    if matrix.shape[1] != path.n_features:
-        raise ValueError(f"X has {matrix.shape[1]} columns; the path has {path.n_features}.")
+    matrix = check_width(as_matrix(X), path.n_features)
     return _predict(path, matrix, check_budget(budget, matrix.shape[0], path.coef.dtype))
 
 
@@ -111,7 +136,7 @@ def check_budget(budget: Any, n_rows: int, dtype: Any) -> Any:
     budget = as_array(np.inf if budget is None else budget, dtype)
     if budget.shape not in ((), (n_rows,)):
         raise ValueError(
-            f"budget has shape {budget.shape}; give one number, or one for each of the {n_rows} rows."
+            f"budget has shape {budget.shape}; give one number, or {n_rows}: one a row."
         )
     if not is_traced(budget) and not np.all(budget >= 0):
         raise ValueError(f"budget must be at least 0, not {np.min(budget)}.")
@@ -121,16 +146,14 @@ def check_budget(budget: Any, n_rows: int, dtype: Any) -> Any:
 @compiled()
 def _predict(path: Path, matrix: Matrix, budget: jax.Array) -> jax.Array:
     def at_budget(X: jax.Array, budget: jax.Array) -> jax.Array:
-        step = path.step_at(budget)
-        paid = jnp.arange(len(path.columns), dtype=jnp.int32) < path.n_columns[step]
-        level = jnp.where(budget >= 0, path.level[step], jnp.nan)
-        return jax.vmap(lambda x: level + jnp.where(paid, x - path.centre, 0) @ path.coef[step])(X)
+        prediction = linear_predictor(path.model(path.step_at(budget)), X)
+        return jnp.where(budget >= 0, prediction, jnp.nan)
 
     X = matrix.take(path.columns).astype(path.coef.dtype)
     if budget.ndim == 0:
         return at_budget(X, budget)
-    rows_at_once = max(2**20 // max(path.coef[0].size, len(path.coef)), 1)
-    return lax.map(lambda row: at_budget(*row)[0], (X[:, None], budget), batch_size=rows_at_once)
+    row_size = max(path.coef[0].size, len(path.coef))
+    return map_in_batches(lambda row: at_budget(*row)[0], (X[:, None], budget), item_size=row_size)
 
 
 def cumulative_cost(costs: jax.Array, order: jax.Array) -> jax.Array:

@@ -1,0 +1,314 @@
+"""The public entries to FoBa."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.checks import (
+    check_count,
+    check_flag,
+    check_option,
+    check_ridge,
+    check_scalar,
+    clip_size,
+    is_traced,
+)
+from jaxsel._core.compiling import compiled
+from jaxsel._core.memory import require_memory
+from jaxsel._core.numerics import set_padded
+from jaxsel._core.status import Status, first_status
+from jaxsel.foba.least_squares import LeastSquaresFitter
+from jaxsel.foba.loop import Fitter, FoBa, Search
+from jaxsel.foba.path import Path
+from jaxsel.foba.smooth import SmoothFitter
+from jaxsel.linalg.candidates import check_candidates
+from jaxsel.linalg.driver import Progress, run
+from jaxsel.linalg.routes import ROUTES, take_route
+from jaxsel.linalg.views import gram_view
+from jaxsel.losses.glm import Squared
+from jaxsel.losses.named import as_loss
+from jaxsel.losses.objective import Function, Loss, Objective
+from jaxsel.losses.refit import require_room
+
+RULES = ("gradient", "objective")
+
+_FIRST_BUFFER = 48
+_STEPS_PER_SLOT = 10
+
+
+def fit(
+    X: Any,
+    y: Any = None,
+    *,
+    loss: Any = "squared",
+    max_features: int | None = None,
+    rule: str = "gradient",
+    backward: bool = True,
+    tol: Any = None,
+    ridge: Any = None,
+    groups: Any = None,
+    fit_intercept: bool = True,
+    weights: Any = None,
+    always: Any = None,
+    exclude: Any = None,
+    removal_share: Any = 0.5,
+    max_steps: int | None = None,
+    buffer_size: int | None = None,
+    route: str = "auto",
+    progress: Progress | None = None,
+) -> Path:
+    """Select features by greedy adds, undoing those that later ones make needless.
+
+    After each add and refit, the feature whose zeroing raises the loss least is removed, for as
+    long as that rise is under ``removal_share`` of the gain that brought the model to its size.
+    The run ends at ``max_features`` or ``tol``; given neither, the extended BIC picks the size.
+
+    The result is differentiable in X, y, ``weights`` and ``ridge`` with the choices held fixed.
+
+    Parameters
+    ----------
+    X : array of shape (n, p)
+        Also a sparse matrix or, for least squares, `jaxsel.linalg.Moments`. For a CRF, see
+        `jaxsel.losses.ChainCRF`.
+    y : array of shape (n,) or (n, t)
+    loss : str or loss, static
+        "squared", "logistic", "multinomial", "poisson", "log_det", "crf", or an instance of a
+        class of `jaxsel.losses`.
+    max_features : int, static, optional
+        The run goes on to twice this size, and returns the last model of at most this size.
+    rule : {"gradient", "objective"}, static
+        Add the feature with the largest gradient, or the one that lowers the loss most when it
+        alone is moved.
+    backward : bool, static
+        False gives forward selection.
+    tol : float, optional
+        Stop when the best score, of the mean loss on standardised columns, is below this.
+    ridge : float, optional
+        Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
+        for least squares and the log-determinant, and 1e-4 otherwise.
+    groups : array of shape (p,), static, optional
+        Labels of columns that come and go together.
+    fit_intercept : bool, static
+    weights : array of shape (n,), optional
+    always, exclude : masks of shape (p,), or static indices, optional
+        Features that are always in, uncounted, and those that never enter.
+    removal_share : float
+        In [0, 1).
+    max_steps : int, static, optional
+        A cap on adds and removals; by default ten for each feature of the largest model.
+    buffer_size : int, static, optional
+        Without ``max_features``, the largest model that there is room for. By default 48 under a
+        transformation, and as large as needed outside one.
+    route : {"auto", "gram", "blocks"}, static
+        Whether least squares forms the whole Gram matrix or fetches its columns.
+    progress : callable, optional
+        See `jaxsel.linalg.run`.
+
+    Returns
+    -------
+    Path
+
+    Examples
+    --------
+    The third column is the best alone, and is removed once the other two are in.
+
+    >>> import numpy as np
+    >>> X = np.array([[1, 0, 2 / 3], [0, 1, 2 / 3], [0, 0, 1 / 3]])
+    >>> path = fit(X, np.array([3.0, 2, 0]), max_features=2, fit_intercept=False)
+    >>> path.moved[:4].tolist(), path.actions[:4].tolist(), path.support.tolist()
+    ([2, 0, 1, 2], [1, 1, 1, -1], [True, True, False])
+    """
+    check_option("rule", rule, RULES)
+    check_option("route", route, ROUTES)
+    loss = as_loss(loss, y)
+    ridge = loss.default_ridge if ridge is None else ridge
+    options = max_features, backward, tol, removal_share, max_steps, buffer_size, progress
+    if type(loss) is not Squared:
+        objective = loss.bind(X, y, weights, ridge, check_flag("fit_intercept", fit_intercept))
+        return _select_smooth(objective, loss, rule, groups, always, exclude, options)
+
+    view = gram_view(X, y, weights=weights, fit_intercept=fit_intercept)
+    (n, p), dtype = view.shape, view.targets.mean.dtype
+    candidates = check_candidates(groups, always, exclude, p)
+    fitter = LeastSquaresFitter(
+        view=view, ridge=check_ridge(ridge, dtype), candidates=candidates, rule=rule
+    )
+
+    def prepare(n_slots: int) -> Fitter:
+        capacity = min(candidates.capacity(n_slots), n, p)
+        n_elements = capacity * (2.0 * p + 3.0 * n_slots * len(view.targets.mean))
+        require_memory(
+            n_elements, dtype, f"A model of {capacity} of {p} columns", "lower max_features"
+        )
+        return fitter.replace(view=take_route(view, route, capacity))
+
+    return _select(fitter, prepare, loss, dtype, *options)
+
+
+def minimize(
+    fun: Callable[..., jax.Array],
+    n_params: int,
+    *,
+    args: tuple[Any, ...] = (),
+    max_features: int | None = None,
+    tol: Any = None,
+    rule: str = "gradient",
+    backward: bool = True,
+    groups: Any = None,
+    always: Any = None,
+    exclude: Any = None,
+    removal_share: Any = 0.5,
+    max_steps: int | None = None,
+    buffer_size: int | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """Minimise a smooth convex function over vectors with few non-zero entries.
+
+    The result is differentiable in ``args`` with the choices held fixed.
+
+    Parameters
+    ----------
+    fun : callable, static
+        ``fun(params, *args)`` returns a scalar, finite at zero and twice differentiable by JAX.
+        Each new function object compiles anew, so pass data through ``args``.
+    n_params : int, static
+    args : tuple of arrays or pytrees
+        The parameters take the floating dtype of these.
+    max_features, tol : as in `fit`
+        At least one is needed.
+    rule : {"gradient", "objective"}, static
+        The gradient rule depends on the units of the parameters; the objective rule does not.
+    backward, groups, always, exclude, removal_share, max_steps, buffer_size, progress : as in `fit`
+
+    Returns
+    -------
+    Path
+        With ``params`` of shape (n_params,), ``support``, ``value`` and ``status``.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp
+    >>> def distance(params, target):
+    ...     return jnp.sum((params - target) ** 2)
+    >>> best = minimize(distance, 3, args=(jnp.array([0.1, 3.0, -2.0]),), max_features=2)
+    >>> best.params.round(3).tolist()
+    [0.0, 3.0, -2.0]
+    """
+    check_option("rule", rule, RULES)
+    if max_features is None and tol is None:
+        raise ValueError(
+            "minimize needs max_features or tol: it has no likelihood for a criterion."
+        )
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,).")
+    args = jax.tree.map(jnp.asarray, args)
+    floats = [leaf for leaf in jax.tree.leaves(args) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    dtype = jnp.result_type(*floats, float)
+    zeros = jnp.zeros(check_count("n_params", n_params, minimum=1), dtype)
+    objective = Function(fun=fun, args=args, zeros=zeros)
+    options = max_features, backward, tol, removal_share, max_steps, buffer_size, progress
+    return _select_smooth(objective, Loss(), rule, groups, always, exclude, options)
+
+
+def _select_smooth(
+    objective: Objective,
+    loss: Loss,
+    rule: str,
+    groups: Any,
+    always: Any,
+    exclude: Any,
+    options: tuple[Any, ...],
+) -> Path:
+    groups = objective.default_groups() if groups is None else groups
+    candidates = check_candidates(groups, always, exclude, objective.shape[0])
+    fitter = SmoothFitter(objective=objective, candidates=candidates, rule=rule)
+
+    def prepare(n_slots: int) -> Fitter:
+        require_room(objective, candidates.capacity(n_slots), n_slots, "lower max_features")
+        return fitter
+
+    return _select(fitter, prepare, loss, objective.dtype, *options)
+
+
+def _select(
+    fitter: Fitter,
+    prepare: Callable[[int], Fitter],
+    loss: Loss,
+    dtype: Any,
+    max_features: int | None,
+    backward: bool,
+    tol: Any,
+    removal_share: Any,
+    max_steps: int | None,
+    buffer_size: int | None,
+    progress: Progress | None,
+) -> Path:
+    """Run the loop; ``prepare`` readies the fitter for models of a given size."""
+    n_groups = fitter.candidates.groups.count
+    removal_share = check_scalar("removal_share", removal_share, dtype)
+    if not is_traced(removal_share) and removal_share >= 1:
+        raise ValueError(f"removal_share must be below 1, not {removal_share}.")
+    if max_features is not None:
+        max_features = clip_size("max_features", max_features, n_groups, "features")
+        n_slots = max_features * (2 if backward else 1)
+    else:
+        n_slots = (
+            _FIRST_BUFFER if buffer_size is None else check_count("buffer_size", buffer_size, 1)
+        )
+
+    while True:
+        n_slots = min(n_slots, n_groups)
+        method = FoBa(
+            fitter=prepare(n_slots),
+            tol=None if tol is None else check_scalar("tol", tol, dtype, positive=True),
+            removal_share=removal_share,
+            backward=check_flag("backward", backward),
+            max_features=max_features,
+            n_slots=n_slots,
+            max_steps=_STEPS_PER_SLOT * n_slots
+            if max_steps is None
+            else check_count("max_steps", max_steps),
+        )
+        search = run(method, progress=progress)
+        if (
+            buffer_size is not None
+            or max_features is not None
+            or is_traced(search)
+            or int(search.status) != Status.BUFFER_FULL
+        ):
+            return _path_of(search, method.replace(fitter=fitter), loss)
+        n_slots *= 4
+
+
+@compiled()
+def _path_of(search: Search, method: FoBa, loss: Loss) -> Path:
+    fitter, best, history = method.fitter, search.best, search.history
+    models, values = fitter.models(best.snapshot)
+    chosen = jnp.argmin(best.criterion) if method.by_criterion else len(values) - 1
+    model = jax.tree.map(lambda leaf: leaf[chosen], models)
+    size, p = jnp.sum(best.slots[chosen] >= 0, dtype=jnp.int32), len(fitter.candidates.always)
+    # What ended the run ahead of the chosen model is not why that model has its size.
+    ended_well = search.status < Status.STEP_CAP
+    return Path(
+        params=loss.arrange(model.dense(p), model.free),
+        support=set_padded(jnp.zeros(p, bool), model.columns, True),
+        value=values[chosen],
+        size=size,
+        order=best.slots[chosen],
+        status=first_status(
+            (ended_well & method.by_criterion, Status.CRITERION),
+            (ended_well & (size < search.size), Status.SIZE_REACHED),
+            otherwise=search.status,
+        ),
+        n_steps=history.n_steps,
+        actions=history.actions,
+        moved=history.groups,
+        values=history.values * jax.lax.stop_gradient(fitter.unit) ** 2,
+        loss=values,
+        criterion=best.criterion,
+        models=models,
+        chosen=jnp.asarray(chosen, jnp.int32),
+        family=loss,
+    )

@@ -1,0 +1,195 @@
+"""FoBa's fits for least squares, by adding to and removing from a Cholesky factor."""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from jaxsel._core.checks import all_non_negative
+from jaxsel._core.lanes import repeat_while, when
+from jaxsel._core.numerics import gain_tolerance, set_padded, take_padded, with_derivative_of
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.status import Status, first_status
+from jaxsel.foba.loop import Outlook
+from jaxsel.linalg.candidates import Candidates
+from jaxsel.linalg.routes import ColumnCache, empty_cache, fetch_for_greedy, fetching_size
+from jaxsel.linalg.scaling import Scaling
+from jaxsel.linalg.scores import group_blocks, group_whiteners, projection_scores, rounding_error
+from jaxsel.linalg.span import Span, factorise, tile_width, with_ridge
+from jaxsel.linalg.views import GramView, Targets
+from jaxsel.losses.objective import Model
+
+
+class State(Record):
+    """The factor, with what scoring and adding need."""
+
+    span: Span
+    cache: ColumnCache | None
+    whiteners: tuple[jax.Array | None, ...]
+
+
+class Snapshot(Record):
+    """A model in standardised units."""
+
+    columns: jax.Array
+    weights: jax.Array
+    value: jax.Array
+
+
+class LeastSquaresFitter(Record):
+    """A `Fitter` in closed form. Its values are for targets of unit variance."""
+
+    view: GramView
+    ridge: jax.Array | None
+    candidates: Candidates
+    rule: str = static()
+
+    @property
+    def unit(self) -> jax.Array:
+        return self.view.targets.scale
+
+    @property
+    def usable(self) -> jax.Array:
+        return self.view.scaling.varies
+
+    @property
+    def n_observations(self) -> jax.Array:
+        return self.view.scaling.total_weight
+
+    @property
+    def most_parameters(self) -> jax.Array:
+        return self.n_observations / 2
+
+    @property
+    def parameters_per_column(self) -> int:
+        return len(self.view.targets.mean)
+
+    @property
+    def scratch_size(self) -> int:
+        return fetching_size(self.view)
+
+    def start(self, n_slots: int) -> tuple[State, jax.Array]:
+        groups, whiteners = self.candidates.groups, ()
+        if self.rule == "objective":
+            blocks = with_ridge(group_blocks(self.view, groups), self.ridge)
+            whiteners = group_whiteners(groups, blocks, self.candidates.optional)
+        capacity = min(self.candidates.capacity(n_slots), *self.view.shape)
+        state = State(
+            span=Span.start(self.view, capacity, self.ridge),
+            cache=empty_cache(self.view, tile_width(groups)),
+            whiteners=whiteners,
+        )
+        return state, first_status(
+            (~all_non_negative(self.ridge), Status.INVALID_INPUT),
+            otherwise=self.view.scaling.status,
+        )
+
+    def snapshot(self, state: State) -> Snapshot:
+        fit = state.span.fit
+        return Snapshot(columns=fit.columns, weights=fit.coefficients(), value=_value(fit.solved))
+
+    def update(self, state: State, slots: jax.Array, by_criterion: bool) -> tuple[State, Outlook]:
+        wanted = self.candidates.model_columns(slots)
+        held = state.span.fit.columns
+        leaving = (held >= 0) & ~(held[:, None] == wanted[None]).any(axis=1)
+        state = state.replace(
+            span=when(leaving.any(), lambda span: span.remove(leaving), state.span)
+        )
+        # A removal can make a column count that was dependent when its group came in.
+        absent = ~(wanted[:, None] == held[None]).any(axis=1)
+        waiting = jnp.where(
+            absent & take_padded(state.span.independent, wanted, fill=False), wanted, -1
+        )
+        state, _ = repeat_while(lambda work: (work[1] >= 0).any(), self._add_tile, (state, waiting))
+        return state, self._outlook(state, slots)
+
+    def _add_tile(self, work: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        (state, waiting), groups = work, self.candidates.groups
+        position = jnp.flatnonzero(waiting >= 0, size=tile_width(groups), fill_value=-1)
+        columns, span, cache = take_padded(waiting, position, fill=-1), state.span, state.cache
+        if cache is None:
+            gram_rows = self.view.columns(columns)
+        else:
+            value = (span.independent & self.candidates.optional).astype(cache.rows.dtype)
+
+            def refill(cache: ColumnCache) -> ColumnCache:
+                return fetch_for_greedy(
+                    self.view, cache, span, groups, value, columns, refitting=False
+                )
+
+            cache = when(~cache.holds(columns), refill, cache)
+            gram_rows = cache.read(columns)
+        span = span.add(columns, gram_rows, groups, self.view.scaling.max_rank)
+        return state.replace(span=span, cache=cache), set_padded(waiting, position, -1)
+
+    def _outlook(self, state: State, slots: jax.Array) -> Outlook:
+        span, fit, groups = state.span, state.span.fit, self.candidates.groups
+        snapshot = self.snapshot(state)
+        ridge, noise = fit.ridge, gain_tolerance(fit.ridge) / 2
+        usable = (
+            self.candidates.optional & span.independent & (fit.rank < self.view.scaling.max_rank)
+        )
+
+        r = jnp.where(self.candidates.optional[None], fit.correlation, 0)
+        if self.rule == "gradient":
+            scores = jnp.sqrt(groups.sum(jnp.square(r).sum(axis=0)))
+        else:
+            alone = groups.merge([jnp.full(len(b), b.shape[1] == 1) for b in groups.buckets])
+            scores = jnp.sqrt(
+                projection_scores(groups, state.whiteners, r) / jnp.where(alone, 2 + 2 * ridge, 2)
+            )
+
+        zeroed = self.candidates.membership(slots, fit.columns)
+        if groups.widest == 1:
+            rises = jnp.where(zeroed, jnp.square(snapshot.weights).sum(axis=1)[None], 0).sum(
+                axis=1
+            ) * (1 + ridge)
+        else:
+            parts = jnp.where(zeroed[:, :, None], snapshot.weights[None], 0)
+            rises = jnp.square(jnp.einsum("jk,skt->sjt", fit.triangle, parts)).sum(axis=(1, 2))
+
+        unexplained = 2 * snapshot.value - ridge * jnp.square(snapshot.weights).sum()
+        n_values = self.n_observations * self.parameters_per_column
+        return Outlook(
+            value=snapshot.value,
+            noise=jnp.asarray(noise, ridge.dtype),
+            rank=fit.rank,
+            status=jnp.int32(Status.RUNNING),
+            snapshot=snapshot,
+            deviance=n_values * jnp.log(jnp.maximum(unexplained, 20 * noise)),
+            scores=scores,
+            score_error=rounding_error(scores),
+            useful=groups.max(span.column_gains(usable)) > 2 * noise,
+            rises=rises / 2,
+        )
+
+    def models(self, snapshots: Snapshot) -> tuple[Model, jax.Array]:
+        def refit(view: GramView, ridge: jax.Array | None) -> tuple[Model, jax.Array]:
+            def one(columns: jax.Array) -> tuple[Model, jax.Array]:
+                few = view.restrict(columns)
+                triangle, solved = factorise(few, columns >= 0, ridge)
+                snapshot = Snapshot(
+                    columns=columns,
+                    weights=solve_triangular(triangle, solved),
+                    value=_value(solved),
+                )
+                return _model(snapshot, few.scaling, few.targets)
+
+            return jax.vmap(one)(snapshots.columns)
+
+        view = self.view
+        known = jax.vmap(lambda one: _model(one, view.scaling.take(one.columns), view.targets))(
+            snapshots
+        )
+        return with_derivative_of(refit, known, view, self.ridge)
+
+
+def _value(solved: jax.Array) -> jax.Array:
+    return jnp.maximum(1 - jnp.square(solved).sum(), 0) / 2
+
+
+def _model(snapshot: Snapshot, scaling: Scaling, targets: Targets) -> tuple[Model, jax.Array]:
+    coef, level = snapshot.weights * (targets.scale * scaling.inverse_scale)[:, None], targets.mean
+    if targets.is_vector:
+        coef, level = coef[:, 0], level[0]
+    model = Model(columns=snapshot.columns, coef=coef, centre=scaling.mean, free=level)
+    return model, snapshot.value * targets.scale**2

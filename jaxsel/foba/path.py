@@ -1,0 +1,127 @@
+"""The result of FoBa, and prediction from it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.compiling import compiled, full_precision
+from jaxsel._core.lanes import map_in_batches
+from jaxsel._core.numerics import set_padded, weighted_mean
+from jaxsel._core.pytree import Record
+from jaxsel.linalg.matrix import Matrix, as_matrix, check_width
+from jaxsel.losses.glm import GLM
+from jaxsel.losses.linear import linear_predictor
+from jaxsel.losses.objective import Loss, Model
+
+
+class Path(Record):
+    """The chosen model, the best model of every smaller size, and the moves that led there.
+
+    Sizes count groups, without those that are always in. Axes marked t are absent when there is
+    one linear predictor.
+
+    Attributes
+    ----------
+    params : Array
+        The chosen model on the scale of X: (p, t) coefficients, the (m, L) emission weights of a
+        CRF, a (p, p) precision matrix, or the parameters of a function.
+    support : boolean Array of shape (p,)
+        The features that carry weight.
+    value : Array of shape ()
+        The objective with its penalty.
+    size : Array of shape ()
+    order : Array of shape (slots,)
+        Its groups in order of arrival, padded with -1.
+    status : Array of shape ()
+        A `jaxsel.Status` code.
+    n_steps : Array of shape ()
+        The number of adds and removals.
+    actions : Array of shape (steps,)
+        1 for an add and -1 for a removal, padded with 0.
+    moved : Array of shape (steps,)
+        The group of each, padded with -1.
+    values : Array of shape (steps + 1,)
+        The objective before the first move and after each. It carries no derivative.
+    loss : Array of shape (sizes + 1,)
+        The objective of the model that each ``max_features`` would give.
+    criterion : Array of shape (sizes + 1,)
+        Its extended BIC, up to a constant, if that chose the size; else zeros. No derivative.
+    """
+
+    params: jax.Array
+    support: jax.Array
+    value: jax.Array
+    size: jax.Array
+    order: jax.Array
+    status: jax.Array
+    n_steps: jax.Array
+    actions: jax.Array
+    moved: jax.Array
+    values: jax.Array
+    loss: jax.Array
+    criterion: jax.Array
+    models: Model
+    chosen: jax.Array
+    family: Loss
+
+    def model(self, size: Any = None) -> Model:
+        """Return the model of at most that size; by default the chosen one."""
+        index = self.chosen if size is None else self.step_at(size)
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.models)
+
+    @property
+    @full_precision
+    def intercept(self) -> jax.Array:
+        """The (t,) intercept of a linear model."""
+        model = self.model()
+        return model.free - model.centre @ model.coef
+
+    @property
+    def transitions(self) -> jax.Array:
+        """The (L, L) transition scores of a CRF, from the row's label to the column's."""
+        return self.model().free
+
+    def step_at(self, size: Any) -> jax.Array:
+        """Return the index into ``loss`` of each size."""
+        return jnp.clip(jnp.asarray(size, jnp.int32), 0, len(self.loss) - 1)
+
+    def mean_losses(self, X: Any, y: Any, weights: jax.Array) -> jax.Array:
+        """Return the weighted mean loss of every size on other rows."""
+
+        def mean_loss(model: Model) -> jax.Array:
+            return weighted_mean(self.family.row_losses(model, X, y), weights)
+
+        return map_in_batches(
+            mean_loss, self.models, item_size=len(weights) * self.models.coef[0].size
+        )
+
+    def first_selected(self, count: int) -> jax.Array:
+        """Return the mask of features in the model of at most that size."""
+        return set_padded(jnp.zeros_like(self.support), self.model(count).columns, True)
+
+
+def predict(path: Path, X: Any, *, size: Any = None) -> jax.Array:
+    """Return the linear predictor of a fit. Differentiable in the path and X.
+
+    Parameters
+    ----------
+    path : Path
+        Fitted with least squares or a `jaxsel.losses.GLM`, whose ``mean`` gives probabilities.
+    X : array of shape (m, p)
+    size : int, optional
+        Use the best model of at most this size in place of the chosen one.
+
+    Returns
+    -------
+    Array of shape (m, t)
+    """
+    if not isinstance(path.family, GLM):
+        raise TypeError("predict needs a linear model; for a CRF, see jaxsel.losses.viterbi.")
+    return _predict(path, check_width(as_matrix(X), len(path.support)), size)
+
+
+@compiled()
+def _predict(path: Path, matrix: Matrix, size: Any) -> jax.Array:
+    model = path.model(size)
+    return linear_predictor(model, matrix.take(model.columns).astype(model.coef.dtype))
