@@ -12,7 +12,7 @@ from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.scaling import Scaling, ranged_root, ranged_squares
-from jaxsel.linalg.tiles import map_over_tiles, sum_over_tiles
+from jaxsel.linalg.tiles import map_over_tiles, slice_leading, stack_over_tiles, sum_over_tiles
 
 _MOST_HALVINGS = 3
 _NARROWEST_HALF = 192
@@ -82,6 +82,17 @@ class Dense(Record):
 
         return sum_over_tiles(term, weights, self.values, size=_tile_length(index.size))
 
+    def map_columns(
+        self, function: Callable[..., Any], mass: jax.Array, *per_column: Any, entry_size: int = 1
+    ) -> Any:
+        def columns(start: jax.Array, size: int) -> Any:
+            values = lax.dynamic_slice_in_dim(self.values, start, size, axis=1).T
+            entries = slice_leading(per_column, start, size)
+            return jax.vmap(lambda x, own: function(x, mass, *own))(values, entries)
+
+        n, p = self.shape
+        return stack_over_tiles(columns, p, size=columns_at_a_time(n, mass, entry_size))
+
     def _reduce(
         self, term: Callable[..., Any], weights: jax.Array, vectors: jax.Array, shift: jax.Array
     ) -> Any:
@@ -123,6 +134,11 @@ def _mirror(blocks: Any) -> jax.Array:
 
 def _tile_length(breadth: int) -> int:
     return max(block_sizes().tile_elements // breadth, _THINNEST_TILE)
+
+
+def columns_at_a_time(n_values: int, mass: jax.Array, entry_size: int) -> int:
+    """Return how many columns of that length `map_columns` has room for."""
+    return max(block_sizes().lane_elements // (n_values * max(mass.shape[1], entry_size)), 1)
 
 
 def spread_rows(weights: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """What a storage format of X must offer."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -37,6 +38,18 @@ class Matrix(Protocol):
 
     def blocks(self, weights: jax.Array, scaling: Scaling, index: jax.Array) -> jax.Array:
         """Return the block of ``Z'WZ`` for each row of column indices."""
+
+    def map_columns(
+        self, function: Callable[..., Any], mass: jax.Array, *per_column: Any, entry_size: int = 1
+    ) -> Any:
+        """Stack ``function(values, mass, *entries)`` of every column on a leading axis.
+
+        ``mass`` is (n, k), and ``entries`` are the column's own parts of the ``per_column``
+        pytrees. The function gets (m,) values with their (m, k) mass, and must depend only on the
+        mass that each distinct value carries: a format may reorder rows, merge equal values, and
+        pad with zeros of no mass. ``entry_size``, the elements that the function works on for
+        each value, sets how many columns are taken at a time.
+        """
 
 
 def as_matrix(X: Any) -> Matrix:

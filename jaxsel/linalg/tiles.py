@@ -57,3 +57,22 @@ def map_over_tiles(function: Callable[..., Any], *arrays: jax.Array, size: int) 
     empty = jax.tree.map(lambda part: jnp.zeros((*part.shape[:-1], length), part.dtype), parts)
     starts = jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, length - size)
     return lax.scan(store, empty, starts)[0]
+
+
+def slice_leading(tree: Any, start: jax.Array, size: int) -> Any:
+    """Cut the same stretch from the leading axis of every array."""
+    return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), tree)
+
+
+def stack_over_tiles(function: Callable[[jax.Array, int], Any], length: int, *, size: int) -> Any:
+    """Join the results of ``function(start, size)`` along their leading axis."""
+    count, size = _split(length, size)
+    if count == 1:
+        return function(jnp.int32(0), size)
+    starts = jnp.minimum(jnp.arange(count, dtype=jnp.int32) * size, length - size)
+
+    def join(tiles: jax.Array) -> jax.Array:
+        head = tiles[:-1].reshape((count - 1) * size, *tiles.shape[2:])
+        return jnp.concatenate([head, tiles[-1, count * size - length :]])
+
+    return jax.tree.map(join, lax.map(lambda start: function(start, size), starts))
