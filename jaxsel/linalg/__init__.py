@@ -3,6 +3,8 @@
 from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_remove, cholesky_start
 from jaxsel.linalg.driver import Method, run
 from jaxsel.linalg.groups import Groups, group_layout
+from jaxsel.linalg.matrix import as_matrix
+from jaxsel.linalg.moments import Moments, moments
 from jaxsel.linalg.scores import first_best, group_blocks, group_whiteners, projection_scores
 from jaxsel.linalg.views import GramView, RowsView, gram_view, rows_view
 from jaxsel.linalg.whitening import whiten
@@ -11,8 +13,10 @@ __all__ = [
     "GramView",
     "Groups",
     "Method",
+    "Moments",
     "PartialCholesky",
     "RowsView",
+    "as_matrix",
     "cholesky_add",
     "cholesky_remove",
     "cholesky_start",
@@ -21,6 +25,7 @@ __all__ = [
     "group_blocks",
     "group_layout",
     "group_whiteners",
+    "moments",
     "projection_scores",
     "rows_view",
     "run",

@@ -32,6 +32,10 @@ class Dense(Record):
     def dtype(self) -> Any:
         return self.values.dtype
 
+    @property
+    def fetch_columns(self) -> int:
+        return block_sizes().fetch_columns
+
     def typical_row(self, weights: jax.Array) -> jax.Array:
         # A median of a few rows costs no pass over X, ignores outliers, and makes a constant
         # column exactly zero.
@@ -40,6 +44,9 @@ class Dense(Record):
 
     def take(self, columns: jax.Array) -> jax.Array:
         return take_padded(self.values, columns, axis=1)
+
+    def restrict(self, columns: jax.Array) -> "Dense":
+        return Dense(values=self.take(columns))
 
     def correlate(self, weights: jax.Array, vectors: jax.Array, scaling: Scaling) -> jax.Array:
         def products(w: jax.Array, V: jax.Array, S: jax.Array) -> jax.Array:

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+import scipy.sparse
 
 from jaxsel._core.checks import as_floats
+from jaxsel._core.pytree import Record
 from jaxsel.linalg.dense import Dense
 from jaxsel.linalg.scaling import Scaling
+from jaxsel.linalg.sparse import Sparse, from_scipy
 
 
 class Matrix(Protocol):
@@ -19,11 +22,18 @@ class Matrix(Protocol):
     @property
     def dtype(self) -> Any: ...
 
+    @property
+    def fetch_columns(self) -> int:
+        """How many products with X cost little more than one."""
+
     def typical_row(self, weights: jax.Array) -> jax.Array:
         """Return a shift near the column means, shared by the lanes of a vmap over weights."""
 
     def take(self, columns: jax.Array) -> jax.Array:
         """Return ``X[:, columns]`` as a dense array, with zeros for the padding -1."""
+
+    def restrict(self, columns: jax.Array) -> "Matrix":
+        """Return the same as a matrix."""
 
     def correlate(self, weights: jax.Array, vectors: jax.Array, scaling: Scaling) -> jax.Array:
         """Return ``V'W(X - shift)`` of shape (k, p)."""
@@ -52,14 +62,46 @@ class Matrix(Protocol):
         """
 
 
-def as_matrix(X: Any) -> Matrix:
-    """Wrap a kernel's X in its storage format."""
-    if isinstance(X, Dense):
-        return X
-    values = as_floats(X, "X")
-    if values.ndim != 2 or 0 in values.shape:
-        raise ValueError(f"X must have shape (rows, columns), both at least 1, not {values.shape}.")
-    return Dense(values=values)
+def as_matrix(X: Any, *, dtype: Any = None) -> Matrix:
+    """Put X on the device in the storage format that suits it.
+
+    Every kernel does this itself. Do it first to pass a sparse matrix through ``jit``, ``vmap`` or
+    ``grad``, or to convert it once for several fits.
+
+    Parameters
+    ----------
+    X : array or SciPy sparse matrix of shape (n, p)
+    dtype : floating dtype, optional
+        By default the nearest to that of X.
+
+    Returns
+    -------
+    pytree
+        Kernels take it in place of X. It has a ``shape`` and a ``dtype``, and is differentiable
+        in its ``values``.
+
+    Examples
+    --------
+    >>> import scipy.sparse
+    >>> as_matrix(scipy.sparse.eye_array(3)).shape
+    (3, 3)
+    """
+    if isinstance(X, Dense | Sparse):
+        return X if dtype is None else X.replace(values=X.values.astype(dtype))
+    if isinstance(X, Record):
+        raise TypeError(
+            f"this needs the rows of X, which {type(X).__name__} does not hold; "
+            "only least-squares fits can do without them."
+        )
+    if scipy.sparse.issparse(X):
+        return from_scipy(_check_shape(X), dtype)
+    return Dense(values=_check_shape(as_floats(X, "X", dtype)))
+
+
+def _check_shape(X: Any) -> Any:
+    if X.ndim != 2 or 0 in X.shape:
+        raise ValueError(f"X must have shape (rows, columns), both at least 1, not {X.shape}.")
+    return X
 
 
 def check_width(matrix: Matrix, n_columns: int) -> Matrix:

@@ -41,7 +41,7 @@ def take_route(view: GramView, route: str, n_wanted: int) -> GramView:
 
 def fetching_size(view: GramView) -> int:
     """Return the elements that fetching Gram columns works on."""
-    return 3 * view.shape[0] * block_sizes().fetch_columns if isinstance(view, LazyGram) else 0
+    return 3 * view.shape[0] * view.rows.matrix.fetch_columns if isinstance(view, LazyGram) else 0
 
 
 class ColumnCache(Record):
@@ -63,8 +63,8 @@ def empty_cache(view: GramView, tile: int = 1) -> ColumnCache | None:
     """Return a cache with room for a few tiles of columns, or None if the view needs none."""
     if not isinstance(view, LazyGram):
         return None
-    p = view.shape[1]
-    size = min(max(block_sizes().fetch_columns, min(6 * tile, 128), tile), p)
+    p, cheap = view.shape[1], view.rows.matrix.fetch_columns
+    size = min(max(cheap, min(6 * tile, 4 * cheap, 128) if tile > 1 else 1, tile), p)
     return ColumnCache(
         columns=jnp.full(size, -1, jnp.int32), rows=jnp.zeros((size, p), view.y.dtype)
     )
@@ -95,7 +95,9 @@ def fetch_for_greedy(
 
     ``value`` turns a column's gain into its score, and is 0 for columns that cannot be picked.
     """
-    if groups.widest == 1 and view.shape[1] >= 8 * block_sizes().shortlist_columns:
+    is_wide = view.shape[1] >= 8 * block_sizes().shortlist_columns
+    # A draft pays only where one pass yields many columns, which it does not on sparse data.
+    if groups.widest == 1 and is_wide and len(cache.columns) >= block_sizes().fetch_columns:
         guesses = _draft(view, span.fit, value, len(cache.columns), refitting=refitting)
         return fetch(view, cache, set_padded(jnp.zeros_like(value), guesses, 1), needed)
     squares = jnp.square(span.fit.correlation).sum(axis=0)

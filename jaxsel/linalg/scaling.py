@@ -50,6 +50,10 @@ class Scaling(Record):
         """Standardise rows."""
         return (X - self.shift[None] - self.offset[None]) * self.inverse_scale[None]
 
+    def finish(self, products: jax.Array, vector_means: jax.Array) -> jax.Array:
+        """Turn ``V'W(X - shift)`` into ``V'WZ``."""
+        return (products - jnp.outer(vector_means, self.offset)) * self.inverse_scale[None]
+
     def take(self, columns: jax.Array) -> Self:
         """Return the scaling of some columns; the padding -1 counts as constant."""
         return self.replace(

@@ -10,7 +10,6 @@ from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status, first_status
-from jaxsel.linalg.dense import Dense
 from jaxsel.linalg.matrix import Matrix, as_matrix, check_targets
 from jaxsel.linalg.scaling import Scaling, inverse_scale, standardise_targets
 
@@ -45,7 +44,7 @@ class RowsView(Record):
     def correlate(self, vectors: jax.Array) -> jax.Array:
         """Return ``V'WZ`` of shape (k, p) for V of shape (n, k), in one pass over X."""
         products = self.matrix.correlate(self.weights, vectors, self.scaling)
-        return _finish_products(products, self.weights @ vectors, self.scaling)
+        return self.scaling.finish(products, self.weights @ vectors)
 
     @full_precision
     def blocks(self, index: jax.Array) -> jax.Array:
@@ -58,7 +57,7 @@ class RowsView(Record):
 
     def restrict(self, columns: jax.Array) -> "RowsView":
         """Return the view of a few columns, whose derivative touches no other column."""
-        few = Dense(values=self.matrix.take(columns))
+        few = self.matrix.restrict(columns)
         return rows_view(few, weights=self.row_weights, fit_intercept=self.scaling.fit_intercept)
 
 
@@ -130,6 +129,10 @@ class StoredGram(Record):
             targets=self.targets.replace(correlation=correlation),
         )
 
+    def store(self) -> "StoredGram":
+        """Return this view, which holds the whole Gram matrix already."""
+        return self
+
 
 class LazyGram(Record):
     """A `GramView` that computes from the rows only what is asked for."""
@@ -153,9 +156,8 @@ class LazyGram(Record):
         return self.rows.blocks(index)
 
     def restrict(self, columns: jax.Array) -> StoredGram:
-        few = Dense(values=self.rows.matrix.take(columns))
-        centre = self.scaling.fit_intercept
-        return gram_view(few, self.y, weights=self.rows.row_weights, fit_intercept=centre).store()
+        few = self.rows.matrix.restrict(columns)
+        return _lazy_gram(few, self.y, self.rows.row_weights, self.scaling.fit_intercept).store()
 
     def store(self) -> StoredGram:
         """Compute the whole Gram matrix."""
@@ -168,12 +170,20 @@ class LazyGram(Record):
         )
 
 
+class Summary(Record):
+    """What stands in for both X and y in least squares, without holding their rows."""
+
+    def gram_view(self, fit_intercept: bool) -> StoredGram:
+        """Standardise the problem."""
+        raise NotImplementedError
+
+
 def rows_view(X: Any, *, weights: Any = None, fit_intercept: bool = True) -> RowsView:
     """Standardise X without copying it.
 
     Parameters
     ----------
-    X : array of shape (n, p)
+    X : array or sparse matrix of shape (n, p)
     weights : array of shape (n,), optional
     fit_intercept : bool, static
         Whether to centre the columns.
@@ -185,12 +195,15 @@ def rows_view(X: Any, *, weights: Any = None, fit_intercept: bool = True) -> Row
     return _view(as_matrix(X), None, weights, fit_intercept)[0]
 
 
-def gram_view(X: Any, y: Any, *, weights: Any = None, fit_intercept: bool = True) -> LazyGram:
+def gram_view(
+    X: Any, y: Any = None, *, weights: Any = None, fit_intercept: bool = True
+) -> LazyGram | StoredGram:
     """Standardise a least-squares problem without copying X.
 
     Parameters
     ----------
-    X : array of shape (n, p)
+    X : array or sparse matrix of shape (n, p), or Moments
+        Moments already hold y and the weights.
     y : array of shape (n,) or (n, t)
     weights : array of shape (n,), optional
     fit_intercept : bool, static
@@ -201,9 +214,16 @@ def gram_view(X: Any, y: Any, *, weights: Any = None, fit_intercept: bool = True
     GramView
         It computes Gram columns on request; its ``store()`` computes them all.
     """
+    if isinstance(X, Summary):
+        if y is not None or weights is not None:
+            raise ValueError("moments already hold y and the weights; pass neither beside them.")
+        return X.gram_view(check_flag("fit_intercept", fit_intercept))
     matrix = as_matrix(X)
-    y = check_targets(y, matrix)
-    rows, targets = _view(matrix, y, weights, fit_intercept)
+    return _lazy_gram(matrix, check_targets(y, matrix), weights, fit_intercept)
+
+
+def _lazy_gram(matrix: Matrix, y: jax.Array, weights: Any, centre: bool) -> LazyGram:
+    rows, targets = _view(matrix, y, weights, centre)
     return LazyGram(rows=rows, y=y, targets=targets)
 
 
@@ -242,15 +262,10 @@ def _measure(
     )
     if y is None:
         return scaling, None
-    correlation = _finish_products(products, w @ U, scaling)
+    correlation = scaling.finish(products, w @ U)
     return scaling, Targets(
         mean=y_mean, scale=y_scale, correlation=correlation, is_vector=y.ndim == 1
     )
-
-
-def _finish_products(products: jax.Array, vector_means: jax.Array, scaling: Scaling) -> jax.Array:
-    """Turn ``V'W(X - shift)`` into ``V'WZ``."""
-    return (products - jnp.outer(vector_means, scaling.offset)) * scaling.inverse_scale[None]
 
 
 @compiled()

@@ -1,0 +1,305 @@
+"""All that least squares needs of the rows, in a form that adds up over chunks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsel._core.checks import all_non_negative, as_floats, check_weights, is_traced
+from jaxsel._core.compiling import compiled
+from jaxsel._core.memory import require_memory, to_device
+from jaxsel._core.numerics import epsilon, safe_divide, safe_sqrt
+from jaxsel._core.pytree import select, static
+from jaxsel._core.status import Status, first_status
+from jaxsel.linalg.dense import Dense
+from jaxsel.linalg.matrix import Matrix, as_matrix, check_targets
+from jaxsel.linalg.scaling import Scaling, inverse_scale
+from jaxsel.linalg.tiles import round_up
+from jaxsel.linalg.views import RowsView, StoredGram, Summary, Targets, rows_view
+
+_MOST_ROWS = 2**30 - 1  # the count only bounds the rank, so it may stop short of overflow
+
+
+class Moments(Summary):
+    """Weighted means and centred products of the columns of X and y, made by `moments`.
+
+    Least-squares kernels take it in place of X and y. Its size does not depend on the rows.
+
+    Attributes
+    ----------
+    total_weight : Array of shape ()
+    n_chunks : Array of shape ()
+    status : Array of shape ()
+        ``Status.RUNNING`` unless a traced chunk was unusable; kernels pass it on.
+    n_features : int
+    """
+
+    # Every sum is a pair (rounded, what the rounding lost), so errors do not grow with the chunks.
+    weight: tuple[jax.Array, jax.Array]
+    centre: tuple[jax.Array, jax.Array]
+    scatter: tuple[jax.Array, jax.Array]  # of the centred columns, each divided by its unit
+    unit: jax.Array  # powers of two that keep the squares in range; 0 for a column of zeros
+    n_rows: jax.Array
+    n_chunks: jax.Array
+    status: jax.Array
+    n_features: int = static()
+    is_vector: bool = static()
+
+    @property
+    def total_weight(self) -> jax.Array:
+        return self.weight[0]
+
+    @property
+    def mean(self) -> jax.Array:
+        """The (p + t,) means of the columns of X, then of y."""
+        return self.centre[0]
+
+    @property
+    def covariance(self) -> jax.Array:
+        """Their (p + t, p + t) covariance, with the total weight as the divisor."""
+        return _rescale(safe_divide(self.scatter[0], self.total_weight), _divisor(self.unit))
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Return the moments of both sets of rows. Differentiable; either may have no weight."""
+        if _layout(self) != _layout(other):
+            raise ValueError(f"cannot merge moments of {_layout(self)} and of {_layout(other)}.")
+        return _merge(self, other)
+
+    def add(self, X: Any, y: Any, weights: Any = None) -> "Moments":
+        """Return the moments with one more chunk of rows, given as to `moments`.
+
+        A bad chunk raises an error that gives its number, counted from 0. These moments do not
+        change, so the stream can go on without that chunk.
+        """
+        return _merge(self, _checked_chunk(X, y, weights, self))
+
+    def gram_view(self, fit_intercept: bool) -> StoredGram:
+        return _standardise(self, fit_intercept)
+
+
+def moments(X: Any, y: Any, *, weights: Any = None) -> Moments:
+    """Summarise a first chunk of rows; ``add`` and ``merge`` take in the others.
+
+    Differentiable in all three arguments.
+
+    Parameters
+    ----------
+    X : array or sparse matrix of shape (n, p)
+        Its floating dtype is kept for all later chunks.
+    y : array of shape (n,) or (n, t)
+    weights : array of shape (n,), optional
+        They may all be zero.
+
+    Returns
+    -------
+    Moments
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.array([[1.0], [3.0], [8.0]])
+    >>> both = moments(X[:2], 2 * X[:2, 0]).add(X[2:], 2 * X[2:, 0])
+    >>> both.mean.round(3).tolist(), int(both.total_weight)
+    ([4.0, 8.0], 3)
+    """
+    return _checked_chunk(X, y, weights, None)
+
+
+def _layout(moments: Moments) -> str:
+    n_targets = moments.unit.shape[-1] - moments.n_features
+    targets = "a vector y" if moments.is_vector else f"{n_targets} columns of y"
+    return f"{moments.n_features} {moments.unit.dtype} columns with {targets}"
+
+
+def _checked_chunk(X: Any, y: Any, weights: Any, earlier: Moments | None) -> Moments:
+    try:
+        chunk = _summarise(*_on_device(X, y, weights, earlier))
+        if earlier is not None and _layout(chunk) != _layout(earlier):
+            raise ValueError(f"it has {_layout(chunk)}, but earlier ones {_layout(earlier)}.")
+        if not is_traced(chunk.status) and int(chunk.status) != Status.RUNNING:
+            raise ValueError(_fault(chunk))
+    except (TypeError, ValueError) as error:
+        count = 0 if earlier is None else earlier.n_chunks
+        name = "the next chunk" if is_traced(count) else f"chunk {int(count)}"
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name}: {error}") from None
+    return chunk
+
+
+def _fault(chunk: Moments) -> str:
+    if int(chunk.status) == Status.INVALID_INPUT:
+        return "weights must be finite and at least 0."
+    column = int(np.argmin(np.isfinite(np.diag(chunk.scatter[0]))))
+    return f"{f'column {column}' if column < chunk.n_features else 'y'} holds NaN or infinity."
+
+
+def _on_device(
+    X: Any, y: Any, weights: Any, earlier: Moments | None
+) -> tuple[Matrix, jax.Array, jax.Array]:
+    dtype = None if earlier is None else earlier.unit.dtype
+    if _are_plain_rows(X, y, weights):
+        # Rows of no weight fill the chunk up, so that ragged chunks share a few programs.
+        dtype, size = as_floats(X[:1], "X", dtype).dtype, round_up(max(len(X), 64))
+        weights = np.pad(_row_weights(weights, len(X), dtype), (0, size - len(X)))
+        X, y = to_device(X, dtype, size), np.pad(y, [(0, size - len(X))] + [(0, 0)] * (y.ndim - 1))
+    matrix = as_matrix(X, dtype=dtype)
+    n, p = matrix.shape
+    if earlier is not None and p != earlier.n_features:
+        raise ValueError(f"X has {p} columns, but earlier chunks had {earlier.n_features}.")
+    require_memory(8.0 * p * p, matrix.dtype, f"The moments of {p} columns", "fit on X itself")
+    return matrix, check_targets(y, matrix), jnp.asarray(_row_weights(weights, n, matrix.dtype))
+
+
+def _are_plain_rows(X: Any, y: Any, weights: Any) -> bool:
+    on_host = isinstance(X, np.ndarray) and isinstance(y, np.ndarray)
+    return (
+        on_host
+        and not isinstance(weights, jax.Array)
+        and (X.ndim == 2 and X.size > 0 and y.shape[:1] == X.shape[:1])
+    )
+
+
+def _row_weights(weights: Any, n_rows: int, dtype: Any) -> Any:
+    """Check weights as a fit does, except that a chunk may have none at all."""
+    on_host = weights is not None and not isinstance(weights, jax.Array)
+    if on_host and np.shape(weights) == (n_rows,) and not np.any(weights):
+        return np.zeros(n_rows, dtype)
+    return check_weights(weights, n_rows, dtype)
+
+
+@compiled()
+def _summarise(matrix: Matrix, y: jax.Array, weights: jax.Array) -> Moments:
+    total = weights.sum()
+    usable = jnp.where(total > 0, weights, 1)
+    rows, x_unit = _in_units(matrix, usable)
+    targets, y_unit = _in_units(Dense(values=y.reshape(len(y), -1)), usable)
+    U = targets.scaling.apply(y.reshape(len(y), -1))
+    cross = rows.correlate(U)
+    scatter = total * jnp.block([[rows.gram(), cross.T], [cross, (U.T * rows.weights[None]) @ U]])
+    return Moments(
+        weight=(total, jnp.zeros_like(total)),
+        centre=_two_sum(
+            jnp.concatenate([rows.scaling.shift, targets.scaling.shift]),
+            jnp.concatenate([rows.scaling.offset, targets.scaling.offset]),
+        ),
+        scatter=(scatter, jnp.zeros_like(scatter)),
+        unit=jnp.where(total > 0, jnp.concatenate([x_unit, y_unit]), 0),
+        n_rows=jnp.sum(weights > 0, dtype=jnp.int32),
+        n_chunks=jnp.ones((), jnp.int32),
+        status=first_status(
+            (~all_non_negative(weights), Status.INVALID_INPUT),
+            otherwise=jnp.maximum(rows.scaling.status, targets.scaling.status),
+        ),
+        n_features=matrix.shape[1],
+        is_vector=y.ndim == 1,
+    )
+
+
+def _in_units(matrix: Matrix, weights: jax.Array) -> tuple[RowsView, jax.Array]:
+    """Centre columns and divide them by powers of two. One that is constant here may vary later."""
+    rows = rows_view(matrix, weights=weights)
+    spread, mean = safe_divide(1, rows.scaling.inverse_scale), rows.scaling.mean
+    unit = _power_of_two(jnp.maximum(spread, epsilon(mean) * jnp.abs(mean)))
+    return rows.replace(scaling=rows.scaling.replace(inverse_scale=1 / _divisor(unit))), unit
+
+
+@compiled()
+def _merge(first: Moments, second: Moments) -> Moments:
+    """Apply the update of Chan, Golub and LeVeque, moving from the heavier side's mean."""
+    swap = second.total_weight > first.total_weight
+    heavy, light = select(swap, second, first), select(swap, first, second)
+    weight = _add_pairs(heavy.weight, light.weight)
+    share = safe_divide(light.total_weight, weight[0])
+    gap = (light.centre[0] - heavy.centre[0]) + (light.centre[1] - heavy.centre[1])
+    gap_unit = _power_of_two(jnp.abs(gap) * safe_sqrt(share))
+    unit = jnp.maximum(jnp.maximum(heavy.unit, light.unit), gap_unit)
+
+    scaled_gap = gap / _divisor(unit)
+    between = jnp.outer(scaled_gap * share, scaled_gap) * heavy.total_weight
+    added, lost = _scatter_in(light, unit)
+    return first.replace(
+        weight=weight,
+        centre=_two_sum(heavy.centre[0], heavy.centre[1] + share * gap),
+        scatter=_add_pairs(_scatter_in(heavy, unit), (added + between, lost)),
+        unit=unit,
+        n_rows=jnp.minimum(first.n_rows + second.n_rows, _MOST_ROWS),
+        n_chunks=first.n_chunks + second.n_chunks,
+        status=jnp.maximum(first.status, second.status),
+    )
+
+
+@compiled("centre")
+def _standardise(moments: Moments, centre: bool) -> StoredGram:
+    p, (shift, offset), unit = moments.n_features, moments.centre, moments.unit
+    if not centre:
+        unit = jnp.maximum(unit, _power_of_two(jnp.abs(shift)))
+    products = safe_divide(_scatter_in(moments, unit)[0], moments.total_weight)
+    divisor = _divisor(unit)
+    if not centre:
+        products += jnp.outer(shift / divisor, shift / divisor)
+        shift = offset = jnp.zeros_like(shift)
+
+    size = safe_sqrt(jnp.diag(products)) * divisor
+    x_factor = inverse_scale(shift[:p], jnp.zeros_like(shift[:p]), size[:p])
+    peak = lax.stop_gradient(size[p:].max())
+    y_scale = peak * safe_sqrt(jnp.square(safe_divide(size[p:], peak)).sum())
+    factor = jnp.concatenate([divisor[:p] * x_factor, safe_divide(divisor[p:], y_scale)])
+    standardised = _rescale(products, factor)
+    scaling = Scaling(
+        shift=shift[:p],
+        offset=offset[:p],
+        inverse_scale=x_factor,
+        total_weight=moments.total_weight,
+        max_rank=moments.n_rows - int(centre),
+        status=first_status(
+            (moments.status != Status.RUNNING, moments.status),
+            (moments.total_weight <= 0, Status.INVALID_INPUT),
+            (~jnp.isfinite(size).all(), Status.NON_FINITE),
+            otherwise=Status.RUNNING,
+        ),
+        fit_intercept=centre,
+    )
+    targets = Targets(
+        mean=shift[p:], scale=y_scale, correlation=standardised[p:, :p], is_vector=moments.is_vector
+    )
+    return StoredGram(gram=standardised[:p, :p], scaling=scaling, targets=targets, n_rows=p + 1)
+
+
+def _power_of_two(size: jax.Array) -> jax.Array:
+    """Return the largest power of two that is at most the size, or 0, by clearing its mantissa."""
+    return lax.bitcast_convert_type(
+        _bits(lax.stop_gradient(size)) & _bits(jnp.full_like(size, jnp.inf)), size.dtype
+    )
+
+
+def _bits(values: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(values, jnp.dtype(f"int{8 * values.dtype.itemsize}"))
+
+
+def _divisor(unit: jax.Array) -> jax.Array:
+    return jnp.where(unit > 0, unit, 1)
+
+
+def _rescale(products: jax.Array, factor: jax.Array) -> jax.Array:
+    return products * factor[:, None] * factor[None]
+
+
+def _scatter_in(moments: Moments, unit: jax.Array) -> tuple[jax.Array, jax.Array]:
+    ratio = _divisor(moments.unit) / _divisor(unit)
+    return _rescale(moments.scatter[0], ratio), _rescale(moments.scatter[1], ratio)
+
+
+def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the rounded sum, and exactly what the rounding lost (Knuth)."""
+    total = a + b
+    b_part = total - a
+    return total, lax.stop_gradient((a - (total - b_part)) + (b - b_part))
+
+
+def _add_pairs(
+    a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    total, lost = _two_sum(a[0], b[0])
+    return _two_sum(total, lost + a[1] + b[1])
