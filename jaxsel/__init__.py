@@ -1,1 +1,44 @@
+"""Which features are worth their cost? Feature selection in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxsel._core.status import Status
+
+if TYPE_CHECKING:
+    from jaxsel.estimators.anytime import AnytimeClassifier, AnytimeRegressor
+
 __version__ = "0.1.0"
+
+# Imported on first use, so that the kernels load without scikit-learn or matplotlib.
+_MODULES = ("anytime", "boosting", "etana", "foba", "linalg", "losses", "plot")
+_HOMES = {
+    "AnytimeClassifier": "anytime",
+    "AnytimeRegressor": "anytime",
+    "ETANAClassifier": "etana",
+    "FETANAClassifier": "etana",
+    "FoBaCRF": "crf",
+    "FoBaClassifier": "foba",
+    "FoBaCovariance": "covariance",
+    "FoBaRegressor": "foba",
+    "PathCV": "path_cv",
+    "SparseBoostClassifier": "boosting",
+    "SparseBoostRegressor": "boosting",
+    "StabilitySelection": "stability",
+    "load": "storage",
+    "save": "storage",
+}
+
+__all__ = ["AnytimeClassifier", "AnytimeRegressor", "Status"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"jaxsel.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxsel.estimators.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'jaxsel' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_MODULES])

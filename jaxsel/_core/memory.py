@@ -42,7 +42,7 @@ def require_memory(n_elements: float, dtype: DTypeLike, job: str, remedy: str) -
 
 
 def to_device(array: np.ndarray, dtype: DTypeLike, n_rows: int | None = None) -> jax.Array:
-    """Copy an array to the default device, followed by rows of zeros up to ``n_rows``.
+    """Copy an array to the default device, followed by copies of its first row up to ``n_rows``.
 
     The CPU device adopts an aligned buffer as it is. Left to make the copy itself, it takes ten
     times as long, since it does not ask for huge pages as NumPy does.
@@ -56,5 +56,5 @@ def to_device(array: np.ndarray, dtype: DTypeLike, n_rows: int | None = None) ->
     aligned = raw[start : start + n_bytes].view(dtype).reshape(shape)
     with np.errstate(over="ignore"):  # an overflow becomes infinity, which the kernels report
         aligned[: len(array)] = array
-    aligned[len(array) :] = 0
+    aligned[len(array) :] = aligned[:1]
     return jax.device_put(aligned)

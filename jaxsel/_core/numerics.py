@@ -70,6 +70,7 @@ def with_derivative_of(function: Callable[..., Result], value: Result, *args: An
 
     A selection gets its coefficients as a by-product of loops that cannot be reversed. This
     attaches the derivative of a plain refit, which then runs only when a derivative is asked for.
+    The function must take every traced value, indices too, through ``args``.
     """
 
     @jax.custom_jvp

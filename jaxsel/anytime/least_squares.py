@@ -210,11 +210,6 @@ def path_of(
     """Solve for the model of every prefix; derivatives hold the choices fixed."""
     columns, ledger = selection.columns, selection.ledger
 
-    def refit(view: GramView, ridge: jax.Array | None) -> dict[str, jax.Array]:
-        few = view.restrict(columns)
-        triangle, solved = factorise(few, columns >= 0, ridge)
-        return _prefix_models(triangle, solved, selection.n_columns, few.scaling, few.targets)
-
     known = _prefix_models(
         selection.triangle,
         selection.solved,
@@ -232,8 +227,16 @@ def path_of(
         n_columns=selection.n_columns,
         n_features=view.shape[1],
         family=Squared(),
-        **with_derivative_of(refit, known, view, ridge),
+        **with_derivative_of(_refit, known, view, ridge, columns, selection.n_columns),
     )
+
+
+def _refit(
+    view: GramView, ridge: jax.Array | None, columns: jax.Array, n_columns: jax.Array
+) -> dict[str, jax.Array]:
+    few = view.restrict(columns)
+    triangle, solved = factorise(few, columns >= 0, ridge)
+    return _prefix_models(triangle, solved, n_columns, few.scaling, few.targets)
 
 
 def _prefix_models(

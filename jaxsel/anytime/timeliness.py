@@ -96,7 +96,8 @@ def oracle_curve(costs: Any, losses: Any) -> tuple[jax.Array, jax.Array]:
 def _check_curve(costs: Any, losses: Any) -> tuple[jax.Array, jax.Array]:
     if np.ndim(costs) != 1 or np.shape(costs) != np.shape(losses) or not len(costs):
         raise ValueError(
-            f"costs and losses must be vectors of one length, not {np.shape(costs)} and {np.shape(losses)}."
+            "costs and losses must be vectors of one length, "
+            f"not {np.shape(costs)} and {np.shape(losses)}."
         )
     if not is_traced(costs) and (np.asarray(costs)[0] != 0 or not np.all(np.diff(costs) >= 0)):
         raise ValueError("costs must be cumulative: they start at 0 and never fall.")

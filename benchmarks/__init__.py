@@ -1,0 +1,1 @@
+"""Speed workloads, their runner, and studies of accuracy."""

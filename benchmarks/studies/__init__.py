@@ -1,0 +1,1 @@
+"""Each module prints the tables behind a section of the docs."""

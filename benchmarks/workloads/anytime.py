@@ -1,0 +1,183 @@
+"""Greedy least squares, beside scikit-learn, fastcan, abess and a batched OMP."""
+
+import functools
+
+import jax
+import numpy as np
+
+from benchmarks.datasets import synthetic
+from benchmarks.workload import Answer, Case, Contender, Workload
+from jaxsel import AnytimeRegressor, anytime
+
+
+def least_squares_answer(X, y, support):
+    """Return the mean squared error after an exact refit on some columns."""
+    support = sorted(int(j) for j in support)
+    design = np.column_stack([np.ones(len(X)), X[:, support]])
+    residual = y - design @ np.linalg.lstsq(design, y)[0]
+    return Answer(loss=float(np.mean(residual**2)), support=support)
+
+
+def _ordering(dtype, rule, peers, *, n, p, s, steps, width=1):
+    X, y = synthetic(n, p, s, dtype=dtype)
+    groups = None if width == 1 else np.arange(p) // width
+    options = {"groups": groups, "rule": rule, "max_steps": steps}
+    answer = functools.partial(least_squares_answer, X, y)
+
+    def kernel():
+        data = jax.device_put((X, y))
+        return Contender(
+            run=lambda: anytime.fit(*data, **options),
+            answer=lambda path: answer(path.columns[path.columns >= 0]),
+        )
+
+    k = steps * width
+    return Case(
+        input_bytes=X.nbytes,
+        fit=Contender(
+            run=lambda: AnytimeRegressor(**options).fit(X, y),
+            answer=lambda model: answer(model.get_support(indices=True)),
+        ),
+        kernel=kernel,
+        peers={name: peer(X, y, steps, groups, answer) for name, peer in peers.items()},
+        floor_bytes=X.nbytes,
+        # The Gram columns of the picks, less what symmetry spares, and their Cholesky factor.
+        floor_flops=2 * n * k * (p - k / 2) + k * k * (p - 2 * k / 3),
+    )
+
+
+def _scikit_learn(X, y, steps, groups, answer):
+    from sklearn.linear_model import OrthogonalMatchingPursuit
+
+    return Contender(
+        run=lambda: OrthogonalMatchingPursuit(n_nonzero_coefs=steps).fit(X, y),
+        answer=lambda model: answer(np.flatnonzero(model.coef_)),
+        same_algorithm=True,
+    )
+
+
+def _fastcan(X, y, steps, groups, answer):
+    def run():
+        from fastcan import FastCan
+
+        return FastCan(n_features_to_select=steps, verbose=0).fit(X, y)
+
+    return Contender(run=run, answer=lambda model: answer(model.indices_), same_algorithm=True)
+
+
+def _abess(X, y, steps, groups, answer):
+    def run():
+        from abess import LinearRegression
+
+        return LinearRegression(support_size=range(1, steps + 1), group=groups, thread=0).fit(X, y)
+
+    return Contender(run=run, answer=lambda model: answer(np.flatnonzero(model.coef_)))
+
+
+def _gram_and_cholesky(X, y, steps, groups, answer):
+    return Contender(
+        run=lambda: np.linalg.cholesky(X.T @ X), answer=lambda _: answer(range(X.shape[1]))
+    )
+
+
+def _many_targets(dtype, *, n, p, targets, steps):
+    X = synthetic(n, p, 1, dtype=dtype)[0] / np.sqrt(n).astype(dtype)
+    Y = np.random.default_rng(1).standard_normal((targets, n)).astype(dtype)
+
+    def answer(coef):
+        return Answer(loss=float(np.mean((Y - np.asarray(coef) @ X.T) ** 2)))
+
+    def code(X, y):
+        options = {"rule": "omp", "max_steps": steps, "fit_intercept": False, "route": "gram"}
+        return anytime.fit(X, y, **options).coefficients()
+
+    def kernel():
+        data, code_all = jax.device_put((X, Y)), jax.jit(jax.vmap(code, (None, 0)))
+        return Contender(run=lambda: code_all(*data), answer=answer)
+
+    def batched_omp():
+        import torch
+        from batched_omp import run_omp
+
+        data = torch.from_numpy(X), torch.from_numpy(Y)
+        return run_omp(*data, n_nonzero_coefs=steps, fit_intercept=False, normalize=False)
+
+    def scikit_learn():
+        from sklearn.linear_model import orthogonal_mp
+
+        return orthogonal_mp(X, Y.T, n_nonzero_coefs=steps, precompute=True).T
+
+    return Case(
+        input_bytes=X.nbytes + Y.nbytes,
+        fit=None,
+        kernel=kernel,
+        peers={
+            "batched OMP": Contender(run=batched_omp, answer=answer),
+            "scikit-learn": Contender(run=scikit_learn, answer=answer),
+        },
+        floor_bytes=targets * steps * p * X.itemsize,
+        floor_flops=n * p * p + 2 * n * p * targets + targets * steps * steps * p,
+    )
+
+
+def _shapes(small, table, accelerator, keys=("n", "p", "s", "steps", "width")):
+    sizes = {"small": small, "table": table, "accelerator": accelerator}
+    return {size: dict(zip(keys, shape, strict=False)) for size, shape in sizes.items()}
+
+
+def _ordering_workload(name, rule, peers, targets, *shapes):
+    return Workload(
+        name=name,
+        shapes=_shapes(*shapes),
+        build=lambda dtype, **shape: _ordering(dtype, rule, peers, **shape),
+        targets=targets,
+    )
+
+
+WORKLOADS = [
+    _ordering_workload(
+        "omp-wide",
+        "omp",
+        {"scikit-learn": _scikit_learn},
+        {"scikit-learn": 1.5, "scikit-learn, kernel": 4},
+        *[(200, 2000, 5, 10), (2000, 20000, 50, 100), (5000, 50000, 100, 200)],
+    ),
+    _ordering_workload(
+        "omp-tall",
+        "omp",
+        {"scikit-learn": _scikit_learn},
+        {"scikit-learn": 1, "scikit-learn, kernel": 1.5},
+        *[(2000, 100, 5, 10), (20000, 1000, 50, 100), (100000, 2000, 100, 200)],
+    ),
+    _ordering_workload(
+        "forward",
+        "fr",
+        {"fastcan": _fastcan},
+        {"fastcan": 15},
+        *[(200, 500, 5, 10), (2000, 5000, 50, 100), (5000, 20000, 100, 200)],
+    ),
+    _ordering_workload(
+        "groups",
+        "fr",
+        {"abess": _abess},
+        {"abess": 8},
+        *[(500, 200, 6, 4, 10), (5000, 2000, 60, 20, 10), (20000, 5000, 150, 50, 10)],
+    ),
+    _ordering_workload(
+        "groups-full",
+        "fr",
+        {"NumPy Gram and Cholesky": _gram_and_cholesky},
+        {"NumPy Gram and Cholesky": 0.25},
+        *[(500, 200, 6, 20, 10), (5000, 2000, 60, 200, 10), (20000, 5000, 150, 500, 10)],
+    ),
+    Workload(
+        name="many-targets",
+        shapes=_shapes(
+            *[(64, 128, 50, 8), (256, 1024, 2000, 32), (512, 2048, 10000, 32)],
+            keys=("n", "p", "targets", "steps"),
+        ),
+        build=_many_targets,
+        dtype="float32",
+        targets={"batched OMP, kernel": 4, "scikit-learn, kernel": 18},
+    ),
+]

@@ -1,0 +1,208 @@
+"""The user's names for groups, costs and fixed features, turned into numbers."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from jaxsel._core.checks import check_always_and_exclude, check_costs, check_mask
+from jaxsel.estimators.encoding import Encoding, in_order
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Features:
+    """Input columns in numbered groups. Without ``groups``, group j is column j, labelled j."""
+
+    labels: np.ndarray
+    of_column: np.ndarray
+    members: np.ndarray  # all columns, by group and then as the user listed them
+    always: np.ndarray
+    exclude: np.ndarray
+    column_names: tuple[str, ...] | None
+    n_listed: int  # groups that the user named; fixed columns outside them follow
+    grouped: bool
+
+    @classmethod
+    def resolve(cls, encoding: Encoding, groups: Any, always: Any, exclude: Any) -> Self:
+        """Check an estimator's parameters against its data."""
+        p, names = encoding.n_columns, encoding.names
+        labels: Any
+        if groups is None:
+            labels = of_column = members = np.arange(p)
+        elif isinstance(groups, Mapping):
+            labels, of_column, members = _from_mapping(groups, encoding)
+        else:
+            labels, of_column = _from_labels(groups, encoding)
+            members = np.argsort(of_column, kind="stable")
+
+        named = {} if groups is None else {label: g for g, label in enumerate(labels)}
+        always, exclude, _ = check_always_and_exclude(
+            _mask("always", always, encoding, named, of_column),
+            _mask("exclude", exclude, encoding, named, of_column),
+            p,
+        )
+        n_listed, outside = len(labels), np.flatnonzero(of_column < 0)
+        for column in outside[~(always | exclude)[outside]][:1]:
+            raise ValueError(
+                f"{encoding.describe(column)} is in no group; put it in groups, always or exclude."
+            )
+        if groups is not None:
+            of_column[outside] = n_listed + np.arange(len(outside))
+            own = [int(j) if names is None else names[j] for j in outside]
+            labels = label_array([*labels, *(("column", x) if x in named else x for x in own)])
+            members = np.concatenate([members, outside])
+        return cls(
+            labels=labels,
+            of_column=of_column,
+            members=members,
+            always=always,
+            exclude=exclude,
+            column_names=names,
+            n_listed=n_listed,
+            grouped=groups is not None,
+        )
+
+    def columns_of(self, group: int) -> np.ndarray:
+        """Return a group's input columns."""
+        if not self.grouped:
+            return np.array([group])
+        return self.members[self.of_column[self.members] == group]
+
+    def label(self, group: int) -> Any:
+        """Return a group's label as a plain Python value."""
+        return self.labels[group : group + 1].tolist()[0]
+
+    def name(self, group: int) -> Any:
+        """Return what people call a group: its label, or a lone column's name."""
+        if self.grouped or self.column_names is None:
+            return self.label(group)
+        return self.column_names[group]
+
+    def kernel_options(self, source: np.ndarray) -> dict[str, Any]:
+        """Return a kernel's groups, always and exclude, given the input column of each of its."""
+        lone = not self.grouped and len(source) == len(self.of_column)
+        return {
+            "groups": None if lone else self.of_column[source],
+            "always": np.flatnonzero(self.always[source]),
+            "exclude": np.flatnonzero(self.exclude[source]),
+        }
+
+    def costs(self, costs: Any, dtype: Any) -> np.ndarray:
+        """Return one cost a group. Groups that cannot be bought need none, and get 1."""
+        count = len(self.labels)
+        for_sale = np.bincount(self.of_column, ~(self.always | self.exclude), count) > 0
+        if hasattr(costs, "items"):
+            costs = self._costs_by_label(dict(costs.items()), for_sale)
+        try:
+            costs = np.asarray(1 if costs is None else costs, dtype)
+        except (TypeError, ValueError):
+            raise ValueError(f"costs must be numbers, not {costs!r}.") from None
+        if costs.shape not in ((), (self.n_listed,)):
+            check_costs(costs, self.n_listed, dtype)
+        if costs.ndim:
+            costs = np.pad(costs, (0, count - self.n_listed))
+        names = self.labels if self.grouped else self.column_names
+        shown = names.tolist() if isinstance(names, np.ndarray) else names
+        return check_costs(np.where(for_sale, costs, 1), count, dtype, shown)
+
+    def _costs_by_label(self, given: dict[Any, Any], for_sale: np.ndarray) -> list[Any]:
+        keys = [(self.name(group), self.label(group)) for group in range(len(self.labels))]
+        known = {key for both in keys for key in both}
+        for key in [key for key in given if key not in known][:1]:
+            raise ValueError(f"costs has an entry for {key!r}, which is no group's label.")
+        for (name, label), needed in zip(keys, for_sale, strict=True):
+            if needed and name not in given and label not in given:
+                raise ValueError(f"costs has no entry for {name!r}.")
+        return [given.get(name, given.get(label, 1)) for name, label in keys[: self.n_listed]]
+
+
+def label_array(labels: list[Any]) -> np.ndarray:
+    """Hold labels in an array without changing any."""
+    if all(type(label) is int for label in labels):
+        return np.array(labels, int)
+    return np.fromiter(labels, object, len(labels))
+
+
+def _plain(label: Any) -> Any:
+    return label.item() if isinstance(label, np.generic) else label
+
+
+def _from_labels(groups: Any, encoding: Encoding) -> tuple[list[Any], np.ndarray]:
+    if hasattr(groups, "keys") and set(groups.keys()) == set(encoding.names or ()):
+        groups = [groups[name] for name in encoding.names or ()]  # a Series by column name
+    if isinstance(groups, str) or not isinstance(groups, Iterable):
+        raise ValueError(f"groups must be one label a column, or a mapping, not {groups!r}.")
+    given = groups.tolist() if hasattr(groups, "tolist") else [_plain(label) for label in groups]
+    if len(given) != encoding.n_columns:
+        raise ValueError(
+            f"groups has {len(given)} labels, but there are {encoding.n_columns} columns."
+        )
+    for column, label in enumerate(given):
+        if isinstance(label, list | set | np.ndarray):
+            raise ValueError("groups must be one label a column, or a mapping of names to columns.")
+        if label is None or label != label:
+            raise ValueError(f"groups[{column}] is {label}; every column needs a label.")
+    labels = in_order(set(given))
+    number = {label: g for g, label in enumerate(labels)}
+    return labels, np.array([number[label] for label in given])
+
+
+def _from_mapping(
+    groups: Mapping[Any, Any], encoding: Encoding
+) -> tuple[list[Any], np.ndarray, np.ndarray]:
+    labels, of_column = [_plain(label) for label in groups], np.full(encoding.n_columns, -1)
+    position, members = _positions(encoding), []
+    for g, (label, listed) in enumerate(groups.items()):
+        columns = [_column(f"groups[{label!r}]", x, position, encoding) for x in _entries(listed)]
+        if not columns:
+            raise ValueError(f"groups[{label!r}] is empty.")
+        for column in columns:
+            if of_column[column] >= 0:
+                raise ValueError(
+                    f"{encoding.describe(column)} is in both {labels[of_column[column]]!r} "
+                    f"and {label!r}; groups must not overlap."
+                )
+            of_column[column] = g
+        members += columns
+    return labels, of_column, np.array(members, int)
+
+
+def _mask(
+    argument: str, given: Any, encoding: Encoding, groups: dict[Any, int], of_column: np.ndarray
+) -> np.ndarray:
+    """Read a mask, or a list of column indices, column names and group names."""
+    entries = [] if given is None else _entries(given)
+    if entries and all(isinstance(entry, bool) for entry in entries):
+        return check_mask(argument, np.array(entries), encoding.n_columns)
+    mask, position = np.zeros(encoding.n_columns, bool), _positions(encoding)
+    for entry in entries:
+        if not isinstance(entry, numbers.Integral) and entry not in position and entry in groups:
+            mask |= of_column == groups[entry]
+        else:
+            mask[_column(argument, entry, position, encoding)] = True
+    return mask
+
+
+def _entries(listed: Any) -> list[Any]:
+    if hasattr(listed, "tolist"):
+        listed = listed.tolist()
+    lone = isinstance(listed, str) or not isinstance(listed, Iterable)
+    return [_plain(entry) for entry in ([listed] if lone else listed)]
+
+
+def _positions(encoding: Encoding) -> dict[str, int]:
+    return {name: j for j, name in enumerate(encoding.names or ())}
+
+
+def _column(argument: str, entry: Any, position: dict[str, int], encoding: Encoding) -> int:
+    if entry in position:
+        return position[entry]
+    if type(entry) is not int:
+        raise ValueError(f"{argument} holds {entry!r}, which is no column's name or index.")
+    if not 0 <= entry < encoding.n_columns:
+        raise ValueError(
+            f"{argument} holds {entry}, but indices run from 0 to {encoding.n_columns - 1}."
+        )
+    return entry
