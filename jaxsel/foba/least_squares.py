@@ -1,11 +1,13 @@
 """FoBa's fits for least squares, by adding to and removing from a Cholesky factor."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from jaxsel._core.checks import all_non_negative
-from jaxsel._core.lanes import repeat_while, when
+from jaxsel._core.lanes import map_in_batches, repeat_while, when
 from jaxsel._core.numerics import gain_tolerance, set_padded, take_padded, with_derivative_of
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status, first_status
@@ -163,7 +165,7 @@ class LeastSquaresFitter(Record):
         )
 
     def models(self, snapshots: Snapshot) -> tuple[Model, jax.Array]:
-        def refit(view: GramView, ridge: jax.Array | None) -> tuple[Model, jax.Array]:
+        def refit(view: GramView, ridge: Any, columns: jax.Array) -> tuple[Model, jax.Array]:
             def one(columns: jax.Array) -> tuple[Model, jax.Array]:
                 few = view.restrict(columns)
                 triangle, solved = factorise(few, columns >= 0, ridge)
@@ -174,13 +176,13 @@ class LeastSquaresFitter(Record):
                 )
                 return _model(snapshot, few.scaling, few.targets)
 
-            return jax.vmap(one)(snapshots.columns)
+            return map_in_batches(one, columns, item_size=view.shape[0] * columns.shape[1])
 
         view = self.view
         known = jax.vmap(lambda one: _model(one, view.scaling.take(one.columns), view.targets))(
             snapshots
         )
-        return with_derivative_of(refit, known, view, self.ridge)
+        return with_derivative_of(refit, known, view, self.ridge, snapshots.columns)
 
 
 def _value(solved: jax.Array) -> jax.Array:

@@ -258,7 +258,7 @@ class FoBa(Method[tuple[Any, Search]]):
             jnp.full(groups.count, jnp.inf, outlook.rises.dtype), search.slots, outlook.rises
         )
         cheap = rises < self.removal_share * search.gains[size] - outlook.noise / 4
-        removal = first_best(-rises, outlook.noise / 4, cheap & self.backward)
+        removal = first_best(-rises, outlook.noise / 4, cheap) if self.backward else jnp.int32(-1)
         addition = first_best(
             outlook.scores, outlook.score_error, outlook.useful & ~chosen & ~search.redundant
         )

@@ -98,7 +98,7 @@ class SmoothFitter(Record):
             scores=scores,
             score_error=error,
             useful=scores > 0,
-            rises=restriction.rises(fit.theta, zeroed, singly=groups.are_columns),
+            rises=restriction.rises(fit.theta, fit.value, zeroed, singly=groups.are_columns),
         )
         return State(fit=fit, magnitude=magnitude, top_score=top_score), outlook
 

@@ -3,6 +3,7 @@
 A sequence of labels y scores ``sum_t emissions[t, y[t]] + sum_t transitions[y[t-1], y[t]]``.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,11 +36,82 @@ def log_partition(emissions: jax.Array, transitions: jax.Array, lengths: Any = N
     8
     """
     emissions, inside = _time_major(emissions, transitions, lengths)
+    return log_partition_of(lambda emission: emission, emissions, transitions, inside)
+
+
+def log_partition_of(
+    emit: Callable[[jax.Array], jax.Array],
+    inputs: jax.Array,
+    transitions: jax.Array,
+    inside: jax.Array,
+) -> jax.Array:
+    """Return `log_partition`, making each step's (L, n) emissions from its slice of the inputs."""
+
+    def by_rescaling() -> jax.Array:
+        top = lax.stop_gradient(transitions.max())
+        moves = jnp.exp(transitions - top)
+
+        def step(reach: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            emission = emit(x)
+            peak = lax.stop_gradient(emission.max(axis=0))
+            joint = reach * jnp.exp(emission - peak[None])
+            total = joint.sum(axis=0)
+            return moves.T @ (joint / total[None]), jnp.log(total) + peak
+
+        terms = lax.scan(step, jnp.ones_like(emit(inputs[0])), inputs)[1]
+        return jnp.where(inside, terms, 0).sum(axis=0) + top * inside[1:].sum(0, top.dtype)
+
+    def by_logarithms() -> jax.Array:
+        return _by_logarithms(emit, inputs, transitions, inside)
+
+    return lax.cond(_is_extreme(transitions), by_logarithms, by_rescaling)
+
+
+def expectations(
+    emissions: jax.Array, transitions: jax.Array, inside: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """Return ``weights @ log_partition`` and its gradients in (T, L, n) emissions and transitions.
+
+    This is the forward-backward algorithm, which takes half the time of automatic differentiation.
+    """
+
+    def by_rescaling() -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        peak, top = emissions.max(axis=1), transitions.max()
+        moves, likelihood = jnp.exp(transitions - top), jnp.exp(emissions - peak[:, None])
+
+        def forward(reach: jax.Array, likelihood: jax.Array) -> tuple[jax.Array, Any]:
+            total = jnp.sum(reach * likelihood, axis=0)
+            belief = reach * likelihood / total[None]
+            return jnp.sum(moves.T[:, :, None] * belief[None], axis=1), (belief, total)
+
+        def backward(future: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, Any]:
+            likelihood, total, real = step
+            arrival = future * likelihood / total[None]
+            earlier = jnp.sum(moves[:, :, None] * arrival[None], axis=1)
+            return jnp.where(real[None], earlier, 1), (future, arrival)
+
+        ones = jnp.ones_like(emissions[0])
+        beliefs, totals = lax.scan(forward, ones, likelihood)[1]
+        futures, arrivals = lax.scan(backward, ones, (likelihood, totals, inside), reverse=True)[1]
+        shares = jnp.where(inside, weights[None], 0)
+        value = jnp.sum(shares * (jnp.log(totals) + peak)) + top * shares[1:].sum()
+        pairs = jnp.einsum("thn,tln->hl", beliefs[:-1], (arrivals * shares[:, None])[1:])
+        return value, (beliefs * futures * shares[:, None], pairs * moves)
+
+    def total(emissions: jax.Array, transitions: jax.Array) -> jax.Array:
+        return weights @ _by_logarithms(lambda emission: emission, emissions, transitions, inside)
+
+    def by_logarithms() -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        return jax.value_and_grad(total, (0, 1))(emissions, transitions)
+
+    return lax.cond(_is_extreme(transitions), by_logarithms, by_rescaling)
+
+
+def _is_extreme(transitions: jax.Array) -> jax.Array:
     # Rescaled probabilities are three times as fast as logarithms. They are as exact, whatever
     # the emissions, while no transition is so unlikely that a label lost to underflow could matter.
-    safe_spread = -float(jnp.finfo(emissions.dtype).minexp) / 6
-    extreme = in_any_lane(~(jnp.ptp(lax.stop_gradient(transitions)) <= safe_spread))
-    return lax.cond(extreme, _by_logarithms, _by_rescaling, emissions, transitions, inside)
+    safe_spread = -float(jnp.finfo(transitions.dtype).minexp) / 6
+    return in_any_lane(~(jnp.ptp(lax.stop_gradient(transitions)) <= safe_spread))
 
 
 def _time_major(
@@ -59,30 +131,21 @@ def _time_major(
     return jnp.where(inside[:, None], emissions.transpose(1, 2, 0), 0), inside
 
 
-def _by_rescaling(emissions: jax.Array, transitions: jax.Array, inside: jax.Array) -> jax.Array:
-    peak, top = lax.stop_gradient((emissions.max(axis=1), transitions.max()))
-    moves = jnp.exp(transitions - top).T
-
-    def step(reach: jax.Array, likelihood: jax.Array) -> tuple[jax.Array, jax.Array]:
-        joint = reach * likelihood
-        total = joint.sum(axis=0)
-        return moves @ (joint / total[None]), total
-
-    totals = lax.scan(step, jnp.ones_like(emissions[0]), jnp.exp(emissions - peak[:, None]))[1]
-    terms = (jnp.log(totals) + peak).at[1:].add(top)
-    return jnp.where(inside, terms, 0).sum(axis=0)
-
-
-def _by_logarithms(emissions: jax.Array, transitions: jax.Array, inside: jax.Array) -> jax.Array:
+def _by_logarithms(
+    emit: Callable[[jax.Array], jax.Array],
+    inputs: jax.Array,
+    transitions: jax.Array,
+    inside: jax.Array,
+) -> jax.Array:
     @jax.checkpoint
-    def step(reach: jax.Array, emission: jax.Array) -> tuple[jax.Array, jax.Array]:
-        total = jax.nn.logsumexp(reach + emission, axis=0)
-        belief = reach + emission - total[None]
+    def step(reach: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        joint = reach + emit(x)
+        total = jax.nn.logsumexp(joint, axis=0)
+        belief = joint - total[None]
         return jax.nn.logsumexp(belief[:, None] + transitions[:, :, None], axis=0), total
 
-    return jnp.where(inside, lax.scan(step, jnp.zeros_like(emissions[0]), emissions)[1], 0).sum(
-        axis=0
-    )
+    terms = lax.scan(step, jnp.zeros_like(emit(inputs[0])), inputs)[1]
+    return jnp.where(inside, terms, 0).sum(axis=0)
 
 
 @compiled()
@@ -98,7 +161,9 @@ def marginals(emissions: jax.Array, transitions: jax.Array, lengths: Any = None)
     Array of shape (n, T, L)
         Zero in the padding.
     """
-    return jax.grad(lambda scores: log_partition(scores, transitions, lengths).sum())(emissions)
+    emissions, inside = _time_major(emissions, transitions, lengths)
+    ones = jnp.ones_like(emissions[0, 0])
+    return expectations(emissions, transitions, inside, ones)[1][0].transpose(2, 0, 1)
 
 
 @compiled()

@@ -17,14 +17,14 @@ from jaxsel._core.checks import (
     is_traced,
 )
 from jaxsel._core.compiling import compiled
-from jaxsel._core.numerics import take_padded
+from jaxsel._core.numerics import epsilon, safe_divide, take_padded
 from jaxsel._core.pytree import static
 from jaxsel._core.status import Status, first_status
 from jaxsel.linalg.scaling import Scaling
 from jaxsel.linalg.views import rows_view
 from jaxsel.linalg.whitening import whiten
-from jaxsel.losses.chain import log_partition
-from jaxsel.losses.objective import Loss, Model, Objective, Restriction
+from jaxsel.losses.chain import expectations, log_partition, log_partition_of
+from jaxsel.losses.objective import Loss, Model, Objective, Restriction, join
 
 
 class ChainCRF(Loss):
@@ -95,8 +95,8 @@ def _bind(
     valid = _valid_labels(y, loss.n_labels) & all_non_negative(ridge, weights)
     return CRFObjective(
         loss=loss,
-        inputs=inputs,
-        lengths=jnp.sum(y >= 0, axis=1, dtype=jnp.int32),
+        inputs=inputs.transpose(1, 0, 2),
+        inside=y.T >= 0,
         shares=shares,
         input_counts=jnp.einsum("ntm,ntl->ml", inputs, weighted),
         move_counts=jnp.einsum("nth,ntl->hl", labels[:, :-1], weighted[:, 1:]),
@@ -112,8 +112,8 @@ class CRFObjective(Objective):
     """The mean log-partition, less the score of the observed counts."""
 
     loss: ChainCRF
-    inputs: jax.Array
-    lengths: jax.Array
+    inputs: jax.Array  # (T, n, m)
+    inside: jax.Array  # (T, n), False in the padding
     shares: jax.Array  # each sequence's weight over the total weight of all steps
     input_counts: jax.Array
     move_counts: jax.Array
@@ -126,19 +126,52 @@ class CRFObjective(Objective):
         return self.input_counts.size, 1
 
     def start(self) -> jax.Array:
-        return jnp.zeros_like(self.move_counts).ravel()
+        counts = self.move_counts + 0.1 * self.shares.max() + epsilon(self.shares)
+        logs = jnp.log(counts / counts.sum(axis=1, keepdims=True))
+        return (logs - logs.mean()).ravel()
 
     def penalty(self, weights: jax.Array, free: jax.Array) -> jax.Array:
         return self.ridge / 2 * (jnp.square(weights).sum() + jnp.square(free).sum())
 
+    def scores(self, weights: jax.Array, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the emission weights, and the transitions less their largest.
+
+        The likelihood ignores that shift, which keeps its terms small.
+        """
+        V = free.reshape(self.move_counts.shape)
+        return weights.reshape(self.input_counts.shape), V - jax.lax.stop_gradient(V.max())
+
+    def observed(self, U: jax.Array, V: jax.Array) -> jax.Array:
+        """Return the mean score of the true labels."""
+        return jnp.vdot(U, self.input_counts) + jnp.vdot(V, self.move_counts)
+
     def value(self, weights: jax.Array, free: jax.Array) -> jax.Array:
-        U, V = weights.reshape(self.input_counts.shape), free.reshape(self.move_counts.shape)
-        observed = jnp.vdot(U, self.input_counts) + jnp.vdot(V, self.move_counts)
-        return (
-            self.shares @ log_partition(self.inputs @ U, V, self.lengths)
-            - observed
-            + self.penalty(U, V)
+        U, V = self.scores(weights, free)
+        log_z = log_partition_of(lambda x: U.T @ x.T, self.inputs, V, self.inside)
+        return self.shares @ log_z - self.observed(U, V) + self.penalty(weights, free)
+
+    def expansion(self, weights: jax.Array, free: jax.Array) -> tuple[jax.Array, Any, Any]:
+        """Return the value, and pairs for weights and transitions: gradients, rough curvatures."""
+        U, V = self.scores(weights, free)
+        emissions = (self.inputs @ U).swapaxes(1, 2)
+        log_z, (labels, moves) = expectations(emissions, V, self.inside, self.shares)
+        X, labels = self.inputs.reshape(-1, len(U)), labels.swapaxes(1, 2)
+        gradient = (
+            (X.T @ labels.reshape(len(X), -1) - self.input_counts).reshape(-1, 1)
+            + self.ridge * weights,
+            (moves - self.move_counts).ravel() + self.ridge * free,
         )
+        # Curvature is the variance of a count. Rare events vary like their mean; but stays in a
+        # label come in runs, which multiplies their variance by about a run's length.
+        variance = labels * (1 - labels * safe_divide(1, self.shares)[None, :, None])
+        stays = jnp.diag(moves)
+        run = jnp.minimum(1 + safe_divide(stays, 2 * (moves.sum(axis=1) - stays)), len(labels))
+        stays *= run.clip(1) * (1 - 0.9 * safe_divide(stays, moves.sum()))
+        curvature = (
+            (jnp.square(X).T @ variance.reshape(len(X), -1)).reshape(-1, 1),
+            jnp.where(np.eye(len(V), dtype=bool), stays[None], moves).ravel(),
+        )
+        return log_z - self.observed(U, V) + self.penalty(weights, free), gradient, curvature
 
     def on(self, columns: jax.Array) -> "CRFRestriction":
         return CRFRestriction(self, columns)
@@ -165,6 +198,10 @@ class CRFObjective(Objective):
         return self._by_weight(self.scaling.varies)
 
     @property
+    def magnitude(self) -> float:
+        return 1.0
+
+    @property
     def n_observations(self) -> jax.Array:
         return self.scaling.total_weight
 
@@ -180,6 +217,24 @@ class CRFRestriction(Restriction):
     """The CRF on a few of its weights."""
 
     objective: CRFObjective
+
+    def expansion(self, theta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        value, *parts = self.objective.expansion(*self.expand(theta))
+        gradient, curvature = (join(take_padded(U, self.columns), V) for U, V in parts)
+        # Where a count has all but vanished, its variance would call for a boundless step.
+        floor = self.objective.ridge + jnp.abs(gradient) / 8 + epsilon(theta)
+        return value, gradient, jnp.maximum(curvature, 0) + floor
+
+    def gradient(self, theta: jax.Array) -> jax.Array:
+        return self.objective.expansion(*self.expand(theta))[1][0].T
+
+    @property
+    def along_size(self) -> int:
+        return 4 * self.objective.inside.size
+
+    @property
+    def rises_at_once(self) -> int:
+        return 4 * super().rises_at_once
 
     def independent(self) -> jax.Array:
         source, label = jnp.divmod(self.columns, self.objective.loss.n_labels)

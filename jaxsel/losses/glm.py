@@ -70,6 +70,11 @@ class GLM(Loss):
         """Whether the loss can fall for ever as a predictor grows."""
         return isinstance(self, Logistic | Multinomial | Poisson)
 
+    @property
+    def _has_steady_curvature(self) -> bool:
+        """Whether the third derivative is at most the second, which a subclass cannot promise."""
+        return type(self) in (Logistic, Multinomial, Poisson)
+
     def _separates(self, z: jax.Array, y: jax.Array) -> jax.Array:
         """Tell whether scaling up one row's predictor would lower its loss for ever."""
         return jnp.array(False)

@@ -162,10 +162,11 @@ class LinearRestriction(Restriction):
             weighted = (self.design[:, None] * curvature[None]).reshape(k * t, -1)
             return self.design @ weighted.T
 
-        hessian = lax.map(rows_of_one_predictor, self._curvature(theta)).swapaxes(0, 1)
-        hessian = hessian.reshape(k * t, k * t) + jnp.kron(
-            self._ridges(), jnp.eye(t, dtype=theta.dtype)
-        )
+        curvature = self._curvature(theta)
+        if t == 1:
+            return rows_of_one_predictor(curvature[0]) + self._ridges()
+        hessian = lax.map(rows_of_one_predictor, curvature).swapaxes(0, 1).reshape(k * t, k * t)
+        hessian += jnp.kron(self._ridges(), jnp.eye(t, dtype=theta.dtype))
         if self.objective.loss._shift_invariant:
             hessian += jnp.kron(
                 jnp.eye(k, dtype=theta.dtype), jnp.full((t, t), t**-2.0, theta.dtype)
@@ -192,7 +193,7 @@ class LinearRestriction(Restriction):
 
     def trouble(self, solution: Solution) -> jax.Array:
         separated = self._by_row(self.objective.loss._separates, self._predictor(solution.params))
-        escaping = jnp.abs(self._predictor(solution.last_step)).max() > _ESCAPING_STEP
+        escaping = jnp.abs(self._predictor(solution.step)).max() > _ESCAPING_STEP
         unbounded = (separated | (self.w == 0)).all() | (escaping & self.objective.loss._flattens)
         return first_status(
             ((self.objective.ridge == 0) & unbounded & (self.columns >= 0).any(), Status.SEPARABLE),
@@ -208,6 +209,17 @@ class LinearRestriction(Restriction):
 
     def gradient(self, theta: jax.Array) -> jax.Array:
         return self.objective.rows.correlate(self._slopes(theta).T)
+
+    def rise_floors(self, theta: jax.Array) -> jax.Array:
+        if not self.objective.loss._has_steady_curvature:
+            return super().rise_floors(theta)
+        # Along a move d of the predictors, curvature decays no faster than exp(-range of d). That
+        # leaves a rise of at least d'Hd / (2 + range of d) in each row.
+        weights, Z = self.split(theta)[0], self.design[1:]
+        reach = jnp.maximum(weights.max(axis=1), 0) - jnp.minimum(weights.min(axis=1), 0)
+        damped = jnp.square(Z) / (2 + jnp.abs(Z) * reach[:, None])
+        curvature = jnp.einsum("kn,stn->kst", damped, self._curvature(theta))
+        return (curvature * weights[:, :, None] * weights[:, None]).sum(axis=(1, 2))
 
     def along(self, theta: jax.Array, columns: jax.Array) -> Map:
         z, Z = self._predictor(theta), self._take(columns)

@@ -22,7 +22,7 @@ from jaxsel.losses.solvers import Solution
 class LogDet(Loss):
     """``trace(S Theta) - log det Theta``, for the correlation matrix S of X; y is None.
 
-    Feature e is the pair ``numpy.triu_indices(p, 1)[:][e]``, and sets both symmetric entries of
+    Feature e is pair e of ``numpy.triu_indices(p, 1)``, and sets both symmetric entries of
     the precision matrix Theta. The diagonal is always in. It takes no ridge.
     """
 
@@ -176,10 +176,11 @@ class LogDetRestriction(Restriction):
         best = 2 * (w - s) / (d + 2 * s * w + jnp.sqrt(d**2 + 4 * s**2 * variances))
         return jnp.maximum(_drop(best, s, w, d), 0)
 
-    def rises(self, theta: jax.Array, zeroed: jax.Array, *, singly: bool = False) -> jax.Array:
+    def rises(
+        self, theta: jax.Array, value: jax.Array, zeroed: jax.Array, *, singly: bool
+    ) -> jax.Array:
         if not singly:
-            rises = super().rises(theta, zeroed)
-            return jnp.where(jnp.isnan(rises), jnp.inf, rises)
+            return super().rises(theta, value, zeroed, singly=False)
         s, w, variances = self._entries(theta, self.pairs)
         rises = -_drop(-self.split(theta)[0][:, 0], s, w, variances - w**2)
         return jnp.where(zeroed, rises[None], 0).sum(axis=1)

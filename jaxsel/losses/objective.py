@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.lanes import map_in_batches
-from jaxsel._core.numerics import set_padded
+from jaxsel._core.lanes import map_in_batches, repeat_while
+from jaxsel._core.numerics import epsilon, set_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status
+from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.groups import Groups
 from jaxsel.losses.solvers import Map, Solution, newton
 
@@ -166,6 +167,11 @@ class Restriction:
         """Return the objective."""
         return self.objective.value(*self.expand(theta))
 
+    def expansion(self, theta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Return the value, the gradient, and roughly the diagonal that `preconditioner` leaves."""
+        value, gradient = jax.value_and_grad(self.value)(theta)
+        return value, gradient, jnp.ones_like(theta)
+
     def hessian(self, theta: jax.Array) -> jax.Array:
         """Return the second derivatives in theta."""
         slope = jax.linearize(jax.grad(self.value), theta)[1]
@@ -218,18 +224,50 @@ class Restriction:
             ]
         )
 
-    def rises(self, theta: jax.Array, zeroed: jax.Array, *, singly: bool = False) -> jax.Array:
-        """Return the rise in the objective when the columns of each (s, k) mask row are zeroed.
+    def rises(
+        self, theta: jax.Array, value: jax.Array, zeroed: jax.Array, *, singly: bool
+    ) -> jax.Array:
+        """Return the rise above ``value`` when the columns of each (s, k) mask row are zeroed.
 
-        ``singly`` promises at most one column a row.
+        A row that cannot have the least rise may get infinity instead. ``singly`` promises at most
+        one column a row.
         """
         weights, free = self.split(theta)
+        batch = min(len(zeroed), self.rises_at_once)
 
-        def value_without(zeroed: jax.Array) -> jax.Array:
-            return self.value(join(jnp.where(zeroed[:, None], 0, weights), free))
+        def rise(zeroed: jax.Array) -> jax.Array:
+            return self.value(join(jnp.where(zeroed[:, None], 0, weights), free)) - value
 
-        values = map_in_batches(value_without, zeroed, item_size=self.along_size // 16)
-        return values - self.value(theta)
+        def may_win(state: tuple[jax.Array, jax.Array]) -> jax.Array:
+            rises, floors = state
+            return floors.min() < jnp.maximum(rises.min(), 0)
+
+        def try_lowest(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            rises, floors = state
+            lowest, rows = jax.lax.top_k(-floors, batch)
+            rows = jnp.where(lowest > -jnp.inf, rows, -1)
+            exact = map_in_batches(rise, zeroed[rows], item_size=self.along_size // 16)
+            exact = jnp.where(jnp.isnan(exact), jnp.inf, exact)
+            return set_padded(rises, rows, exact), set_padded(floors, rows, jnp.inf)
+
+        rises = jnp.full(len(zeroed), jnp.inf, theta.dtype)
+        if batch == 0:
+            return rises
+        floors = jnp.where(zeroed, self.rise_floors(theta)[None], 0).sum(axis=1) if singly else 0
+        # The margin covers ties, and what is left of the gradient.
+        floors = 0.99 * floors - epsilon(theta) ** 0.5 * jnp.abs(value)
+        occupied = zeroed.any(axis=1)
+        state = rises, jnp.where(occupied, jnp.nan_to_num(floors), rises)
+        return jnp.where(occupied, repeat_while(may_win, try_lowest, state)[0], 0)
+
+    def rise_floors(self, theta: jax.Array) -> jax.Array:
+        """Return, at a minimiser, a lower bound on the rise for zeroing each column."""
+        return jnp.zeros(len(self.columns), theta.dtype)
+
+    @property
+    def rises_at_once(self) -> int:
+        """How many rises to compute before asking whether the others can still win."""
+        return block_sizes().retry_steps
 
 
 def join(weights: jax.Array, free: jax.Array) -> jax.Array:

@@ -1,15 +1,19 @@
 """The best fit on a changing set of columns, each one started from the last."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.scipy.sparse.linalg import cg
 
 from jaxsel._core.lanes import map_in_batches
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import set_padded, take_padded, with_derivative_of
+from jaxsel._core.numerics import epsilon, set_padded, take_padded, with_derivative_of
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status, first_status
 from jaxsel.losses.objective import Model, Objective, Restriction, join
-from jaxsel.losses.solvers import implicit, lbfgs, newton
+from jaxsel.losses.solvers import Map, implicit, lbfgs, newton, solve_curvature
 
 
 class Fit(Record):
@@ -66,7 +70,7 @@ def refit(
         solution = newton(restriction.value, restriction.hessian, start, moving, magnitude)
     else:
         precondition = restriction.preconditioner(start, moving)
-        solution = lbfgs(restriction.value, precondition, start, moving, magnitude)
+        solution = lbfgs(restriction.expansion, precondition, start, moving, magnitude)
     status = first_status(
         (~jnp.isfinite(solution.value), Status.NON_FINITE), otherwise=restriction.trouble(solution)
     )
@@ -85,20 +89,47 @@ def models_of(objective: Objective, fits: Fit, *, nested: bool = False) -> tuple
     def report(objective: Objective, fit: Fit, theta: jax.Array) -> Model:
         return objective.model(fit.columns, *objective.on(fit.columns).split(theta))
 
-    def differentiable(objective: Objective) -> tuple[Model, jax.Array]:
+    def differentiable(objective: Objective, fits: Fit) -> tuple[Model, jax.Array]:
         shared = objective.on(fits.columns[-1]) if nested else None
+        frozen = lax.stop_gradient(objective)
 
         def one(fit: Fit) -> tuple[Model, jax.Array]:
             restriction = shared or objective.on(fit.columns)
-            hessian = restriction.hessian if len(fit.theta) <= objective.newton_limit else None
             moving = _moving(objective, fit.columns, len(fit.theta))
-            theta = implicit(restriction.value, hessian, fit.theta, moving)
+            solve = functools.partial(_solve, frozen.on(fit.columns), fit.theta, moving)
+            theta = implicit(restriction.value, solve, fit.theta, moving)
             return report(objective, fit, theta), restriction.value(theta)
 
-        return map_in_batches(one, fits, item_size=objective.evaluation_size // 64)
+        # Running a model's forward pass again costs less than keeping it for every model.
+        size = max(objective.evaluation_size, objective.n_rows * fits.theta.shape[1])
+        return map_in_batches(jax.checkpoint(one), fits, item_size=16 * size)
 
     known = jax.vmap(lambda fit: report(objective, fit, fit.theta))(fits), fits.value
-    return with_derivative_of(differentiable, known, objective)
+    return with_derivative_of(differentiable, known, objective, fits)
+
+
+def _solve(
+    restriction: Restriction, theta: jax.Array, moving: jax.Array, product: Map, vector: jax.Array
+) -> jax.Array:
+    """Divide by the Hessian at a minimiser, which is the identity where nothing moves."""
+
+    def directly() -> jax.Array:
+        return solve_curvature(restriction.hessian(theta), moving, vector)
+
+    def iteratively() -> jax.Array:
+        root, diagonal = restriction.preconditioner(theta, moving), restriction.expansion(theta)[2]
+
+        def roughly(residual: jax.Array) -> jax.Array:
+            (turned,) = jax.linear_transpose(root, theta)(residual)
+            return jnp.where(moving, root(turned / diagonal), 0)
+
+        tolerance = epsilon(vector) ** (2 / 3)
+        return cg(product, jnp.where(moving, vector, 0), M=roughly, tol=tolerance)[0]
+
+    # Most models of a path play no part in what is differentiated.
+    solve = directly if len(theta) <= restriction.objective.newton_limit else iteratively
+    solved = lax.cond(jnp.any(vector != 0), solve, lambda: vector)
+    return jnp.where(moving, solved, vector)
 
 
 def _moving(objective: Objective, columns: jax.Array, size: int) -> jax.Array:

@@ -10,13 +10,15 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxsel._core.numerics import dependence_tolerance, epsilon
-from jaxsel._core.pytree import Record
+from jaxsel._core.pytree import Record, select
 
 Map = Callable[[jax.Array], jax.Array]
+# Gives the value, the gradient, and an estimate of the Hessian's diagonal up to a factor.
+Expansion = Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
 
-_MOST_NEWTON_STEPS = 100
-_MOST_LBFGS_STEPS = 2000
-_SHORTEST_STEP = 2.0**-60
+_MOST_NEWTON_TRIALS = 200
+_MOST_LBFGS_TRIALS = 3000
+_LBFGS_MEMORY = 40
 _SUFFICIENT_DECREASE = 1e-4
 
 
@@ -25,19 +27,18 @@ class Solution(Record):
 
     params: jax.Array
     value: jax.Array
-    last_step: jax.Array
+    step: jax.Array  # the last one proposed
     converged: jax.Array
-    n_steps: jax.Array
 
 
-def _before_any_step(params: jax.Array, value: jax.Array) -> Solution:
-    return Solution(
-        params=params,
-        value=value,
-        last_step=jnp.zeros_like(params),
-        converged=jnp.array(False),
-        n_steps=jnp.int32(0),
-    )
+class _Point(Record):
+    """A point, and the step that a quadratic model proposes from it."""
+
+    params: jax.Array
+    value: jax.Array
+    step: jax.Array
+    decrement: jax.Array  # twice the fall that the model promises
+    memory: Any
 
 
 def _factor(hessian: jax.Array, moving: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -63,104 +64,133 @@ def inverse_root(hessian: jax.Array, moving: jax.Array) -> jax.Array:
     return solve_triangular(lower, jnp.diag(scale), lower=True).T
 
 
+def _descend(
+    visit: Callable[[jax.Array, Any], _Point],
+    start: jax.Array,
+    memory: Any,
+    magnitude: Any,
+    *,
+    tolerance: float,
+    trials: range,
+) -> tuple[_Point, jax.Array]:
+    """Follow proposed steps with backtracking; return the last point and whether it converged.
+
+    The line search shares the loop, so that the program holds the objective only once. A value
+    that is not finite counts as too high.
+    """
+    eps, zero = epsilon(start), jnp.zeros((), start.dtype)
+
+    def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        now, length, size, count, _, _ = state
+        trial, first = visit(now.params + length * now.step, now.memory), count == 0
+        promised, finite = length * now.decrement, jnp.isfinite(trial.value + trial.decrement)
+        enough = now.value - _SUFFICIENT_DECREASE * promised + 4 * eps * size
+        accepted = first | (finite & (trial.value <= enough))
+        after = select(accepted, trial, now)
+        size = jnp.maximum(size, jnp.abs(after.value))
+
+        stalled = jnp.where(accepted, trial.value >= now.value, promised <= eps * size)
+        settled = count >= trials.start
+        converged = settled & (after.decrement <= jnp.where(stalled, eps**0.5, tolerance) * size)
+        failed = (settled & stalled) | (first & ~finite) | (count >= trials.stop)
+        # Go to the bottom of the parabola through what is known of the line.
+        shrink = promised / (2 * (trial.value - now.value + promised))
+        length = jnp.where(accepted, 1, length * jnp.where(shrink > 0.1, shrink.clip(max=0.5), 0.1))
+        return after, length, size, count + 1, converged, converged | failed
+
+    before = _Point(
+        params=start, value=zero + jnp.inf, step=0 * start, decrement=zero, memory=memory
+    )
+    no = jnp.array(False)
+    state = before, zero, zero + magnitude, jnp.int32(0), no, no
+    last, *_, converged, _ = lax.while_loop(lambda state: ~state[-1], turn, state)
+    return last, converged
+
+
 def newton(
     value: Map, hessian: Map, start: jax.Array, moving: jax.Array, magnitude: Any
 ) -> Solution:
-    """Minimise by Newton steps with backtracking; non-finite values count as too high."""
-    eps, first_value = epsilon(start), value(start)
+    """Minimise over the moving coordinates by Newton steps."""
 
-    def step(state: tuple[Solution, jax.Array]) -> tuple[Solution, jax.Array]:
-        now = state[0]
-        gradient = jnp.where(moving, jax.grad(value)(now.params), 0)
-        direction = -solve_curvature(hessian(now.params), moving, gradient)
-        decrement = -gradient @ direction
-        size = jnp.maximum(jnp.maximum(jnp.abs(first_value), jnp.abs(now.value)), magnitude)
-
-        def accepts(length: jax.Array, trial: jax.Array) -> jax.Array:
-            enough = now.value - _SUFFICIENT_DECREASE * length * decrement + 4 * eps * size
-            return jnp.isfinite(trial) & (trial <= enough)
-
-        length, trial = lax.while_loop(
-            lambda search: ~accepts(*search) & (search[0] > _SHORTEST_STEP),
-            lambda search: (search[0] / 2, value(now.params + search[0] / 2 * direction)),
-            (jnp.asarray(2, start.dtype), jnp.asarray(jnp.inf, start.dtype)),
+    def visit(params: jax.Array, _: None) -> _Point:
+        level, gradient = jax.value_and_grad(value)(params)
+        gradient = jnp.where(moving, gradient, 0)
+        step = -solve_curvature(hessian(params), moving, gradient)
+        return _Point(
+            params=params, value=level, step=step, decrement=-gradient @ step, memory=None
         )
-        moved = accepts(length, trial)
-        stalled = ~moved | (trial >= now.value)
-        # Convergence is quadratic, so the step that follows a small decrement reaches rounding.
-        converged = decrement <= jnp.where(stalled, eps**0.5, eps ** (2 / 3)) * size
-        change = jnp.where(moved, length * direction, 0)
-        after = Solution(
-            params=now.params + change,
-            value=jnp.where(moved, trial, now.value),
-            last_step=change,
-            converged=converged,
-            n_steps=now.n_steps + 1,
-        )
-        return after, ~converged & ~stalled & (after.n_steps < _MOST_NEWTON_STEPS)
 
-    first = _before_any_step(start, first_value), jnp.isfinite(first_value)
-    return lax.while_loop(lambda state: state[1], step, first)[0]
+    tolerance, trials = epsilon(start) ** (2 / 3), range(_MOST_NEWTON_TRIALS)
+    last, converged = _descend(visit, start, None, magnitude, tolerance=tolerance, trials=trials)
+    # Convergence is quadratic, so one more step reaches rounding, and needs no check.
+    return Solution(
+        params=jnp.where(converged, last.params + last.step, last.params),
+        value=jnp.where(converged, last.value - last.decrement / 2, last.value),
+        step=last.step,
+        converged=converged,
+    )
 
 
 def lbfgs(
-    value: Map, precondition: Map, start: jax.Array, moving: jax.Array, magnitude: Any
+    expansion: Expansion, precondition: Map, start: jax.Array, moving: jax.Array, magnitude: Any
 ) -> Solution:
-    """Minimise with optax's L-BFGS, in coordinates in which the Hessian is nearly the identity."""
-    tolerance = max(4 * epsilon(start), 1e-12)
-    solver = optax.lbfgs(memory_size=20)
+    """Minimise by optax's L-BFGS, in coordinates in which the Hessian is nearly the identity."""
+    solver, origin = optax.scale_by_lbfgs(_LBFGS_MEMORY), jnp.zeros_like(start)
 
-    def params_at(point: jax.Array) -> jax.Array:
-        return start + jnp.where(moving, precondition(point), 0)
+    def change(point: jax.Array) -> jax.Array:
+        return jnp.where(moving, precondition(point), 0)
 
-    def value_at(point: jax.Array) -> jax.Array:
-        result = value(params_at(point))
-        return jnp.where(jnp.isfinite(result), result, jnp.inf)
-
-    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        now, point, memory, was_flat = state
-        before, gradient = optax.value_and_grad_from_state(value_at)(point, state=memory)
-        update, memory = solver.update(
-            gradient, memory, point, value=before, grad=gradient, value_fn=value_at
+    def visit(point: jax.Array, memory: Any) -> _Point:
+        level, gradient, diagonal = expansion(start + change(point))
+        (gradient,) = jax.linear_transpose(change, origin)(gradient)
+        unit = lax.rsqrt(diagonal)
+        ascent, memory = solver.update(gradient * unit, _in_units(memory, unit), point / unit)
+        step, memory = -ascent * unit, _in_units(memory, 1 / unit)
+        # Rounding can show a curvature below zero, and with it a step that climbs.
+        memory = memory._replace(weights_memory=jnp.maximum(memory.weights_memory, 0))
+        step = jnp.where(gradient @ step < 0, step, -gradient / diagonal)
+        return _Point(
+            params=point, value=level, step=step, decrement=-gradient @ step, memory=memory
         )
-        trial = optax.tree.get(memory, "value")
-        better = trial <= before
-        point = jnp.where(better, point + update, point)
-        size = jnp.maximum(jnp.maximum(jnp.abs(first_value), jnp.abs(before)), magnitude)
-        flat = ~(before - trial > tolerance * size)
-        after = Solution(
-            params=params_at(point),
-            value=jnp.where(better, trial, before),
-            last_step=params_at(point) - now.params,
-            converged=flat & (was_flat | ~better),
-            n_steps=now.n_steps + 1,
-        )
-        return after, point, memory, flat
 
-    def unfinished(state: tuple[Any, ...]) -> jax.Array:
-        now = state[0]
-        return ~now.converged & jnp.isfinite(now.value) & (now.n_steps < _MOST_LBFGS_STEPS)
-
-    origin, first_value = jnp.zeros_like(start), value(start)
-    first = _before_any_step(start, first_value), origin, solver.init(origin), jnp.array(False)
-    return lax.while_loop(unfinished, step, first)[0]
+    memory: Any = solver.init(origin)
+    memory = memory._replace(weights_memory=jnp.zeros(_LBFGS_MEMORY, start.dtype))
+    # The first steps only learn the scale of the curvature, so their promises mean little.
+    tolerance, trials = max(epsilon(start), 1e-13), range(3, _MOST_LBFGS_TRIALS)
+    last, converged = _descend(visit, origin, memory, magnitude, tolerance=tolerance, trials=trials)
+    return Solution(
+        params=start + change(last.params),
+        value=last.value,
+        step=change(last.step),
+        converged=converged,
+    )
 
 
-def implicit(value: Map, hessian: Map | None, minimiser: jax.Array, moving: jax.Array) -> jax.Array:
-    """Return a known minimiser, with the derivative that keeps its gradient at zero."""
+def _in_units(memory: Any, unit: jax.Array) -> Any:
+    """Restate what L-BFGS remembers for parameters that are measured in other units."""
+    return memory._replace(
+        params=memory.params / unit,
+        updates=memory.updates * unit,
+        diff_params_memory=memory.diff_params_memory / unit[None],
+        diff_updates_memory=memory.diff_updates_memory * unit[None],
+    )
+
+
+def implicit(
+    value: Map,
+    solve: Callable[[Map, jax.Array], jax.Array],
+    minimiser: jax.Array,
+    moving: jax.Array,
+) -> jax.Array:
+    """Return a known minimiser, with the derivative that keeps its gradient at zero.
+
+    ``solve(product, vector)`` inverts the Hessian, given a function that multiplies by it.
+    """
 
     def optimality(params: jax.Array) -> jax.Array:
         return jnp.where(moving, jax.grad(value)(jnp.where(moving, params, 0)), params)
 
-    def solve(product: Map, vector: jax.Array) -> jax.Array:
-        if hessian is None:
-            tolerance = epsilon(vector) ** (2 / 3)
-            return jax.scipy.sparse.linalg.cg(product, vector, tol=tolerance)[0]
-        matrix = lax.stop_gradient(hessian(minimiser))
+    def solve_symmetric(product: Map, vector: jax.Array) -> jax.Array:
+        return lax.custom_linear_solve(product, vector, solve, symmetric=True)
 
-        def direct(_: Map, vector: jax.Array) -> jax.Array:
-            return jnp.where(moving, solve_curvature(matrix, moving, vector), vector)
-
-        return lax.custom_linear_solve(product, vector, direct, symmetric=True)
-
-    return lax.custom_root(optimality, minimiser, lambda _, known: known, solve)
+    return lax.custom_root(optimality, minimiser, lambda _, known: known, solve_symmetric)
