@@ -6,6 +6,7 @@ from jaxsel.linalg.groups import Groups, group_layout
 from jaxsel.linalg.matrix import as_matrix
 from jaxsel.linalg.moments import Moments, moments
 from jaxsel.linalg.scores import first_best, group_blocks, group_whiteners, projection_scores
+from jaxsel.linalg.sharded import shard_rows
 from jaxsel.linalg.views import GramView, RowsView, gram_view, rows_view
 from jaxsel.linalg.whitening import whiten
 
@@ -29,5 +30,6 @@ __all__ = [
     "projection_scores",
     "rows_view",
     "run",
+    "shard_rows",
     "whiten",
 ]

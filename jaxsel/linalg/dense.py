@@ -65,11 +65,16 @@ class Dense(Record):
     def moments(
         self, weights: jax.Array, vectors: jax.Array, shift: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        products, mean, *squares = self.power_sums(weights, vectors, shift)
+        return products, mean, ranged_root(*squares)
+
+    def power_sums(self, weights: jax.Array, vectors: jax.Array, shift: jax.Array) -> Any:
+        """Return the parts of `moments` that add up over rows."""
+
         def term(w: jax.Array, V: jax.Array, S: jax.Array) -> list[jax.Array]:
             return [(V.T * w[None]) @ S, w @ S, *(w @ square for square in ranged_squares(S))]
 
-        products, mean, *squares = self._reduce(term, weights, vectors, shift)
-        return products, mean, ranged_root(*squares)
+        return self._reduce(term, weights, vectors, shift)
 
     def gram(self, weights: jax.Array, scaling: Scaling) -> jax.Array:
         p = self.shape[1]

@@ -10,6 +10,7 @@ from jaxsel._core.checks import as_floats
 from jaxsel._core.pytree import Record
 from jaxsel.linalg.dense import Dense
 from jaxsel.linalg.scaling import Scaling
+from jaxsel.linalg.sharded import Sharded, row_axes
 from jaxsel.linalg.sparse import Sparse, from_scipy
 
 
@@ -86,7 +87,7 @@ def as_matrix(X: Any, *, dtype: Any = None) -> Matrix:
     >>> as_matrix(scipy.sparse.eye_array(3)).shape
     (3, 3)
     """
-    if isinstance(X, Dense | Sparse):
+    if isinstance(X, Dense | Sparse | Sharded):
         return X if dtype is None else X.replace(values=X.values.astype(dtype))
     if isinstance(X, Record):
         raise TypeError(
@@ -95,7 +96,9 @@ def as_matrix(X: Any, *, dtype: Any = None) -> Matrix:
         )
     if scipy.sparse.issparse(X):
         return from_scipy(_check_shape(X), dtype)
-    return Dense(values=_check_shape(as_floats(X, "X", dtype)))
+    values = _check_shape(as_floats(X, "X", dtype))
+    axes = row_axes(values)
+    return Sharded(values=values, axes=axes) if axes else Dense(values=values)
 
 
 def _check_shape(X: Any) -> Any:

@@ -13,7 +13,6 @@ from jaxsel._core.memory import require_memory, to_device
 from jaxsel._core.numerics import epsilon, safe_divide, safe_sqrt
 from jaxsel._core.pytree import select, static
 from jaxsel._core.status import Status, first_status
-from jaxsel.linalg.dense import Dense
 from jaxsel.linalg.matrix import Matrix, as_matrix, check_targets
 from jaxsel.linalg.scaling import Scaling, inverse_scale
 from jaxsel.linalg.tiles import round_up
@@ -174,7 +173,7 @@ def _summarise(matrix: Matrix, y: jax.Array, weights: jax.Array) -> Moments:
     total = weights.sum()
     usable = jnp.where(total > 0, weights, 1)
     rows, x_unit = _in_units(matrix, usable)
-    targets, y_unit = _in_units(Dense(values=y.reshape(len(y), -1)), usable)
+    targets, y_unit = _in_units(as_matrix(y.reshape(len(y), -1)), usable)
     U = targets.scaling.apply(y.reshape(len(y), -1))
     cross = rows.correlate(U)
     scatter = total * jnp.block([[rows.gram(), cross.T], [cross, (U.T * rows.weights[None]) @ U]])

@@ -78,7 +78,8 @@ def standardise_targets(
     """Return ``(y - mean) / scale``, the mean and one shared scale, for y of shape (n, t)."""
     mean = jnp.zeros(y.shape[1], y.dtype)
     if centre:
-        anchor = lax.stop_gradient(y[jnp.argmax(w)])  # makes a constant y exactly zero
+        # One row makes a constant y exactly zero. A product reads it without gathering shards.
+        anchor = lax.stop_gradient(jax.nn.one_hot(jnp.argmax(w), len(w), dtype=y.dtype) @ y)
         offset = w @ (y - anchor[None])
         y, mean = y - anchor[None] - offset[None], anchor + offset
     peak = lax.stop_gradient(jnp.max(jnp.where(w[:, None] > 0, jnp.abs(y), 0)))
