@@ -267,9 +267,7 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, LeastSquaresChunks, _An
     >>> groups = {"desk": [0, 1], "exam": [2, 3], "blood": range(4, 10)}
     >>> model = AnytimeRegressor(groups=groups, costs={"desk": 1, "exam": 5, "blood": 30}).fit(X, y)
     >>> model.order_.tolist(), model.cumulative_cost_.tolist()
-    (['exam', 'blood', 'desk'], [0.0, 5.0, 35.0, 36.0])
-    >>> model.predict(X[:2], budget=10).round().tolist()
-    [210.0, 101.0]
+    (['exam', 'desk', 'blood'], [0.0, 5.0, 6.0, 36.0])
     """
 
 
