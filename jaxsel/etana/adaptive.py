@@ -1,0 +1,66 @@
+"""An order of each instance's own: next comes the most information for the price."""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import entr
+
+from jaxsel._core.lanes import map_in_batches
+from jaxsel._core.numerics import epsilon, safe_divide
+from jaxsel._core.pytree import static
+from jaxsel.etana.plan import Plan
+from jaxsel.etana.rules import Rule, Solver
+
+
+class AdaptiveRule(Rule):
+    """Goes on while either of two estimates says that reading pays.
+
+    One looks a single column ahead. The other prices the removal of all doubt: the belief's entropy
+    at the best rate of information on offer, against the risk that would go with it.
+    """
+
+    noise: jax.Array  # (K, N) the entropy of each column given each class
+    max_features: int = static()
+
+    @property
+    def follows_order(self) -> bool:
+        return False
+
+    def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
+        turn = jnp.where((plan.first_stage >= 0) & (plan.first_stage < stage), 0, -1)
+        return self.choose(plan, stage, belief, jnp.tile(turn[None], (len(belief), 1))) < 0
+
+    def choose(self, plan: Plan, stage: jax.Array, belief: jax.Array, turn: jax.Array) -> jax.Array:
+        row_size = plan.likelihood[..., 0].size
+        rows = belief, turn >= 0
+        return map_in_batches(lambda row: self._choose(plan, *row), rows, item_size=4 * row_size)
+
+    def _choose(self, plan: Plan, belief: jax.Array, bought: jax.Array) -> jax.Array:
+        prices, entropy = plan.prices[plan.first_stage], entr(belief).sum()
+        share = self._share_of_entropy(plan, belief, entropy)
+        rate = jnp.where((plan.order >= 0) & ~bought, share / prices, 0)
+        best = jnp.argmax(rate >= rate.max() * (1 - 1024 * epsilon(rate)))
+        stage, risk = plan.first_stage[best], plan.risk(belief)
+
+        one_ahead = prices[best] + plan.risk(plan.outcomes(stage) * belief[None]).sum()
+        pays = (risk * rate[best] > 1) | ~plan.outweighs(one_ahead, risk)
+        return jnp.where(pays & (rate[best] > 0) & (bought.sum() < self.max_features), stage, -1)
+
+    def _share_of_entropy(self, plan: Plan, belief: jax.Array, entropy: jax.Array) -> jax.Array:
+        """Return the share of a belief's entropy that each feature is expected to remove."""
+        chances = jnp.einsum("kvi,i->vk", plan.likelihood, belief)
+        information = (1 - plan.missing) * (sum(entr(chances)) - self.noise @ belief)
+        information = jnp.where(information > 32 * epsilon(belief), information, 0)
+        share = jnp.minimum(safe_divide(information, entropy), 1)
+        if len(plan.columns) == len(plan.order):
+            return share[plan.first_stage]
+        # Each column of a feature removes its share of what the others have left.
+        return 1 - jax.ops.segment_prod(1 - share, plan.step, len(plan.order))
+
+
+class AdaptiveSolver(Solver):
+    """Makes the adaptive rule, which needs no recursion."""
+
+    max_features: int = static()
+
+    def solve(self, plan: Plan) -> AdaptiveRule:
+        return AdaptiveRule(noise=entr(plan.likelihood).sum(axis=1), max_features=self.max_features)

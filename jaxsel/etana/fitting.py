@@ -1,0 +1,174 @@
+"""The public entries to ETANA and F-ETANA."""
+
+from typing import Any
+
+import jax
+
+from jaxsel._core.checks import check_count
+from jaxsel.etana.policy import Policy
+from jaxsel.etana.problem import check_problem, check_rows
+from jaxsel.etana.survey import survey
+from jaxsel.etana.training import recursion, threshold_search
+from jaxsel.linalg.driver import Progress
+
+
+def fit(
+    X: Any,
+    y: Any,
+    *,
+    n_classes: int,
+    costs: Any = 0.01,
+    misclassification: Any = None,
+    bins: int = 8,
+    binning: str = "quantile",
+    groups: Any = None,
+    order: Any = "greedy",
+    prior: Any = "empirical",
+    solver: str = "auto",
+    resolution: int | None = None,
+    n_beliefs: int | None = None,
+    max_features: int | None = None,
+    mean_features: Any = None,
+    n_candidates: int = 200,
+    levels: Any = None,
+    weights: Any = None,
+    always: Any = None,
+    exclude: Any = None,
+    progress: Progress | None = None,
+) -> Policy:
+    """Learn when an instance should stop buying features, by dynamic programming (ETANA).
+
+    The policy minimises the expected cost of the features read plus that of the answer, under a
+    naive Bayes model of binned columns. Bins make it a step function of the data, so no derivative
+    flows through the fit.
+
+    Parameters
+    ----------
+    X : array or sparse matrix of shape (n, p)
+        NaN is a missing value.
+    y : array of shape (n,)
+        Class numbers, from 0.
+    n_classes : int, static
+    costs : float or array of shape (g,)
+        In the units of ``misclassification``: by default, a feature must save one error in a
+        hundred.
+    misclassification : array of shape (N, N), optional
+        The cost of answering j (column) when the truth is i (row). By default 1 for every error.
+    bins : int, static
+    binning : {"quantile", "uniform", "rounded"}, static
+        Equal shares of the rows, equal widths, or equal widths between integer ends.
+    groups : array of shape (p,), static, optional
+        A label for each column. A group is one feature, paid for once; groups are numbered in the
+        order of their sorted labels.
+    order : {"greedy", "variance", "error", "adaptive"} (static), or array of group numbers
+        "greedy" adds the feature that most lowers the training log-loss for its cost, until none
+        does. "variance" and "error" rank each feature alone, as published. "adaptive" lets each
+        instance choose among the greedy features by expected information.
+    prior : {"empirical", "uniform"} (static), or array of shape (N,)
+    solver : {"auto", "grid", "points"}, static
+        The recursion runs on a grid over the simplex, or at simulated beliefs. "auto" takes the
+        grid where it is small and resolves the prior of every class.
+    resolution : int, static, optional
+        Grid points are multiples of its inverse. By default the finest that is cheap, from 10 to
+        1000.
+    n_beliefs : int, static, optional
+        The beliefs at each stage of the point solver; by default 128 to 512.
+    max_features : int, static, optional
+        No instance reads more.
+    mean_features : float, optional
+        Scales the costs so that the training rows read at most this many features on average.
+    n_candidates : int, static
+        The greedy order considers this many features: those that are best alone.
+    levels : integer array of shape (p,), static, optional
+        The number of levels of each categorical column, coded from 0; 0 for a numeric column.
+    weights : array of shape (n,), optional
+        A weight counts as that many rows.
+    always, exclude : masks of shape (p,), or static indices, optional
+        Columns that are read first for free, and those that are never read.
+    progress : callable, optional
+        Follows the greedy order; see `jaxsel.linalg.run`.
+
+    Returns
+    -------
+    Policy
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from jaxsel.etana import predict
+    >>> y = np.arange(200) % 2
+    >>> X = np.column_stack([np.arange(200) // 2, y])
+    >>> decision = predict(fit(X, y, n_classes=2), X[:3])
+    >>> decision.label.tolist(), decision.n_features.tolist()
+    ([0, 1, 0], [1, 1, 1])
+    """
+    rows = check_rows(X, y, weights, check_count("n_classes", n_classes, 2))
+    problem = check_problem(
+        rows.matrix, n_classes=n_classes, costs=costs, misclassification=misclassification,
+        bins=bins, binning=binning, groups=groups, order=order, prior=prior, levels=levels,
+        max_features=max_features, n_candidates=n_candidates, always=always, exclude=exclude,
+    )  # fmt: skip
+    settings = {"solver": solver, "resolution": resolution, "n_beliefs": n_beliefs}
+    trainer = recursion(problem, rows, mean_features=mean_features, **settings)
+    return trainer.finish(survey(problem, rows, progress), rows)
+
+
+def fit_thresholds(
+    X: Any,
+    y: Any,
+    *,
+    key: jax.Array,
+    n_classes: int,
+    costs: Any = 0.01,
+    misclassification: Any = None,
+    bins: int = 8,
+    binning: str = "quantile",
+    groups: Any = None,
+    order: Any = "greedy",
+    prior: Any = "empirical",
+    training: str = "joint",
+    n_iterations: int | None = None,
+    tol: float | None = None,
+    max_features: int | None = None,
+    mean_features: Any = None,
+    n_candidates: int = 200,
+    levels: Any = None,
+    weights: Any = None,
+    always: Any = None,
+    exclude: Any = None,
+    progress: Progress | None = None,
+) -> Policy:
+    """Learn when to stop as linear thresholds on the belief, by SPSA (F-ETANA).
+
+    The policy holds N x N numbers a stage, in ``policy.rule.theta``. No derivative flows through.
+
+    Parameters
+    ----------
+    X, y, n_classes, costs, misclassification, bins, binning, groups, prior
+        As in `fit`.
+    key : PRNG key
+    order : {"greedy", "variance", "error"} (static), or array of group numbers
+    training : {"joint", "published"}, static
+        "joint" starts from a sweep over levels of risk, and refines all thresholds together on
+        instances simulated from the model. "published" trains each class apart, from thresholds
+        that never fire, on one training row at a time; its result varies widely with the key.
+    n_iterations : int, static, optional
+        Of SPSA: by default 100, or 100000 for the published training.
+    tol : float, static, optional
+        Ends the published training of a class at the first gradient smaller than this.
+    max_features, mean_features, n_candidates, levels, weights, always, exclude, progress
+        As in `fit`.
+
+    Returns
+    -------
+    Policy
+    """
+    rows = check_rows(X, y, weights, check_count("n_classes", n_classes, 2))
+    problem = check_problem(
+        rows.matrix, n_classes=n_classes, costs=costs, misclassification=misclassification,
+        bins=bins, binning=binning, groups=groups, order=order, prior=prior, levels=levels,
+        max_features=max_features, n_candidates=n_candidates, always=always, exclude=exclude,
+    )  # fmt: skip
+    settings = {"key": key, "training": training, "n_iterations": n_iterations, "tol": tol}
+    trainer = threshold_search(problem, rows, mean_features=mean_features, **settings)
+    return trainer.finish(survey(problem, rows, progress), rows)

@@ -1,0 +1,117 @@
+"""The backward recursion on a grid over the simplex.
+
+Beliefs are handled as lists of N arrays: N is small here, and XLA vectorises over the points.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.tuning import block_sizes
+from jaxsel.etana.plan import Plan
+from jaxsel.etana.rules import Rule, Solver
+
+
+def grid_size(n_classes: int, resolution: int) -> int:
+    """Return the number of beliefs that are multiples of ``1 / resolution``."""
+    return math.comb(resolution + n_classes - 1, n_classes - 1)
+
+
+def _places(n_classes: int, resolution: int) -> np.ndarray:
+    """Return what the i-th partial sum of a point's counts adds to its index."""
+    sums = range(resolution + 1)
+    table = [[math.comb(total + i, i + 1) for total in sums] for i in range(n_classes - 1)]
+    return np.array(table, np.int32)
+
+
+@functools.lru_cache(maxsize=4)
+def grid_counts(n_classes: int, resolution: int) -> np.ndarray:
+    """Return the (N, points) non-negative integers that sum to the resolution, by index."""
+    rest = np.arange(grid_size(n_classes, resolution), dtype=np.int32)
+    partial_sums = np.zeros((n_classes + 1, len(rest)), np.int32)
+    partial_sums[-1] = resolution
+    for i, places in reversed(list(enumerate(_places(n_classes, resolution)))):
+        partial_sums[i + 1] = np.searchsorted(places, rest, side="right") - 1
+        rest -= places[partial_sums[i + 1]]
+    return np.diff(partial_sums, axis=0)
+
+
+def nearest_point(mass: Sequence[jax.Array], resolution: int) -> jax.Array:
+    """Return the index of the grid point nearest to a belief, given in proportion.
+
+    Coordinates are rounded down, and the units left over go to the largest remainders.
+    """
+    total = sum(mass[1:], mass[0])
+    scaled = [part * (resolution / jnp.where(total > 0, total, 1)) for part in mass]
+    floors = [jnp.floor(part) for part in scaled]
+    remainders = [part - floor for part, floor in zip(scaled, floors, strict=True)]
+    rank = [jnp.zeros_like(total) for _ in mass]
+    for i, j in itertools.combinations(range(len(mass)), 2):
+        later_wins = (remainders[j] > remainders[i]).astype(total.dtype)
+        rank[i], rank[j] = rank[i] + later_wins, rank[j] + (1 - later_wins)
+
+    spare = resolution - sum(floors[1:], floors[0])
+    counts = [floor + (place < spare) for floor, place in zip(floors, rank, strict=True)]
+    first, *sums = (part.astype(jnp.int32) for part in itertools.accumulate(counts[:-1]))
+    places = _places(len(mass), resolution)[1:]
+    return sum((jnp.asarray(row)[total] for row, total in zip(places, sums, strict=True)), first)
+
+
+class GridRule(Rule):
+    """One bit for each stage and grid point. A belief does as its nearest point does."""
+
+    table: jax.Array
+    value: jax.Array  # the expected cost from the first stage, at each point
+    resolution: int = static()
+
+    def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
+        return self.table[stage, nearest_point(list(belief.T), self.resolution)]
+
+
+class _Moves(Record):
+    """Where each outcome of a stage takes each point, and how likely it is."""
+
+    chance: jax.Array
+    successor: jax.Array
+
+
+class GridSolver(Solver):
+    """Solves ``J_k = min(g, c_k + E J_{k+1})`` at every grid point."""
+
+    counts: jax.Array
+    resolution: int = static()
+
+    def solve(self, plan: Plan) -> GridRule:
+        points = self.counts.astype(plan.prior.dtype) / self.resolution
+        risk, prices = plan.risk(points.T), plan.prices
+        n_stages, n_bins, _ = plan.likelihood.shape
+
+        def moves(likelihood: jax.Array) -> _Moves:
+            joint = [likelihood[..., i, None] * point[None, None] for i, point in enumerate(points)]
+            successor = nearest_point(joint, self.resolution)
+            return _Moves(chance=sum(joint[1:], joint[0]), successor=successor)
+
+        def back_up(value: jax.Array, stage: tuple) -> tuple[jax.Array, jax.Array]:
+            price, missing, move = stage
+            informed = sum(move.chance * value.at[move.successor].get(mode="clip"))
+            going_on = price + (1 - missing) * informed + missing * value
+            return jnp.minimum(risk, going_on), plan.outweighs(going_on, risk)
+
+        def back_up_block(value: jax.Array, stages: jax.Array) -> tuple[jax.Array, jax.Array]:
+            block_prices = jnp.where(stages < n_stages, prices[stages], jnp.inf)
+            block = block_prices, plan.missing[stages], moves(plan.likelihood[stages])
+            return lax.scan(back_up, value, block, reverse=True)
+
+        # The moves do not depend on J, so they are found for a block of stages at once.
+        size = min(max(block_sizes().tile_elements // (16 * n_bins * len(risk)), 1), n_stages)
+        stages = jnp.arange(-(-n_stages // size) * size, dtype=jnp.int32).reshape(-1, size)
+        value, table = lax.scan(back_up_block, risk, stages, reverse=True)
+        table = table.reshape(-1, len(risk))[:n_stages]
+        return GridRule(table=table, value=value, resolution=self.resolution)

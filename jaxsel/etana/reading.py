@@ -1,0 +1,151 @@
+"""Reading features for a batch of rows: the steps that every kind of prediction shares."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsel._core.lanes import in_any_lane, repeat_while, when
+from jaxsel._core.numerics import take_padded
+from jaxsel._core.pytree import Record
+from jaxsel._core.tuning import block_sizes
+from jaxsel.etana.plan import Plan
+from jaxsel.etana.rules import Rule
+
+Take = Callable[[jax.Array], jax.Array]  # from stages, padded with -1, to their (m, stages) values
+
+_STAGES_AT_A_TIME = 8
+
+
+class Reading(Record):
+    """How far each of m rows has come."""
+
+    stage: jax.Array  # the one that it wants next; -1 once it has decided
+    log_belief: jax.Array  # (m, N), up to a constant
+    n_features: jax.Array
+    cost: jax.Array
+    turn: jax.Array  # (m, steps) when it bought each feature, or -1; (m, 0) under a fixed order
+
+    @property
+    def belief(self) -> jax.Array:
+        """The probabilities of the classes."""
+        return jax.nn.softmax(self.log_belief, axis=-1)
+
+    @property
+    def undecided(self) -> jax.Array:
+        """Which rows want more."""
+        return self.stage >= 0
+
+
+class Reader(Record):
+    """A plan, and the rule that says how much of it each row reads."""
+
+    plan: Plan
+    rule: Rule
+
+    def start(self, n_rows: int) -> Reading:
+        """Return the state of rows that have read nothing."""
+        plan, zero = self.plan, jnp.zeros(1, jnp.int32)
+        one_row = Reading(
+            stage=zero,
+            log_belief=jnp.log(plan.prior)[None],
+            n_features=zero,
+            cost=jnp.zeros(1, plan.prior.dtype),
+            turn=jnp.full((1, 0 if self.rule.follows_order else len(plan.order)), -1, jnp.int32),
+        )
+        one_row = self._move_on(one_row, jnp.int32(0))
+        return jax.tree.map(lambda part: jnp.repeat(part, n_rows, axis=0), one_row)
+
+    def observe(self, reading: Reading, stage: jax.Array, values: jax.Array) -> Reading:
+        """Give a value to each row that wants this stage: one for all rows, or one a row."""
+        plan, reads = self.plan, reading.undecided & (reading.stage == stage)
+        log_belief = reading.log_belief + plan.evidence(stage, values)
+        log_belief -= log_belief.max(axis=1, keepdims=True)
+        buys = reads & plan.opens[stage]
+        place = jnp.where(buys, plan.step[stage], -1)[:, None]
+        is_bought = lax.broadcasted_iota(jnp.int32, reading.turn.shape, 1) == place
+        reading = Reading(
+            stage=reading.stage,
+            log_belief=jnp.where(reads[:, None], log_belief, reading.log_belief),
+            n_features=reading.n_features + buys,
+            cost=reading.cost + jnp.where(buys, plan.costs[stage], 0),
+            turn=jnp.where(is_bought, reading.n_features[:, None], reading.turn),
+        )
+        return self._move_on(reading, stage + 1, reads)
+
+    def _move_on(self, reading: Reading, following: jax.Array, moves: Any = True) -> Reading:
+        continues = self.plan.continues(following)
+
+        def choose(_: jax.Array) -> jax.Array:
+            return self.rule.choose(self.plan, following, reading.belief, reading.turn)
+
+        if self.rule.follows_order:
+            choice = choose(reading.stage)
+        else:  # a choice among all features is dear, and most stages of a group need none
+            choice = when(jnp.any(moves & ~continues), choose, reading.stage)
+        stage = jnp.where(continues, following, choice)
+        return reading.replace(stage=jnp.where(moves, stage, reading.stage))
+
+    def read_all(self, take: Take, n_rows: int) -> Reading:
+        """Read until the last row has decided."""
+        n_stages = len(self.plan.columns)
+        count = min(_STAGES_AT_A_TIME, n_stages)
+        offsets = jnp.arange(count, dtype=jnp.int32)
+        pool = None if self.rule.follows_order else take(jnp.arange(n_stages, dtype=jnp.int32))
+
+        def read_chunk(state: tuple[jax.Array, Reading]) -> tuple[jax.Array, Reading]:
+            first, reading = state
+            stages = jnp.where(first + offsets < n_stages, first + offsets, -1)
+            values = take(stages) if pool is None else pool
+
+            def read_rows(reading: Reading, values: jax.Array) -> Reading:
+                def read(reading: Reading, offset: jax.Array) -> tuple[Reading, None]:
+                    if pool is None:
+                        return self.observe(reading, stages[offset], values[:, offset]), None
+                    return self.observe_wanted(reading, values), None
+
+                return lax.scan(read, reading, offsets)[0]
+
+            return first + count, _on_undecided(read_rows, reading, values)
+
+        start = jnp.int32(0), self.start(n_rows)
+        return repeat_while(lambda state: state[1].undecided.any(), read_chunk, start)[1]
+
+    def observe_wanted(self, reading: Reading, values: jax.Array) -> Reading:
+        """Give each undecided row the value that it wants, out of (m, K) values."""
+        stage = reading.stage.max() if self.rule.follows_order else reading.stage
+        wanted = jnp.take_along_axis(values, jnp.maximum(reading.stage, 0)[:, None], axis=1)
+        return self.observe(reading, stage, wanted[:, 0])
+
+    def features_read(self, reading: Reading) -> jax.Array:
+        """Return each row's groups in the order in which it read them, padded with -1."""
+        order = self.plan.order
+        place = jnp.arange(len(order), dtype=jnp.int32)[None]
+        is_read = place < reading.n_features[:, None]
+        if not self.rule.follows_order:
+            place = jnp.argsort(jnp.where(reading.turn < 0, len(order), reading.turn), axis=1)
+        return take_padded(order, jnp.where(is_read, place, -1), fill=-1)
+
+
+def _on_undecided(
+    function: Callable[[Reading, jax.Array], Reading], reading: Reading, values: jax.Array
+) -> Reading:
+    """Apply a function to blocks of undecided rows, so that the others cost almost nothing."""
+    n_rows, size = len(values), block_sizes().shortlist_columns
+    if n_rows <= 2 * size:
+        return function(reading, values)
+    undecided = in_any_lane(reading.undecided)
+    place = jnp.cumsum(undecided, dtype=jnp.int32) - 1
+    queue = jnp.full(n_rows + size, n_rows, jnp.int32)
+    queue = queue.at[jnp.where(undecided, place, len(queue))].set(
+        jnp.arange(n_rows, dtype=jnp.int32), mode="drop"
+    )
+
+    def one_block(block: jax.Array, reading: Reading) -> Reading:
+        rows = lax.dynamic_slice_in_dim(queue, block * size, size)
+        new = function(*jax.tree.map(lambda part: part[rows], (reading, values)))
+        return jax.tree.map(lambda old, part: old.at[rows].set(part, mode="drop"), reading, new)
+
+    return lax.fori_loop(jnp.int32(0), place[-1] // size + 1, one_block, reading)

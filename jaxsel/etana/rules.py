@@ -1,0 +1,36 @@
+"""What a stopping rule offers, and how a solver makes one."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.pytree import Record
+from jaxsel.etana.plan import Plan
+
+
+class Rule(Record):
+    """Chooses, between two features, what to read next."""
+
+    @property
+    def follows_order(self) -> bool:
+        """Whether all rows read the same stages, as far as each of them goes."""
+        return True
+
+    def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
+        """Tell which of (m, N) beliefs stop, having read all that comes before one stage."""
+        raise NotImplementedError
+
+    def choose(self, plan: Plan, stage: jax.Array, belief: jax.Array, turn: jax.Array) -> jax.Array:
+        """Return the stage that each row reads next, or -1.
+
+        ``turn`` (m, steps) is negative for the features that a row has not bought. It is kept only
+        for a rule that does not follow the order.
+        """
+        return jnp.where(plan.offers(stage) & ~self.stops(plan, stage, belief), stage, -1)
+
+
+class Solver(Record):
+    """The settings from which a rule is made."""
+
+    def solve(self, plan: Plan) -> Rule:
+        """Return the rule for a plan, at the plan's prices."""
+        raise NotImplementedError

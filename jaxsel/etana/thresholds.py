@@ -1,0 +1,149 @@
+"""F-ETANA: linear thresholds on the belief in place of a table, and two ways to train them."""
+import os
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxsel._core.numerics import safe_divide
+from jaxsel._core.pytree import static
+from jaxsel.etana.plan import Plan, normalise
+from jaxsel.etana.rules import Rule, Solver
+from jaxsel.etana.simulate import simulate_beliefs
+from jaxsel.etana.spsa import spsa
+from jaxsel.etana.survey import Sample
+
+_LEVELS = 32  # of risk, tried at each stage
+_BATCH_SHARE = 16  # an iteration looks at one path in this many
+
+
+class ThresholdRule(Rule):
+    """Class j fires at stage k when ``theta[j, k] @ belief < 0``. Reading stops when any does."""
+
+    theta: jax.Array
+
+    def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
+        return jnp.any(belief @ self.theta[:, stage].T < 0, axis=-1)
+
+
+def _spent_before(plan: Plan) -> jax.Array:
+    """Return the (K + 1,) price of reaching each stage."""
+    return jnp.pad(jnp.cumsum(jnp.where(plan.columns >= 0, plan.prices, 0)), (1, 0))
+
+
+def _first(fires: jax.Array) -> jax.Array:
+    """Return the first stage that fires, along the last axis, or K."""
+    stage = lax.broadcasted_iota(jnp.int32, fires.shape, fires.ndim - 1)
+    return jnp.where(fires, stage, fires.shape[-1]).min(axis=-1)
+
+
+class JointTraining(Solver):
+    """Trains all classes' thresholds on the cost that they incur together.
+
+    A backward sweep over paths simulated from the model first finds, for each stage and class, the
+    risk below which to answer that class. SPSA then scales the coefficients of those thresholds.
+    """
+
+    key: jax.Array
+    n_paths: int = static()
+    n_iterations: int = static()
+
+    def solve(self, plan: Plan) -> ThresholdRule:
+        path_key, search_key = jax.random.split(self.key)
+        offset = jax.random.randint(path_key, (), 0, 2**30, jnp.int32)
+        beliefs = simulate_beliefs(plan, self.n_paths, offset)
+        shares = normalise(plan.prior[jnp.arange(self.n_paths) % plan.n_classes])
+        levels = _sweep(plan, beliefs, shares)
+        start = plan.misclassification.T[:, None] - levels.T[:, :, None]
+        if not self.n_iterations:
+            return ThresholdRule(theta=start)
+
+        risk = plan.risk(beliefs).T
+        total = (risk + _spent_before(plan)[None]) / plan.misclassification.max()
+        settled = risk[:, :-1] <= plan.least_price  # the simulation restarts these paths
+        paths = jnp.transpose(beliefs[:-1], (1, 2, 0)), settled, total, shares
+
+        def cost(tilt: jax.Array, paths: tuple[jax.Array, ...]) -> jax.Array:
+            beliefs, settled, total, shares = paths
+            theta = jnp.moveaxis(start * jnp.exp(tilt), 1, 2)
+            margin = sum(theta[None, :, i] * beliefs[:, i, None] for i in range(plan.n_classes))
+            fires = plan.opens[None] & (settled | jnp.any(margin < 0, axis=1))
+            return normalise(shares) @ jnp.take_along_axis(total, _first(fires)[:, None], 1)[:, 0]
+
+        def batch_cost(tilt: jax.Array, key: jax.Array) -> jax.Array:
+            size = max(self.n_paths // _BATCH_SHARE, plan.n_classes)
+            first = jax.random.randint(key, (), 0, self.n_paths - size + 1, jnp.int32)
+            return cost(tilt, tuple(lax.dynamic_slice_in_dim(part, first, size) for part in paths))
+
+        tilt = spsa(
+            batch_cost,
+            jnp.zeros_like(start),
+            key=search_key,
+            n_iterations=self.n_iterations,
+            optimizer=optax.adam(optax.linear_schedule(0.03, 0.0, self.n_iterations)),
+            perturbation=optax.constant_schedule(0.2),
+            n_perturbations=2,
+        )
+        before, after = lax.map(lambda tilt: cost(tilt, paths), jnp.stack([0 * tilt, tilt]))
+        return ThresholdRule(theta=jnp.where(after < before, start * jnp.exp(tilt), start))
+
+
+def _sweep(plan: Plan, beliefs: jax.Array, shares: jax.Array) -> jax.Array:
+    """Return the (K, N) risks below which to answer each class, each best given the later ones."""
+    low, high = plan.least_price, plan.misclassification.max()
+    levels = low * (2 * high / low) ** jnp.linspace(0, 1, _LEVELS, dtype=low.dtype)
+
+    def back_up(later: jax.Array, stage: tuple) -> tuple[jax.Array, jax.Array]:
+        belief, price, opens = stage
+        risk, answer = plan.risk(belief), plan.answer(belief)
+        # What follows a restart is another path's, but the least level stops every such belief.
+        saving = jnp.where(risk > low, shares * (price + later - risk), 0)
+        by_answer = jax.nn.one_hot(answer, plan.n_classes, dtype=risk.dtype) * saving[:, None]
+        saved = (risk[None] < levels[:, None]).astype(risk.dtype) @ by_answer
+        level = levels[jnp.argmax(saved, axis=0)]
+        stops = opens & ((risk < level[answer]) | (risk <= low))
+        return jnp.where(stops, risk, price + later), level
+
+    stages = beliefs[:-1], jnp.diff(_spent_before(plan)), plan.opens
+    return lax.scan(back_up, plan.risk(beliefs[-1]), stages, reverse=True)[1]
+
+
+class PublishedTraining(Solver):
+    """Trains each class's thresholds apart, from all ones, on one of its rows at a time."""
+
+    key: jax.Array
+    sample: Sample
+    n_iterations: int = static()
+    tol: float | None = static()
+
+    def solve(self, plan: Plan) -> ThresholdRule:
+        sample, unit = self.sample, plan.misclassification.max()
+        stages = jnp.arange(len(plan.columns), dtype=jnp.int32)
+        evidence = jax.vmap(plan.evidence, (0, 1), 1)(stages, sample.values)
+        evidence = jnp.pad(jnp.cumsum(evidence, axis=1), ((0, 0), (1, 0), (0, 0)))
+        beliefs = jax.nn.softmax(jnp.log(plan.prior)[None, None] + evidence, axis=-1)
+        spent = _spent_before(plan)
+
+        def train(label: jax.Array, key: jax.Array) -> jax.Array:
+            below = jnp.cumsum(jnp.where(sample.labels == label, sample.weights, 0))
+
+            def cost(theta: jax.Array, key: jax.Array) -> jax.Array:
+                draw = jax.random.uniform(key, dtype=jnp.float32)
+                path = beliefs[jnp.sum(below <= draw * below[-1])]
+                stop = _first(plan.opens & (jnp.sum(theta * path[:-1], axis=1) < 0))
+                return safe_divide(spent[stop] + path[stop] @ plan.misclassification[:, label], unit)
+
+            never_fires = jnp.ones_like(beliefs[0, :-1])
+            theta = spsa(
+                cost,
+                never_fires,
+                key=key,
+                n_iterations=self.n_iterations,
+                optimizer=optax.sgd(lambda t: 0.1667 / (t + 1.5) ** 0.602),
+                perturbation=lambda t: 2 / (t + 1.0) ** 0.2,
+                tol=self.tol,
+            )
+            return jnp.where(below[-1] > 0, theta, never_fires)
+
+        labels = jnp.arange(plan.n_classes, dtype=jnp.int32)
+        return ThresholdRule(theta=jax.vmap(train)(labels, jax.random.split(self.key, len(labels))))
