@@ -161,7 +161,7 @@ class LeastSquaresFitter(Record):
             scores=scores,
             score_error=rounding_error(scores),
             useful=groups.max(span.column_gains(usable)) > 2 * noise,
-            rises=rises / 2,
+            rises=lambda ceiling: rises / 2,
         )
 
     def models(self, snapshots: Snapshot) -> tuple[Model, jax.Array]:

@@ -1,5 +1,6 @@
 """The forward-backward loop, which knows nothing of the loss."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -31,7 +32,8 @@ class Outlook(Record):
     scores: jax.Array  # of each group, as a gradient norm or as the root of a gain
     score_error: jax.Array
     useful: jax.Array
-    rises: jax.Array  # in the value, if the group in each slot were zeroed
+    # Of the value, if the group in each slot were zeroed; those above a ceiling may be infinite.
+    rises: Callable[[jax.Array], jax.Array] = static()
 
 
 class Fitter(Protocol):
@@ -254,11 +256,7 @@ class FoBa(Method[tuple[Any, Search]]):
     def _plan(self, search: Search, outlook: Outlook) -> Search:
         size, groups = search.size, self.fitter.candidates.groups
         chosen = set_padded(jnp.zeros(groups.count, bool), search.slots, True)
-        rises = set_padded(
-            jnp.full(groups.count, jnp.inf, outlook.rises.dtype), search.slots, outlook.rises
-        )
-        cheap = rises < self.removal_share * search.gains[size] - outlook.noise / 4
-        removal = first_best(-rises, outlook.noise / 4, cheap) if self.backward else jnp.int32(-1)
+        removal = self._removal(search, outlook) if self.backward else jnp.int32(-1)
         addition = first_best(
             outlook.scores, outlook.score_error, outlook.useful & ~chosen & ~search.redundant
         )
@@ -289,6 +287,13 @@ class FoBa(Method[tuple[Any, Search]]):
             ),
             status=status,
         )
+
+    def _removal(self, search: Search, outlook: Outlook) -> jax.Array:
+        """Return the group that is cheapest to lose, if it is cheap enough; else -1."""
+        ceiling = self.removal_share * search.gains[search.size] - outlook.noise / 4
+        absent = jnp.full(len(search.redundant), jnp.inf, ceiling.dtype)
+        rises = set_padded(absent, search.slots, outlook.rises(ceiling))
+        return first_best(-rises, outlook.noise / 4, rises < ceiling)
 
     def _past_the_best(self, search: Search) -> jax.Array | bool:
         if not self.by_criterion:

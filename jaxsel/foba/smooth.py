@@ -1,5 +1,7 @@
 """FoBa's fits for any smooth objective."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -60,7 +62,7 @@ class SmoothFitter(Record):
         return State(fit=fit, magnitude=magnitude, top_score=jnp.zeros_like(fit.value)), fit.status
 
     def snapshot(self, state: State) -> Fit:
-        return state.fit
+        return state.fit.replace(moves=None)
 
     def update(self, state: State, slots: jax.Array, by_criterion: bool) -> tuple[State, Outlook]:
         objective, candidates, groups = self.objective, self.candidates, self.candidates.groups
@@ -91,14 +93,16 @@ class SmoothFitter(Record):
             status=first_status(
                 (~jnp.isfinite(gradient).all(), Status.NON_FINITE), otherwise=fit.status
             ),
-            snapshot=fit,
+            snapshot=fit.replace(moves=None),
             deviance=objective.deviance(fit.value, *restriction.split(fit.theta))
             if by_criterion
             else fit.value,
             scores=scores,
             score_error=error,
             useful=scores > 0,
-            rises=restriction.rises(fit.theta, fit.value, zeroed, singly=groups.are_columns),
+            rises=functools.partial(
+                restriction.rises, fit.theta, fit.value, zeroed, groups.widest == 1
+            ),
         )
         return State(fit=fit, magnitude=magnitude, top_score=top_score), outlook
 

@@ -104,6 +104,10 @@ class LinearObjective(Objective):
         return 512
 
     @property
+    def keeps_moves(self) -> bool:
+        return False
+
+    @property
     def n_rows(self) -> int:
         return self.rows.shape[0]
 
@@ -126,7 +130,8 @@ class LinearRestriction(Restriction):
 
     def _take(self, columns: jax.Array) -> jax.Array:
         # A row without weight may lie far from the others, where the loss could overflow.
-        return jnp.where(self.w[None] > 0, self.objective.rows.take(columns).T, 0)
+        values = jnp.where(self.w[:, None] > 0, self.objective.rows.take(columns), 0)
+        return lax.optimization_barrier(values).T  # so that X is read along its rows
 
     def _predictor(self, theta: jax.Array) -> jax.Array:
         return theta.reshape(len(self.design), -1).T @ self.design

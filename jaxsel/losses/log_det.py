@@ -177,10 +177,15 @@ class LogDetRestriction(Restriction):
         return jnp.maximum(_drop(best, s, w, d), 0)
 
     def rises(
-        self, theta: jax.Array, value: jax.Array, zeroed: jax.Array, *, singly: bool
+        self,
+        theta: jax.Array,
+        value: jax.Array,
+        zeroed: jax.Array,
+        singly: bool,
+        ceiling: jax.Array,
     ) -> jax.Array:
         if not singly:
-            return super().rises(theta, value, zeroed, singly=False)
+            return super().rises(theta, value, zeroed, singly, ceiling)
         s, w, variances = self._entries(theta, self.pairs)
         rises = -_drop(-self.split(theta)[0][:, 0], s, w, variances - w**2)
         return jnp.where(zeroed, rises[None], 0).sum(axis=1)

@@ -137,6 +137,11 @@ class Objective(Record):
         return 128
 
     @property
+    def keeps_moves(self) -> bool:
+        """Whether one refit's L-BFGS memory suits the next, as it does with no preconditioner."""
+        return True
+
+    @property
     def n_rows(self) -> int:
         """The length of a column, if refits gather the columns."""
         return 0
@@ -225,12 +230,17 @@ class Restriction:
         )
 
     def rises(
-        self, theta: jax.Array, value: jax.Array, zeroed: jax.Array, *, singly: bool
+        self,
+        theta: jax.Array,
+        value: jax.Array,
+        zeroed: jax.Array,
+        singly: bool,
+        ceiling: jax.Array,
     ) -> jax.Array:
         """Return the rise above ``value`` when the columns of each (s, k) mask row are zeroed.
 
-        A row that cannot have the least rise may get infinity instead. ``singly`` promises at most
-        one column a row.
+        A rise that is above the ceiling, or not the least, may be given as infinity. ``singly``
+        promises at most one column a row.
         """
         weights, free = self.split(theta)
         batch = min(len(zeroed), self.rises_at_once)
@@ -240,7 +250,7 @@ class Restriction:
 
         def may_win(state: tuple[jax.Array, jax.Array]) -> jax.Array:
             rises, floors = state
-            return floors.min() < jnp.maximum(rises.min(), 0)
+            return floors.min() < jnp.minimum(rises.min(), ceiling)
 
         def try_lowest(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             rises, floors = state

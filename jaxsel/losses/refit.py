@@ -9,11 +9,11 @@ from jax.scipy.sparse.linalg import cg
 
 from jaxsel._core.lanes import map_in_batches
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import epsilon, set_padded, take_padded, with_derivative_of
+from jaxsel._core.numerics import epsilon, take_padded, with_derivative_of
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status, first_status
 from jaxsel.losses.objective import Model, Objective, Restriction, join
-from jaxsel.losses.solvers import Map, implicit, lbfgs, newton, solve_curvature
+from jaxsel.losses.solvers import Map, implicit, lbfgs, newton, no_moves, solve_curvature
 
 
 class Fit(Record):
@@ -23,6 +23,7 @@ class Fit(Record):
     theta: jax.Array
     value: jax.Array
     status: jax.Array
+    moves: jax.Array | None = None  # what L-BFGS has learnt, where the next refit can use it
 
     @property
     def rank(self) -> jax.Array:
@@ -48,6 +49,9 @@ def empty_fit(objective: Objective, capacity: int) -> Fit:
         theta=theta,
         value=objective.on(nothing).value(theta),
         status=objective.status,
+        moves=no_moves(theta)
+        if objective.keeps_moves and len(theta) > objective.newton_limit
+        else None,
     )
 
 
@@ -62,21 +66,34 @@ def refit(
     independent &= jnp.cumsum(independent, dtype=jnp.int32) <= objective.max_rank
     columns = jnp.where(independent, columns, -1)
 
-    weights, free = restriction.split(previous.theta)
-    dense = set_padded(jnp.zeros(objective.shape, free.dtype), previous.columns, weights)
-    start = join(take_padded(dense, columns), free)
+    source = _positions_before(objective, previous, columns)
+    start, moves = take_padded(previous.theta, source), None
     moving = _moving(objective, columns, len(start))
     if len(start) <= objective.newton_limit:
         solution = newton(restriction.value, restriction.hessian, start, moving, magnitude)
     else:
         precondition = restriction.preconditioner(start, moving)
-        solution = lbfgs(restriction.expansion, precondition, start, moving, magnitude)
+        known = (
+            no_moves(start) if previous.moves is None else take_padded(previous.moves, source, 2)
+        )
+        solution = lbfgs(restriction.expansion, precondition, start, moving, magnitude, known)
+        moves = None if previous.moves is None else solution.moves
     status = first_status(
         (~jnp.isfinite(solution.value), Status.NON_FINITE), otherwise=restriction.trouble(solution)
     )
-    return Fit(
-        columns=columns, theta=solution.params, value=solution.value, status=status
-    ), restriction
+    fit = Fit(
+        columns=columns, theta=solution.params, value=solution.value, status=status, moves=moves
+    )
+    return fit, restriction
+
+
+def _positions_before(objective: Objective, previous: Fit, columns: jax.Array) -> jax.Array:
+    """Return where each parameter of a fit on these columns lay in the previous one, or -1."""
+    positions = jnp.arange(len(previous.theta), dtype=jnp.int32)
+    weights, free = Restriction(objective, columns).split(positions)
+    same = (columns[:, None] == previous.columns[None]) & (columns[:, None] >= 0)
+    rows = jnp.max(jnp.where(same, positions[None, : len(columns)], -1), axis=1)
+    return join(take_padded(weights, rows, fill=-1), free)
 
 
 def models_of(objective: Objective, fits: Fit, *, nested: bool = False) -> tuple[Model, jax.Array]:

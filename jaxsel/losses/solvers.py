@@ -9,7 +9,7 @@ import optax
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jaxsel._core.numerics import dependence_tolerance, epsilon
+from jaxsel._core.numerics import dependence_tolerance, epsilon, safe_divide
 from jaxsel._core.pytree import Record, select
 
 Map = Callable[[jax.Array], jax.Array]
@@ -18,8 +18,10 @@ Expansion = Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
 
 _MOST_NEWTON_TRIALS = 200
 _MOST_LBFGS_TRIALS = 3000
-_LBFGS_MEMORY = 40
+_LBFGS_MEMORY = 128
 _SUFFICIENT_DECREASE = 1e-4
+_SHORT_STEP = 1e-3  # a decrement, as a share of the objective's size
+_MOST_REUSES = 4
 
 
 class Solution(Record):
@@ -29,6 +31,7 @@ class Solution(Record):
     value: jax.Array
     step: jax.Array  # the last one proposed
     converged: jax.Array
+    moves: jax.Array | None = None  # see `lbfgs`
 
 
 class _Point(Record):
@@ -65,7 +68,7 @@ def inverse_root(hessian: jax.Array, moving: jax.Array) -> jax.Array:
 
 
 def _descend(
-    visit: Callable[[jax.Array, Any], _Point],
+    visit: Callable[[jax.Array, _Point, jax.Array], _Point],
     start: jax.Array,
     memory: Any,
     magnitude: Any,
@@ -82,7 +85,7 @@ def _descend(
 
     def turn(state: tuple[Any, ...]) -> tuple[Any, ...]:
         now, length, size, count, _, _ = state
-        trial, first = visit(now.params + length * now.step, now.memory), count == 0
+        trial, first = visit(now.params + length * now.step, now, size), count == 0
         promised, finite = length * now.decrement, jnp.isfinite(trial.value + trial.decrement)
         enough = now.value - _SUFFICIENT_DECREASE * promised + 4 * eps * size
         accepted = first | (finite & (trial.value <= enough))
@@ -112,17 +115,22 @@ def newton(
 ) -> Solution:
     """Minimise over the moving coordinates by Newton steps."""
 
-    def visit(params: jax.Array, _: None) -> _Point:
+    def visit(params: jax.Array, before: _Point, size: jax.Array) -> _Point:
         level, gradient = jax.value_and_grad(value)(params)
-        gradient = jnp.where(moving, gradient, 0)
-        step = -solve_curvature(hessian(params), moving, gradient)
+        gradient, (factor, age) = jnp.where(moving, gradient, 0), before.memory
+        # The Hessian is most of the cost, and a few short steps hardly change it.
+        renew = (age >= _MOST_REUSES) | (before.decrement > _SHORT_STEP * size)
+        scale, lower = lax.cond(renew, lambda: _factor(hessian(params), moving), lambda: factor)
+        step = -scale * cho_solve((lower, True), scale * gradient)
+        memory = (scale, lower), jnp.where(renew, 0, age + 1)
         return _Point(
-            params=params, value=level, step=step, decrement=-gradient @ step, memory=None
+            params=params, value=level, step=step, decrement=-gradient @ step, memory=memory
         )
 
-    tolerance, trials = epsilon(start) ** (2 / 3), range(_MOST_NEWTON_TRIALS)
-    last, converged = _descend(visit, start, None, magnitude, tolerance=tolerance, trials=trials)
-    # Convergence is quadratic, so one more step reaches rounding, and needs no check.
+    memory = (start, jnp.diag(start)), jnp.int32(_MOST_REUSES)
+    tolerance, trials = epsilon(start) ** (4 / 5), range(_MOST_NEWTON_TRIALS)
+    last, converged = _descend(visit, start, memory, magnitude, tolerance=tolerance, trials=trials)
+    # This close to the minimum the quadratic model is exact, so the last step needs no check.
     return Solution(
         params=jnp.where(converged, last.params + last.step, last.params),
         value=jnp.where(converged, last.value - last.decrement / 2, last.value),
@@ -131,20 +139,35 @@ def newton(
     )
 
 
+def no_moves(start: jax.Array) -> jax.Array:
+    """Return what `lbfgs` remembers before its first step."""
+    return jnp.zeros((2, _LBFGS_MEMORY, len(start)), start.dtype)
+
+
 def lbfgs(
-    expansion: Expansion, precondition: Map, start: jax.Array, moving: jax.Array, magnitude: Any
+    expansion: Expansion,
+    precondition: Map,
+    start: jax.Array,
+    moving: jax.Array,
+    magnitude: Any,
+    moves: jax.Array,
 ) -> Solution:
-    """Minimise by optax's L-BFGS, in coordinates in which the Hessian is nearly the identity."""
+    """Minimise by optax's L-BFGS, in coordinates in which the Hessian is nearly the identity.
+
+    ``moves`` holds earlier steps and the changes of gradient along them, oldest first, in those
+    coordinates. Handing them from one solution to the next solve halves its iterations.
+    """
     solver, origin = optax.scale_by_lbfgs(_LBFGS_MEMORY), jnp.zeros_like(start)
 
     def change(point: jax.Array) -> jax.Array:
         return jnp.where(moving, precondition(point), 0)
 
-    def visit(point: jax.Array, memory: Any) -> _Point:
+    def visit(point: jax.Array, before: _Point, _: jax.Array) -> _Point:
         level, gradient, diagonal = expansion(start + change(point))
         (gradient,) = jax.linear_transpose(change, origin)(gradient)
         unit = lax.rsqrt(diagonal)
-        ascent, memory = solver.update(gradient * unit, _in_units(memory, unit), point / unit)
+        memory = _in_units(before.memory, unit)
+        ascent, memory = solver.update(gradient * unit, memory, point / unit)
         step, memory = -ascent * unit, _in_units(memory, 1 / unit)
         # Rounding can show a curvature below zero, and with it a step that climbs.
         memory = memory._replace(weights_memory=jnp.maximum(memory.weights_memory, 0))
@@ -153,15 +176,24 @@ def lbfgs(
             params=point, value=level, step=step, decrement=-gradient @ step, memory=memory
         )
 
-    memory: Any = solver.init(origin)
-    memory = memory._replace(weights_memory=jnp.zeros(_LBFGS_MEMORY, start.dtype))
+    curvatures = jnp.sum(moves[0] * moves[1], axis=1)
+    memory = optax.ScaleByLBFGSState(
+        count=jnp.int32(0),
+        params=origin,
+        updates=origin,
+        diff_params_memory=moves[0],
+        diff_updates_memory=moves[1],
+        weights_memory=safe_divide(1, jnp.maximum(curvatures, 0)),
+    )
     # The first steps only learn the scale of the curvature, so their promises mean little.
     tolerance, trials = max(epsilon(start), 1e-13), range(3, _MOST_LBFGS_TRIALS)
     last, converged = _descend(visit, origin, memory, magnitude, tolerance=tolerance, trials=trials)
+    moves = jnp.stack([last.memory.diff_params_memory, last.memory.diff_updates_memory])
     return Solution(
         params=start + change(last.params),
         value=last.value,
         step=change(last.step),
+        moves=jnp.roll(moves, -last.memory.count, axis=1),
         converged=converged,
     )
 
