@@ -35,7 +35,7 @@ def compiled(
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         options: dict[str, Any] = {"static_argnames": static_names, "donate_argnames": donate}
-        pinned = full_precision(function)
+        pinned = full_precision(on_auto_axes(function))
         plain = jax.jit(pinned, **options)
         quick = jax.jit(pinned, **options, compiler_options=_QUICK_CPU_COMPILE)
 
@@ -64,3 +64,26 @@ def _knows_options() -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def on_auto_axes(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Leave it to the compiler to sum over devices, which an Explicit mesh will not do unasked."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+        meshes = [jax.typeof(array).sharding.mesh for array in arrays.values()]
+        meshes = [m for m in (*meshes, jax.sharding.get_abstract_mesh()) if m.explicit_axes]
+        if not meshes:
+            return function(*args, **kwargs)
+
+        def on_arrays(arrays: dict[int, jax.Array]) -> Result:
+            args, kwargs = structure.unflatten(arrays.get(*item) for item in enumerate(leaves))
+            return function(*args, **kwargs)
+
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            whole = jax.sharding.PartitionSpec()
+            return jax.sharding.auto_axes(on_arrays, out_sharding=whole)(arrays)
+
+    return call

@@ -2,6 +2,16 @@
 
 from jaxsel.anytime.fitting import fit
 from jaxsel.anytime.path import Path, predict
+from jaxsel.anytime.relaxed import RelaxedPath, fit_relaxed
 from jaxsel.anytime.timeliness import oracle_curve, stopping_cost, timeliness
 
-__all__ = ["Path", "fit", "oracle_curve", "predict", "stopping_cost", "timeliness"]
+__all__ = [
+    "Path",
+    "RelaxedPath",
+    "fit",
+    "fit_relaxed",
+    "oracle_curve",
+    "predict",
+    "stopping_cost",
+    "timeliness",
+]

@@ -78,6 +78,10 @@ class Path(Record):
             columns=jnp.where(paid, self.columns, -1), coef=coef, centre=self.centre, free=level
         )
 
+    def model_at(self, budget: Any) -> Model:
+        """Return the model that a budget affords."""
+        return self.model(self.step_at(budget))
+
     def mean_losses(self, X: Any, y: Any, weights: jax.Array) -> jax.Array:
         """Return the weighted mean loss of every prefix on other rows."""
         centred = as_matrix(X).take(self.columns) - self.centre[None]
@@ -146,7 +150,7 @@ def check_budget(budget: Any, n_rows: int, dtype: Any) -> Any:
 @compiled()
 def _predict(path: Path, matrix: Matrix, budget: jax.Array) -> jax.Array:
     def at_budget(X: jax.Array, budget: jax.Array) -> jax.Array:
-        prediction = linear_predictor(path.model(path.step_at(budget)), X)
+        prediction = linear_predictor(path.model_at(budget), X)
         return jnp.where(budget >= 0, prediction, jnp.nan)
 
     X = matrix.take(path.columns).astype(path.coef.dtype)

@@ -28,6 +28,7 @@ _LARGEST_SPARE_PATH = 2**22
 
 class _Anytime(OnDemand, LinearSelector):
     _path_parameter = "budget"
+    _size_parameter = "max_steps"
 
     def __init__(
         self,

@@ -55,7 +55,36 @@ class Estimator(BaseEstimator):
         self.stop_reason_ = status.message
 
 
-class Selector(SelectorMixin, Estimator):
+class ColumnFilter(SelectorMixin, Estimator):
+    """An estimator that keeps the columns in its ``support_``."""
+
+    support_: np.ndarray
+
+    def transform(self, X: Any) -> Any:
+        """Keep the selected columns, as they are.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or frame of shape (m, p)
+
+        Returns
+        -------
+        array, sparse matrix or frame of shape (m, selected)
+        """
+        self._check_transformable(X)
+        with sklearn.config_context(assume_finite=True), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "X (has|does not have valid) feature names")
+            return super().transform(X)
+
+    def _check_transformable(self, X: Any) -> None:
+        raise NotImplementedError
+
+    def _get_support_mask(self) -> np.ndarray:
+        check_is_fitted(self, "support_")
+        return self.support_
+
+
+class Selector(ColumnFilter):
     """An estimator of tables. A subclass writes `_kernel` and `_unpack`.
 
     The parameters ``groups``, ``always``, ``exclude``, ``missing``, ``dtype`` and ``verbose`` are
@@ -64,9 +93,10 @@ class Selector(SelectorMixin, Estimator):
 
     # The parameter that picks a point on the path, if there is a path: see `_path_points`.
     _path_parameter: ClassVar[str | None] = None
+    # The parameter that ends the path after a number of features, if there is one.
+    _size_parameter: ClassVar[str | None] = None
 
     classes_: np.ndarray
-    support_: np.ndarray
     _encoding: Encoding
     _features: Features
 
@@ -243,33 +273,21 @@ class Selector(SelectorMixin, Estimator):
         return support
 
     @property
+    def _needs_only_moments(self) -> bool:
+        """Whether the kernel takes `jaxsel.linalg.Moments` in place of the rows."""
+        return False
+
+    @property
     def _uses_criterion(self) -> bool:
         """Whether the fit takes the sum of the weights as a sample size."""
         return False
 
-    def transform(self, X: Any) -> Any:
-        """Keep the selected columns, as they are.
-
-        Parameters
-        ----------
-        X : array, sparse matrix or frame of shape (m, p)
-
-        Returns
-        -------
-        array, sparse matrix or frame of shape (m, selected)
-        """
+    def _check_transformable(self, X: Any) -> None:
         self._check_rows(self._read(X))
-        with sklearn.config_context(assume_finite=True), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "X (has|does not have valid) feature names")
-            return super().transform(X)
 
     def _check_rows(self, codes: Any) -> None:
         """Check the values of rows to predict or transform."""
         self._require_finite(codes)
-
-    def _get_support_mask(self) -> np.ndarray:
-        check_is_fitted(self, "support_")
-        return self.support_
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

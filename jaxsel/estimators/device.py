@@ -41,9 +41,9 @@ def precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
 def round_up(n_rows: int) -> int:
     """Return the number of rows to compile for, so that nearby shapes share one program."""
     if n_rows <= 256:
-        return max(64, 1 << (n_rows - 1).bit_length())
-    step = 1 << ((n_rows - 1).bit_length() - 4)
-    return -(-n_rows // step) * step
+        return max(64, 1 << (int(n_rows) - 1).bit_length())
+    step = 1 << ((int(n_rows) - 1).bit_length() - 4)
+    return -(-int(n_rows) // step) * step
 
 
 def with_padding(X: Any, y: Any, weights: np.ndarray) -> tuple[Any, Any, np.ndarray]:

@@ -11,6 +11,7 @@ from sklearn.base import is_classifier
 from jaxsel._core.compiling import compiled
 from jaxsel.estimators.base import Selector
 from jaxsel.estimators.device import by_rows, precision
+from jaxsel.linalg.moments import moments
 from jaxsel.losses.glm import GLM, Logistic, Multinomial
 from jaxsel.losses.objective import Model
 
@@ -98,8 +99,6 @@ class LeastSquaresChunks(Selector):
             For a bad chunk, which it names. The error's ``moments`` are those of the chunks
             before it, and any least-squares kernel takes them in place of X and y.
         """
-        from jaxsel.linalg.moments import moments
-
         self._require_least_squares()
         with self._refitted() as new:
             total = None
@@ -119,3 +118,11 @@ class LeastSquaresChunks(Selector):
 
     def _require_least_squares(self) -> None:
         """Raise if this estimator's options need more of the data than its moments."""
+
+    @property
+    def _needs_only_moments(self) -> bool:
+        try:
+            self._require_least_squares()
+        except ValueError:
+            return False
+        return True

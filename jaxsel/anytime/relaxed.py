@@ -1,0 +1,229 @@
+"""An ordering whose choices are soft, so that gradients reach unselected features and costs.
+
+Each group has a gate m between 0 and 1, which acts as a ridge of (1 - m) / m on its weights. A step
+spreads one purchase over the groups, by a softmax of their log scores, and opens their gates.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxsel._core.checks import check_option, check_scalar
+from jaxsel._core.compiling import compiled
+from jaxsel._core.memory import require_memory
+from jaxsel._core.numerics import epsilon, gain_tolerance, safe_divide, safe_sqrt, set_padded
+from jaxsel._core.pytree import Record
+from jaxsel._core.status import Status, first_status
+from jaxsel.anytime.ordering import Market, check_market
+from jaxsel.anytime.path import Path, with_slack
+from jaxsel.linalg.dense import Dense
+from jaxsel.linalg.groups import Groups
+from jaxsel.linalg.scaling import standardise_targets
+from jaxsel.linalg.scores import first_best, group_whiteners
+from jaxsel.linalg.views import GramView, LazyGram, gram_view
+from jaxsel.linalg.whitening import whiten
+from jaxsel.losses.glm import Squared
+from jaxsel.losses.objective import Model
+
+
+class RelaxedPath(Path):
+    """A `Path` whose models use every column to some degree.
+
+    ``order`` holds the favourite of each step, and ``cumulative_cost`` the costs weighted by the
+    gates. `predict` blends the prefixes around a budget, and so reads all columns.
+
+    Attributes
+    ----------
+    gates : Array of shape (steps + 1, g)
+        How much of each group has been bought, from 0 to 1.
+    """
+
+    gates: jax.Array
+    temperature: jax.Array
+
+    def model_at(self, budget: Any) -> Model:
+        """Return a blend of the prefixes, in which those over the budget fade out smoothly."""
+        spent = jnp.asarray(self.cumulative_cost)
+        budget = with_slack(jnp.asarray(budget, spent.dtype))
+        over = spent > budget
+        excess = safe_divide(spent, jnp.where(over, budget, 1)) - 1
+        fading = jnp.where(budget > 0, jnp.exp(-jnp.square(excess / self.temperature)), 0)
+        share = -jnp.diff(jnp.where(over, fading, 1), append=0)
+        return self.model(0).replace(coef=jnp.tensordot(share, self.coef, 1))
+
+
+def fit_relaxed(
+    X: Any,
+    y: Any = None,
+    *,
+    temperature: Any,
+    groups: Any = None,
+    costs: Any = None,
+    rule: str = "fr",
+    max_steps: int | None = None,
+    ridge: Any = 0.0,
+    fit_intercept: bool = True,
+    weights: Any = None,
+    always: Any = None,
+    exclude: Any = None,
+    cost_exponent: Any = 1.0,
+) -> RelaxedPath:
+    """Fit a least-squares path that is differentiable through its choices.
+
+    Gradients reach every column of X, y, ``costs``, ``weights``, ``ridge`` and ``temperature``.
+    As the temperature falls the path tends to that of `fit`, except that exact ties stay split,
+    and that under a ridge a copy of a bought column may be bought. A step takes
+    O(p min(n, p)^2) operations.
+
+    Parameters
+    ----------
+    X : array of shape (n, p)
+    y : array of shape (n,) or (n, t)
+    temperature : float
+        A group's share of a purchase goes as its gain per unit cost to the power of
+        ``1 / temperature``. It has no unit: 1 is very soft, and 0.01 nearly hard.
+    rule : {"fr", "omp", "no_whiten", "single"}, static
+    groups, costs, max_steps, ridge, fit_intercept, weights, always, exclude, cost_exponent
+        As in `fit`.
+
+    Returns
+    -------
+    RelaxedPath
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.random.default_rng(0).normal(size=(100, 3))
+    >>> y = X @ np.array([3.0, 2.0, 0.0])
+    >>> def loss(costs):
+    ...     return fit_relaxed(X, y, temperature=0.5, costs=costs, max_steps=1).loss[1]
+    >>> (jax.grad(loss)(np.ones(3)) > 0).tolist()  # only the best column should get cheaper
+    [True, False, False]
+    """
+    check_option("rule", rule, ("fr", "omp", "no_whiten", "single"))
+    view = gram_view(X, y, weights=weights, fit_intercept=fit_intercept)
+    (n, p), dtype = view.shape, view.targets.mean.dtype
+    if isinstance(view, LazyGram) and n < p and not isinstance(view.rows.matrix, Dense):
+        raise TypeError("with more columns than rows, fit_relaxed needs X dense, on one device.")
+    offer = groups, always, exclude, costs, rule, max_steps, cost_exponent, 0.0
+    market = check_market(view.shape, dtype, *offer)
+    size = p * (8.0 * min(n, p) + market.max_steps * len(view.targets.mean))
+    require_memory(size, dtype, f"A relaxed path over {p} columns", "use fewer columns")
+    temperature = check_scalar("temperature", temperature, dtype, positive=True)
+    return _relax(view, market, check_scalar("ridge", ridge, dtype), temperature)
+
+
+class _GatedFit(Record):
+    weights: jax.Array  # (p, t), standardised
+    gradient: jax.Array  # (p, t)
+    unexplained: jax.Array  # the columns, less what the gated model explains of them
+    explained: jax.Array
+
+
+def _square_root(view: GramView) -> tuple[jax.Array, jax.Array]:
+    """Return R and u of min(n, p) rows, with R'R the Gram matrix and R'u the correlations."""
+    n, p = view.shape
+    if isinstance(view, LazyGram) and n < p:
+        rows, centre = view.rows, view.scaling.fit_intercept
+        U = standardise_targets(view.y.reshape(n, -1), rows.weights, centre)[0]
+        root = safe_sqrt(rows.weights)[:, None]
+        return root * rows.take(jnp.arange(p)), root * U
+    gram = view.rows.gram() if isinstance(view, LazyGram) else view.columns(jnp.arange(p))
+    both = whiten(gram, jnp.hstack([gram, view.targets.correlation.T]))[0]
+    return both[:, :p], both[:, p:]
+
+
+def _gated_fit(R: jax.Array, u: jax.Array, gates: jax.Array, ridge: jax.Array) -> _GatedFit:
+    """Solve the ridge problem in its dual form, where a shut gate is a plain zero."""
+    jitter = epsilon(R) ** 0.5
+    variance = (gates / ((ridge + jitter) * gates + (1 - gates)))[:, None]
+    factor = jnp.linalg.cholesky(jnp.eye(len(R), dtype=R.dtype) + R @ (variance * R.T))
+    A, a = solve_triangular(factor, R, lower=True), solve_triangular(factor, u, lower=True)
+    # The jitter keeps the factor finite at open gates; one refinement takes its bias back out.
+    pull = jitter * variance * (A.T @ a)
+    correlation = A.T @ (a - A @ (variance * pull))
+    weights = variance * (correlation + pull)
+    gradient = correlation - ridge * weights
+    return _GatedFit(
+        weights=weights,
+        gradient=gradient,
+        unexplained=A,
+        explained=jnp.sum(weights * (R.T @ u + gradient)),
+    )
+
+
+def _blocks(groups: Groups, columns: jax.Array) -> list[jax.Array]:
+    return [jnp.einsum("gsr,gtr->gst", part, part) for part in groups.split(columns.T)]
+
+
+def _gains(market: Market, fit: _GatedFit, whiteners: Any, ridge: jax.Array) -> jax.Array:
+    groups, optional = market.groups, market.candidates.optional
+    gradient = jnp.where(optional[:, None], fit.gradient, 0)
+    if not market.refits_candidates:
+        return market.gradient_gains(gradient.T, whiteners)
+    gains = []
+    parts = _blocks(groups, fit.unexplained), groups.split(gradient), groups.split(optional)
+    for block, r, keep in zip(*parts, strict=True):
+        curvature = block + ridge * jnp.eye(block.shape[-1], dtype=block.dtype)[None]
+        gains.append(jnp.square(whiten(curvature, r, keep=keep)[0]).sum(axis=(1, 2)))
+    return groups.merge(gains)
+
+
+@compiled()
+def _relax(view: GramView, market: Market, ridge: jax.Array, temperature: jax.Array) -> RelaxedPath:
+    groups, candidates, (R, u) = market.groups, market.candidates, _square_root(view)
+    ledger = market.open(view.scaling.status, ridge)
+    whiteners = ()
+    if market.rule == "omp":
+        whiteners = group_whiteners(groups, _blocks(groups, R), candidates.optional)  # type: ignore[assignment]
+
+    @jax.checkpoint
+    def step(state: tuple[jax.Array, jax.Array], _: None) -> tuple[Any, Any]:
+        unbought, unlisted = state
+        gates = jnp.where(candidates.optional, groups.spread(1 - unbought), candidates.always)
+        fit = _gated_fit(R, u, gates, ridge)
+        gain = _gains(market, fit, whiteners, ridge)
+        eligible = ledger.for_sale & (unbought > epsilon(gain)) & (gain > gain_tolerance(gain))
+        log_score = jnp.log(jnp.where(eligible, gain, 1)) + 2 * jnp.log(market.root_value)
+        logits = log_score / temperature + jnp.log(jnp.where(eligible, unbought, 1))
+        lowest = jnp.finfo(gain.dtype).min
+        share = jnp.where(eligible, jax.nn.softmax(jnp.where(eligible, logits, lowest)), 0)
+        favourite = first_best(logits, 0.0, eligible & unlisted)
+        after = unbought * (1 - share), set_padded(unlisted, favourite, False)
+        return after, (1 - unbought, fit.weights, fit.explained, favourite)
+
+    start = jnp.ones_like(market.costs), ledger.for_sale
+    gates, weights, explained, order = lax.scan(step, start, length=market.max_steps + 1)[1]
+    targets, p, order = view.targets, view.shape[1], order[:-1]
+    coef = weights * (targets.scale * view.scaling.inverse_scale)[None, :, None]
+    level = jnp.broadcast_to(targets.mean, (len(coef), len(targets.mean)))
+    n_steps = jnp.sum(order >= 0, dtype=jnp.int32)
+    ledger = ledger.replace(
+        for_sale=set_padded(ledger.for_sale, order, False),
+        status=first_status(
+            (ledger.status != Status.RUNNING, ledger.status),
+            (~(temperature > 0), Status.INVALID_INPUT),
+            (n_steps < market.max_steps, Status.NO_GAIN),
+            otherwise=Status.RUNNING,
+        ),
+    )
+    return RelaxedPath(
+        order=order,
+        n_steps=n_steps,
+        status=market.final_status(ledger),
+        cumulative_cost=gates @ market.costs,
+        loss=targets.scale**2 * (1 - explained) / 2,
+        forced=ledger.forced,
+        columns=jnp.arange(p, dtype=jnp.int32),
+        n_columns=jnp.full(len(coef), p, jnp.int32),
+        coef=coef[..., 0] if targets.is_vector else coef,
+        centre=view.scaling.mean,
+        level=level[:, 0] if targets.is_vector else level,
+        n_features=p,
+        family=Squared(),
+        gates=gates,
+        temperature=temperature,
+    )

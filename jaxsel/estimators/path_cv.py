@@ -1,0 +1,252 @@
+"""Choosing a point on a path by cross-validation."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from sklearn.base import is_classifier
+from sklearn.model_selection import check_cv
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsel._core.checks import check_option
+from jaxsel._core.compiling import compiled
+from jaxsel._core.lanes import map_in_batches
+from jaxsel._core.memory import to_device
+from jaxsel.estimators.base import Data
+from jaxsel.estimators.device import precision, progress_bar, round_up, to_host
+from jaxsel.estimators.resampling import Kernel, Resampler
+from jaxsel.linalg.pooling import block_moments, pool
+
+Fold = tuple[np.ndarray, np.ndarray]
+
+_MOST_POOLED_ELEMENTS = 2**26
+_TIE_EPSILONS = 100
+
+
+def _has(name: str) -> Any:
+    return lambda self: hasattr(self.estimator, name)
+
+
+class PathCV(Resampler):
+    """Pick the budget, the size or the iteration of an estimator by cross-validation.
+
+    Folds are weight vectors over one copy of X, and each centres and scales by its own training
+    rows. Only the levels of categories, and the means that fill gaps, come from all rows.
+
+    Parameters
+    ----------
+    estimator : an anytime, FoBa or boosting regressor or classifier
+        Its ``max_steps``, ``budget``, ``max_features`` or ``n_steps`` bounds the search.
+    cv : int, splitter, or iterable of (train, test) indices
+        As in scikit-learn.
+    choose : {"min", "one_se"}
+        The first point of least mean loss, or the first within one standard error of it.
+    verbose : bool
+
+    Attributes
+    ----------
+    points_ : ndarray of shape (points,)
+        The budgets, sizes or iterations on the path of all rows, from the empty model up.
+    losses_ : ndarray of shape (folds, points)
+        Held-out losses: half the mean squared error, the log-loss, or half the Poisson deviance.
+    best_index_ : int
+    best_params_ : dict
+    best_estimator_ : estimator
+        Fitted on all rows, at the chosen point. It predicts and transforms.
+    support_, path_, stop_reason_
+        Those of ``best_estimator_``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from jaxsel import AnytimeRegressor
+    >>> X = np.random.default_rng(0).normal(size=(100, 8))
+    >>> PathCV(AnytimeRegressor()).fit(X, X[:, 2] - X[:, 5]).best_params_
+    {'budget': 2.0}
+    """
+
+    def __init__(
+        self, estimator: Any, *, cv: Any = 5, choose: str = "min", verbose: bool = False
+    ) -> None:
+        self.estimator = estimator
+        self.cv = cv
+        self.choose = choose
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Cross-validate the whole path, and keep the best point of a fit on all rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for the estimator. Weights apply to the held-out losses too.
+        groups : array of shape (n,), optional
+            Groups of *rows*, for a splitter such as ``GroupKFold``.
+
+        Returns
+        -------
+        self
+        """
+        check_option("choose", self.choose, ("min", "one_se"))
+        with self._refitted() as new:
+            data = new._read_training(X, y, sample_weight)
+            folds = new._folds(data, groups)
+            with precision(new._reader._encoding.dtype):
+                whole = new._score_folds(data, folds)
+            new._keep_best(data, whole)
+        return self
+
+    def _folds(self, data: Data, groups: Any) -> list[Fold]:
+        splitter = check_cv(self.cv, data.y, classifier=is_classifier(self.estimator))
+        rows, folds = np.arange(len(data.weights)), []
+        for number, split in enumerate(splitter.split(data.codes, data.y, groups)):
+            train, test = (rows[np.asarray(part)] if len(part) else rows[:0] for part in split)
+            if not data.weights[train].any():
+                raise ValueError(f"fold {number} has no training row of positive weight.")
+            if data.weights[test].any():
+                folds.append((train, test))
+        if not folds:
+            raise ValueError("cv gave no fold with held-out rows; a generator is read only once.")
+        return folds
+
+    def _score_folds(self, data: Data, folds: list[Fold]) -> Any:
+        """Set the points and the losses, and return the path of all rows: the first lane's."""
+        scorer = self._from_moments if self._can_pool(data, folds) else self._from_weights
+        whole, losses = None, []
+        for paths, step_losses in scorer(data, folds):
+            if whole is None:
+                whole = to_host(jax.tree.map(lambda leaf: leaf[0], paths))
+                self.points_ = self._reader._path_points(whole)
+            points = np.resize(self.points_, round_up(len(self.points_)))
+            losses.append(np.asarray(_at_points(paths, step_losses, points)))
+        self.losses_ = np.concatenate(losses)[1:, : len(self.points_)]
+        return whole
+
+    def _from_weights(self, data: Data, folds: list[Fold]) -> Iterator[Any]:
+        def weights_of(fold: Fold) -> list[np.ndarray]:
+            return [np.bincount(rows, minlength=len(data.weights)) * data.weights for rows in fold]
+
+        everything = np.arange(len(data.weights))
+        return self._resample(data, [(everything, everything), *folds], weights_of, _with_losses)
+
+    def _can_pool(self, data: Data, folds: list[Fold]) -> bool:
+        """Tell whether the folds cut the rows into blocks whose moments are cheap and suffice."""
+        n, p, sizes = (
+            len(data.weights),
+            len(self._reader._encoding.source),
+            [len(t) for _, t in folds],
+        )
+        cheap = p <= n and len(folds) * p * p <= _MOST_POOLED_ELEMENTS and len(folds) <= 32
+        if not (cheap and self._reader._needs_only_moments) or scipy.sparse.issparse(data.codes):
+            return False
+        parts = [*map(np.concatenate, folds), np.concatenate([test for _, test in folds])]
+        once_each = all(np.all(np.bincount(rows, minlength=n) == 1) for rows in parts)
+        return once_each and max(sizes) * len(folds) <= 2 * n
+
+    def _from_moments(self, data: Data, folds: list[Fold]) -> Iterator[Any]:
+        sizes = np.array([len(test) for _, test in folds])
+        rows = np.array([np.resize(test, round_up(sizes.max())) for _, test in folds])
+        weights = data.weights[rows] * (np.arange(rows.shape[1])[None] < sizes[:, None])
+        dtype = jax.dtypes.canonicalize_dtype(weights.dtype)
+        X = to_device(self._reader._matrix(data.codes)[rows], dtype)
+        with progress_bar(type(self).__name__, self.verbose) as progress:
+            kernel = Kernel.of(self._reader._kernel())
+            paths, losses = jax.device_get(_pooled_lanes(kernel, X, data.y[rows], weights))
+            if progress is not None:
+                progress(len(losses), len(losses))
+        self._review(paths.status, data)
+        yield paths, losses
+
+    def _keep_best(self, data: Data, whole: Any) -> None:
+        mean, error = self._mean_and_error()
+        least = int(np.argmin(mean))
+        slack = _TIE_EPSILONS * np.finfo(mean.dtype).eps * mean[0]
+        slack += error[least] if self.choose == "one_se" else 0
+        self.best_index_ = int(np.argmax(mean <= mean[least] + slack))
+        best = self._reader
+        self.best_params_ = {best._path_parameter: self.points_[self.best_index_].item()}
+
+        searched = Kernel.of(best._kernel()).options
+        best.set_params(**self.best_params_)
+        if Kernel.of(best._kernel()).options == searched:
+            best._accept(whole)
+        else:
+            best._fit(data)
+        self.best_estimator_, self.support_ = best, best.support_
+        self.stop_reason_ = best.stop_reason_
+
+    def _mean_and_error(self) -> tuple[np.ndarray, np.ndarray]:
+        # A held-out loss can overflow, as a Poisson model's may; such a point is never chosen.
+        losses = np.nan_to_num(self.losses_, nan=np.inf, posinf=np.inf)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return losses.mean(axis=0), losses.std(axis=0) / max(len(losses) - 1, 1) ** 0.5
+
+    @property
+    def path_(self) -> Any:
+        return self._best.path_
+
+    @property
+    def _best(self) -> Any:
+        check_is_fitted(self, "support_")
+        return self.best_estimator_
+
+    def path_table(self) -> dict[str, Any]:
+        """Return each ``point`` with its mean held-out ``loss`` and ``standard_error``."""
+        check_is_fitted(self, "support_")
+        mean, error = self._mean_and_error()
+        steps = np.arange(len(mean))
+        return {"step": steps, "point": self.points_, "loss": mean, "standard_error": error}
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict at the chosen point."""
+        return self._best.predict(X)
+
+    @available_if(_has("predict_proba"))
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return class probabilities at the chosen point."""
+        return self._best.predict_proba(X)
+
+    @available_if(_has("decision_function"))
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return class scores at the chosen point."""
+        return self._best.decision_function(X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the estimator's own score at the chosen point."""
+        return self._best.score(X, y, sample_weight)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
+        return dataclasses.replace(
+            tags,
+            estimator_type=inner.estimator_type,
+            classifier_tags=inner.classifier_tags,
+            regressor_tags=inner.regressor_tags,
+        )
+
+
+def _with_losses(path: Any, X: Any, y: Any, held_out: jax.Array) -> tuple[Any, jax.Array]:
+    return path, path.mean_losses(X, y, held_out)
+
+
+@compiled()
+def _pooled_lanes(kernel: Kernel, X: jax.Array, y: jax.Array, weights: jax.Array) -> Any:
+    """Fit all blocks of rows together, then without each in turn."""
+    parts, blocks = block_moments(X, y, weights), jnp.arange(len(X))
+
+    def lane(out: jax.Array) -> Any:
+        path = kernel(pool(parts, blocks != out), None, None)
+        return _with_losses(path, X[out], y[out], weights[out])
+
+    return map_in_batches(lane, jnp.arange(-1, len(X)), item_size=4 * X.shape[2] ** 2)
+
+
+@compiled()
+def _at_points(paths: Any, losses: jax.Array, points: jax.Array) -> jax.Array:
+    return jax.vmap(lambda path, own: own[path.step_at(points)])(paths, losses)

@@ -1,0 +1,86 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxsel import anytime
+from tests.reference.anytime import Problem
+
+GROUPS = np.array([3, 0, 1, 3, 2, 4, 3, 1, 5, 3, 4])
+
+
+def draw(seed, n=40):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, 11)) + rng.normal(size=(n, 1))
+    return X, X @ rng.normal(size=11) + rng.normal(size=n), rng.uniform(0.5, 4, 6)
+
+
+@pytest.mark.parametrize(
+    ("rule", "n", "options"),
+    [("fr", 40, {}), ("omp", 40, {"always": [0], "exclude": [5]}), ("fr", 10, {"ridge": 0.2})],
+)
+@given(seed=st.integers(0, 2**16))
+def test_a_cold_path_is_the_hard_path(rule, n, options, seed):
+    X, y, costs = draw(seed, n)
+    options = {"groups": GROUPS, "costs": costs, "rule": rule, "max_steps": 3, **options}
+    hard, cold = (
+        anytime.fit(X, y, **options),
+        anytime.fit_relaxed(X, y, temperature=1e-5, **options),
+    )
+    assert cold.order.tolist() == hard.order.tolist() and cold.status == hard.status
+    np.testing.assert_allclose(cold.loss, hard.loss, rtol=1e-5)
+    budgets = np.resize([0, *hard.cumulative_cost, 2.5, np.inf], n)
+    np.testing.assert_allclose(
+        anytime.predict(cold, X, budget=budgets),
+        anytime.predict(hard, X, budget=budgets),
+        atol=1e-5,
+    )
+
+
+def test_a_warm_path_equals_its_definition():
+    X, y, costs = draw(0)
+    path = anytime.fit_relaxed(X, y, temperature=0.7, groups=GROUPS, costs=costs, rule="no_whiten")
+    problem, gates = Problem(X, y), np.zeros(6)
+    for step in range(1, 5):
+        root = np.sqrt(gates[GROUPS])
+        Z = problem.Z * root
+        w = root * np.linalg.solve(Z.T @ Z + np.diag(1 - root**2), Z.T @ problem.y[:, 0])
+        np.testing.assert_allclose(path.coef[step - 1] * problem.scale, w, atol=1e-6)
+        gains = np.bincount(GROUPS, (problem.Z.T @ (problem.y[:, 0] - problem.Z @ w)) ** 2)
+        odds = (gains / costs) ** (1 / 0.7) * (1 - gates)
+        gates = gates + odds / odds.sum() * (1 - gates)
+        np.testing.assert_allclose(path.gates[step], gates, atol=1e-6)
+
+
+def test_gradients_reach_costs_and_unselected_columns():
+    X, y, costs = draw(1)
+
+    def error(X, costs, fit, **options):
+        path = fit(X, y, groups=GROUPS, costs=costs, max_steps=2, **options)
+        return ((anytime.predict(path, X, budget=3.0) - y) ** 2).mean()
+
+    soft = jax.jit(
+        jax.value_and_grad(lambda *a: error(*a, anytime.fit_relaxed, temperature=0.5), (0, 1))
+    )
+    in_X, in_costs = soft(X, costs)[1]
+    assert np.all(np.abs(in_X).max(axis=0) > 0)
+    moved = [soft(X, costs + 1e-6 * d)[0] - soft(X, costs - 1e-6 * d)[0] for d in np.eye(6)]
+    np.testing.assert_allclose(in_costs, np.array(moved) / 2e-6, rtol=1e-4, atol=1e-6)
+    assert not jax.grad(error, 1)(X, costs, anytime.fit).any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_copies_and_constants_are_not_bought(dtype):
+    X, y, _ = draw(2)
+    X = np.column_stack([X[:, :2], X[:, 0], np.ones(40)]).astype(dtype)
+    path = anytime.fit_relaxed(X, y, temperature=1e-3, costs=np.array([1, 1, 2, 1.0]))
+    assert sorted(path.order.tolist()) == [-1, -1, 0, 1] and path.cumulative_cost[-1] == 2
+
+
+def test_bad_arguments():
+    X, y, _ = draw(0)
+    with pytest.raises(ValueError, match="temperature must be finite and positive"):
+        anytime.fit_relaxed(X, y, temperature=0)
+    with pytest.raises(ValueError, match="rule must be"):
+        anytime.fit_relaxed(X, y, temperature=1, rule="doubling")

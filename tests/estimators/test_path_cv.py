@@ -1,0 +1,116 @@
+import warnings
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone, is_classifier
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit
+from sklearn.utils.estimator_checks import check_estimator
+
+import jaxsel
+from jaxsel import AnytimeClassifier, AnytimeRegressor, PathCV
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(60, 5)) * [1, 1e3, 1, 1e-3, 1] + 100
+y = X[:, 0] - 0.5 * X[:, 2] + rng.normal(size=60)
+WEIGHTS = rng.integers(1, 4, 60)
+SHUFFLED = ShuffleSplit(3, test_size=0.3, random_state=0)
+
+
+def plain_loop(estimator, name, points, folds, X, y):
+    def loss(point, train, test):
+        model = clone(estimator).set_params(**{name: point.item()})
+        model.fit(X[train], y[train], sample_weight=WEIGHTS[train])
+        if is_classifier(model):
+            return log_loss(y[test], model.predict_proba(X[test]), sample_weight=WEIGHTS[test])
+        return np.average((model.predict(X[test]) - y[test]) ** 2, weights=WEIGHTS[test]) / 2
+
+    return np.array([[loss(point, *fold) for point in points] for fold in folds])
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("kind", "options", "name", "cv"),
+    [
+        ("AnytimeRegressor", {"costs": [1, 2, 3, 1.5, 0.7]}, "budget", KFold(7)),
+        ("AnytimeRegressor", {"costs": [1, 2, 3, 1.5, 0.7]}, "budget", SHUFFLED),
+        ("AnytimeClassifier", {}, "budget", SHUFFLED),
+        ("FoBaRegressor", {"max_features": 2}, "max_features", KFold(3)),
+        ("SparseBoostRegressor", {"n_steps": 12, "learning_rate": 0.5}, "step", SHUFFLED),
+    ],
+)
+def test_equals_a_plain_loop_of_fits(kind, options, name, cv):
+    estimator = getattr(jaxsel, kind)(**options)
+    target = y > np.median(y) if is_classifier(estimator) else y
+    search = PathCV(estimator, cv=cv).fit(X, target, sample_weight=WEIGHTS)
+    expected = plain_loop(estimator, name, search.points_, cv.split(X), X, target)
+    np.testing.assert_allclose(search.losses_, expected, rtol=1e-6)
+    assert search.points_[0] == 0
+    assert search.best_params_ == {name: search.points_[expected.mean(axis=0).argmin()]}
+    refit = clone(estimator).set_params(**search.best_params_).fit(X, target, WEIGHTS)
+    np.testing.assert_allclose(search.predict(X), refit.predict(X))
+    np.testing.assert_array_equal(search.transform(X), refit.transform(X))
+
+
+def test_a_column_that_varies_only_in_the_held_out_rows_is_constant():
+    lonely = X.copy()
+    lonely[:, 4] = np.where(np.arange(60) < 3, 1e6 * y, 0.1)
+    search = PathCV(AnytimeRegressor(), cv=KFold(7)).fit(lonely, y, sample_weight=WEIGHTS)
+    expected = plain_loop(
+        AnytimeRegressor(), "budget", search.points_, KFold(7).split(X), lonely, y
+    )
+    np.testing.assert_allclose(search.losses_, expected, rtol=1e-6)
+
+
+def test_row_groups_generators_and_many_folds():
+    groups = np.arange(60) % 40
+    by_splitter = PathCV(AnytimeRegressor(), cv=GroupKFold(40)).fit(X, y, WEIGHTS, groups=groups)
+    folds = list(GroupKFold(40).split(X, groups=groups))
+    by_generator = PathCV(AnytimeRegressor(), cv=iter(folds)).fit(X, y, WEIGHTS)
+    np.testing.assert_array_equal(by_splitter.losses_, by_generator.losses_)
+    expected = plain_loop(AnytimeRegressor(), "budget", by_splitter.points_, folds, X, y)
+    np.testing.assert_allclose(by_splitter.losses_, expected, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_class_absent_from_a_fold_gives_finite_losses():
+    labels = np.where(np.arange(60) < 2, 2, y > np.median(y))
+    assert np.isfinite(PathCV(AnytimeClassifier(), cv=KFold(3)).fit(X, labels).losses_).all()
+
+
+def test_ties_and_noise_favour_the_smaller_model():
+    assert PathCV(AnytimeRegressor(), cv=7).fit(X, X[:, 0]).support_.sum() == 1
+    noise = np.random.default_rng(1).normal(size=60)
+    search = PathCV(AnytimeRegressor(), cv=7, choose="one_se").fit(X, noise)
+    assert not search.support_.any() and search.predict(X[:1]) == pytest.approx(noise.mean())
+
+
+def test_one_standard_error_rule():
+    search = PathCV(AnytimeRegressor(), cv=7, choose="one_se").fit(X, y)
+    mean, error = search.losses_.mean(axis=0), search.losses_.std(axis=0, ddof=1) / np.sqrt(7)
+    assert search.best_index_ == np.flatnonzero(mean <= mean.min() + error[mean.argmin()])[0]
+
+
+@pytest.mark.parametrize("cv", [7, SHUFFLED])
+def test_a_gap_is_named(cv):
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    frame.loc[4, "c"] = np.nan
+    with pytest.raises(ValueError, match="NaN in column 'c'"):
+        PathCV(AnytimeRegressor(), cv=cv).fit(frame, y)
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="GridSearchCV"):
+        PathCV(jaxsel.ETANAClassifier()).fit(X, y > 50)
+    with pytest.raises(ValueError, match="choose must be"):
+        PathCV(AnytimeRegressor(), choose="max").fit(X, y)
+    with pytest.raises(ValueError, match="fold 0 has no training row"):
+        PathCV(AnytimeRegressor(), cv=[([], [1])]).fit(X, y)
+
+
+def test_scikit_learn_conventions():
+    with warnings.catch_warnings(), jax.enable_x64(False):
+        warnings.simplefilter("ignore")
+        check_estimator(PathCV(AnytimeRegressor(), cv=3))
