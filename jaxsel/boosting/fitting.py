@@ -1,0 +1,197 @@
+"""The public entry to boosting."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsel._core.checks import (
+    as_array,
+    check_always_and_exclude,
+    check_count,
+    check_flag,
+    check_option,
+    check_scalar,
+    is_traced,
+)
+from jaxsel._core.compiling import compiled, is_outermost
+from jaxsel.boosting.criteria import CRITERIA
+from jaxsel.boosting.learner import Learner, rows_of
+from jaxsel.boosting.linear import Linear
+from jaxsel.boosting.loop import Boosting
+from jaxsel.boosting.path import Path
+from jaxsel.boosting.planning import ROUTES, plan
+from jaxsel.boosting.smoothers import Spline, ThinPlate
+from jaxsel.boosting.start import Start, start_of
+from jaxsel.boosting.stopping import Rule, better, path_of
+from jaxsel.boosting.stumps import Stump
+from jaxsel.linalg.driver import Progress, run
+from jaxsel.linalg.views import GramView, LazyGram, gram_view
+
+_LEARNERS = {"linear": Linear(), "spline": Spline(), "thin_plate": ThinPlate(), "stump": Stump()}
+_IS_SPARSE = {"sparse": (True,), "l2": (False,), "best": (True, False)}
+
+
+def fit(
+    X: Any,
+    y: Any = None,
+    *,
+    method: str = "sparse",
+    learner: Any = "linear",
+    n_steps: int = 1000,
+    learning_rate: Any = 0.1,
+    criterion: str | None = "gmdl",
+    gamma: Any = None,
+    full_step: bool = True,
+    binary: bool = False,
+    fit_intercept: bool = True,
+    weights: Any = None,
+    always: Any = None,
+    exclude: Any = None,
+    route: str = "auto",
+    progress: Progress | None = None,
+) -> Path:
+    """Boost under squared error, and find the step with the least information criterion.
+
+    The result is differentiable in X, y, ``weights``, ``learning_rate`` and ``gamma``, with the
+    picks, the best step, the cuts of stumps and the rows that serve as knots held fixed.
+
+    Parameters
+    ----------
+    X : array of shape (n, p)
+        For the linear learner, also a sparse matrix or `jaxsel.linalg.Moments`.
+    y : array of shape (n,) or (n, t)
+        Each of several targets gets a run of its own.
+    method : {"sparse", "l2", "best"}, static
+        L2Boost picks the candidate that lowers the residual most, and SparseL2Boost the one that
+        lowers the criterion most. "best" runs both and keeps the smaller criterion.
+    learner : {"linear", "spline", "thin_plate", "stump"}, static
+        Or a `Spline`, `ThinPlate` or `Stump` with options of its own.
+    n_steps : int, static
+    learning_rate : float in (0, 1]
+    criterion : {"gmdl", "aicc", "aic", "bic", "fpe", None}, static
+        With None the last step is the best, and candidates are scored by "gmdl" (or "bic" if
+        ``binary``).
+    gamma : float, optional
+        "fpe" is ``RSS + gamma df``. By default gamma is twice the model's own variance estimate,
+        ``RSS / (n - df)``.
+    full_step : bool, static
+        Whether sparse selection scores a full step, or the small one that is then taken.
+    binary : bool, static
+        Whether y holds classes 0 and 1. The fit is then a probability, boosted from 1/2 if there
+        is no intercept, and "aic" and "bic" use the Bernoulli likelihood.
+    fit_intercept : bool, static
+        Whether to centre y and the columns. The mean counts for no degree of freedom.
+    weights : array of shape (n,), optional
+        Their sum is the criterion's n.
+    always, exclude : masks of shape (p,), or static indices, optional
+        Columns that are fitted by least squares at step 0, free of charge like the mean, and
+        columns that never enter.
+    route : {"auto", "gram", "blocks", "rows"}, static
+        Whether to form the whole Gram matrix (linear learner only), fetch its rows as candidates
+        are first picked, or keep none and read X at every step. The answer is the same.
+    progress : callable, optional
+        See `jaxsel.linalg.run`.
+
+    Returns
+    -------
+    Path
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(100, 8))
+    >>> y = 3 * X[:, 2] - 2 * X[:, 5] + 0.5 * rng.normal(size=100)
+    >>> np.flatnonzero(fit(X, y).support()).tolist()
+    [2, 5]
+    """
+    check_option("method", method, _IS_SPARSE)
+    check_option("criterion", criterion, (*CRITERIA, None))
+    check_option("route", route, ROUTES)
+    if not isinstance(learner, Learner):
+        check_option("learner", learner, _LEARNERS)
+        learner = _LEARNERS[learner]
+    n_steps, full_step = check_count("n_steps", n_steps), check_flag("full_step", full_step)
+    if gamma is not None and criterion != "fpe":
+        raise ValueError(f"gamma belongs to criterion='fpe', not to {criterion!r}.")
+    if check_flag("binary", binary):
+        y = _about_a_half(y)
+
+    view = gram_view(X, y, weights=weights, fit_intercept=fit_intercept)
+    dtype = view.targets.mean.dtype
+    always, exclude, max_always = check_always_and_exclude(always, exclude, view.shape[1])
+    rule = Rule(
+        name=criterion or ("bic" if binary else "gmdl"),
+        stops=criterion is not None,
+        binary=bool(binary),
+        rate=_check_rate(learning_rate, dtype),
+        gamma=None if gamma is None else check_scalar("gamma", gamma, dtype),
+        masks_agree=~(always & exclude).any(),
+    )
+    basis = learner.prepare(_frozen(view), exclude)
+    basis, tracker = plan(_frozen(view), basis, n_steps, route)
+
+    def boost(view: GramView) -> Path:
+        frozen, paths = _frozen(view), []
+        start = _start(frozen, always, max_always)
+        for sparse in _IS_SPARSE[method]:
+            loop = Boosting(
+                view=frozen,
+                basis=basis,
+                tracker=tracker,
+                start=start,
+                criterion=rule.criterion(start) if sparse else None,
+                rate=rule.rate,
+                full_step=full_step,
+                n_steps=n_steps,
+            )
+            paths.append(path_of(run(loop, progress=progress), view, basis, start, rule, sparse))
+        return better(*paths) if len(paths) == 2 else paths[0]
+
+    if view.targets.is_vector:
+        return boost(view)
+    rows = rows_of(view, "boosting several targets")
+    assert isinstance(view, LazyGram)
+
+    def boost_target(y: jax.Array) -> Path:
+        return boost(
+            gram_view(rows.matrix, y, weights=rows.row_weights, fit_intercept=fit_intercept)
+        )
+
+    if not is_outermost():
+        return lax.map(boost_target, view.y.T)
+    return _stack([boost_target(y) for y in view.y.T])
+
+
+def _frozen(view: GramView) -> GramView:
+    return lax.stop_gradient(view) if is_traced(view) else view
+
+
+def _about_a_half(y: Any) -> Any:
+    if y is None:
+        raise ValueError("binary=True needs the rows of X and their classes y.")
+    y = y if isinstance(y, jax.Array) else as_array(y)
+    if isinstance(y, np.ndarray):
+        for value in y[(y != 0) & (y != 1) & (y == y)][:1]:
+            raise ValueError(f"y holds {value}, but binary=True needs classes 0 and 1.")
+    return y.astype(np.float32) - 0.5 if y.dtype.kind != "f" else y - 0.5
+
+
+def _check_rate(learning_rate: Any, dtype: Any) -> Any:
+    rate = check_scalar("learning_rate", learning_rate, dtype, positive=True)
+    if not is_traced(rate) and rate > 1:
+        raise ValueError(f"learning_rate must be at most 1, not {learning_rate}.")
+    return rate
+
+
+@compiled("max_always")
+def _start(view: GramView, always: jax.Array, max_always: int) -> Start:
+    return start_of(view, jnp.flatnonzero(always, size=max_always, fill_value=-1).astype(jnp.int32))
+
+
+@compiled()
+def _stack(paths: list[Path]) -> Path:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *paths)

@@ -1,0 +1,82 @@
+"""What the loop asks of a base learner.
+
+A learner offers candidates. Under row weights W that sum to 1, candidate c smooths by
+``H = F'F W``, where the r rows of F are orthogonal: ``F W F' = diag(shrinkage)``. Learners other
+than the linear one also fit a constant. It is common to all their candidates and orthogonal to
+every F, so the loop carries it as one number.
+"""
+
+from typing import ClassVar, Self
+
+import jax
+
+from jaxsel._core.numerics import take_padded
+from jaxsel._core.pytree import Record
+from jaxsel.linalg.views import GramView, LazyGram, RowsView
+
+
+class Terms(Record):
+    """What it takes to evaluate k candidates on new rows."""
+
+    columns: jax.Array  # of shape (k, 1), or (k, 2) for pairs; -1 is padding
+
+    def features(self, x: jax.Array) -> jax.Array:
+        """Return the (m, k, f) features of m rows, given their values in `columns`."""
+        raise NotImplementedError
+
+
+class Basis(Record):
+    """The candidates of a learner on the training rows."""
+
+    fits_constant: ClassVar[bool] = True
+    rounding: ClassVar[float] = 1.0  # the error of its products, against that of plain columns
+
+    shrinkage: jax.Array  # of shape (candidates, r)
+    eligible: jax.Array
+
+    @property
+    def fetch_count(self) -> int:
+        """How many candidates' Gram rows are worth computing together."""
+        return 1
+
+    def take(self, candidates: jax.Array) -> jax.Array:
+        """Return F of shape (k, r, n), with zeros for the padding -1."""
+        raise NotImplementedError
+
+    def correlate(self, vectors: jax.Array) -> jax.Array:
+        """Return ``V W F'`` over all candidates, of shape (t, candidates * r), for V of (t, n)."""
+        raise NotImplementedError
+
+    def gram_rows(self, candidates: jax.Array) -> jax.Array:
+        """Return the (k * r, candidates * r) products of some candidates with all."""
+        F = self.take(candidates)
+        return self.correlate(F.reshape(-1, F.shape[-1]))
+
+    def describe(self, candidates: jax.Array) -> tuple[Terms, jax.Array]:
+        """Return the terms, and the (k, r, f) maps that turn their features into F."""
+        raise NotImplementedError
+
+    def restrict(self, view: GramView, candidates: jax.Array) -> Self:
+        """Build some candidates again, with a derivative that touches only their columns."""
+        raise NotImplementedError
+
+
+class Learner(Record):
+    """The static options of a base learner."""
+
+    def prepare(self, view: GramView, exclude: jax.Array) -> Basis:
+        """Lay out the candidates, or refuse if they cannot fit in memory."""
+        raise NotImplementedError
+
+
+def rows_of(view: GramView, purpose: str = "this learner") -> RowsView:
+    """Return the rows behind a view."""
+    if not isinstance(view, LazyGram):
+        raise ValueError(f"{purpose} needs the rows of X, which moments do not hold.")
+    return view.rows
+
+
+def take_records(record: Terms, index: jax.Array) -> Terms:
+    """Gather along the first axis of every field; padding gets no columns and zeros."""
+    taken = jax.tree.map(lambda leaf: take_padded(leaf, index), record)
+    return taken.replace(columns=take_padded(record.columns, index, fill=-1))

@@ -1,0 +1,308 @@
+"""The result of a boosting run, and prediction from it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsel._core.checks import as_array, is_traced
+from jaxsel._core.compiling import compiled, full_precision
+from jaxsel._core.lanes import map_in_batches
+from jaxsel._core.numerics import set_padded, take_padded
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.tuning import block_sizes
+from jaxsel.boosting.learner import Terms, take_records
+from jaxsel.boosting.linear import Lines
+from jaxsel.linalg.matrix import Matrix, as_matrix, check_width
+from jaxsel.linalg.tiles import sum_over_tiles
+
+_NEVER = np.iinfo(np.int32).max
+_LONGEST_SUM = 64  # of steps, taken as a product with a triangle
+
+
+class Path(Record):
+    """Every step of a boosting run.
+
+    Arrays of length ``steps + 1`` start with the model before any step, and repeat the last model
+    past ``n_steps``. If y had several columns, every array has a leading axis over them.
+
+    Attributes
+    ----------
+    order : Array of shape (steps,)
+        Each step's candidate, padded with -1. For the linear and spline learners this is a
+        column; `columns` gives the columns for any learner.
+    n_steps : Array of shape ()
+    best_step : Array of shape ()
+        The first step with the least criterion, or the last one if there was no criterion.
+    status : Array of shape ()
+        A `jaxsel.Status` code; ``STEP_CAP`` if the best step is the last that was allowed.
+    df : Array of shape (steps + 1,)
+        The trace of the boosting operator.
+    rss : Array of shape (steps + 1,)
+    criterion : Array of shape (steps + 1,)
+        Infinity where it is undefined.
+    sparse : boolean Array of shape ()
+        Whether the run is SparseL2Boost's.
+    """
+
+    order: jax.Array
+    n_steps: jax.Array
+    best_step: jax.Array
+    status: jax.Array
+    df: jax.Array
+    rss: jax.Array
+    criterion: jax.Array
+    sparse: jax.Array
+    # Step m adds increments[m] to the coefficients of the features of terms[slots[m]].
+    terms: Terms
+    slots: jax.Array
+    increments: jax.Array
+    level: jax.Array
+    always: Lines
+    always_coef: jax.Array
+    n_features: int = static()
+    binary: bool = static()
+
+    @property
+    def columns(self) -> jax.Array:
+        """The columns of each step, of shape (steps, 1) or, for pairs, (steps, 2)."""
+        return self._each(lambda path: take_padded(path.terms.columns, path.slots, fill=-1))
+
+    def support(self, step: Any = None) -> jax.Array:
+        """Return the (p,) mask of columns in use at a step, by default the best."""
+        return _support(self, self._checked(step))
+
+    def coefficients(self, step: Any = None) -> tuple[jax.Array, jax.Array]:
+        """Return the linear learner's (p,) coefficients and its intercept, on the scale of X."""
+        if not isinstance(self.terms, Lines):
+            raise ValueError(
+                "only the linear learner has coefficients; use effects for the others."
+            )
+        return _coefficients(self, self._checked(step))
+
+    def effects(self, X: Any, step: Any = None) -> tuple[jax.Array, jax.Array]:
+        """Return each term's share of the prediction at a step, by default the best.
+
+        Returns
+        -------
+        columns : Array of shape (k, 1) or (k, 2)
+            The columns of each term; -1 for terms not in use. Each cut of a stump is a term,
+            and so is the line of each column that is always in.
+        effects : Array of shape (k, m)
+            With a constant, they add up to the prediction for the m rows of X.
+        """
+        return _effects(self, check_width(as_matrix(X), self.n_features), self._checked(step))
+
+    def step_at(self, step: Any) -> jax.Array:
+        """Return the step that stands for each requested one, which may lie past the end."""
+        return jnp.minimum(jnp.asarray(step).astype(jnp.int32), jnp.max(self.n_steps))
+
+    def mean_losses(self, X: Any, y: Any, weights: jax.Array) -> jax.Array:
+        """Return half the weighted mean squared error of every step on other rows."""
+        matrix = as_matrix(X)
+
+        def squared(fit: jax.Array, y: jax.Array) -> jax.Array:
+            return jnp.square((jnp.clip(fit, 0, 1) if self.binary else fit) - y) / 2
+
+        def of(path: Path, y: jax.Array) -> jax.Array:
+            return staged_losses(path, squared, matrix, y, weights / weights.sum())
+
+        y = jnp.asarray(y, self.level.dtype)
+        return of(self, y) if self.order.ndim == 1 else jax.vmap(of)(self, y.T).sum(axis=0)
+
+    def first_selected(self, count: int) -> jax.Array:
+        """Return the mask of the first few columns to enter, and of those that are always in."""
+        arrival = self._each(_arrival).reshape(-1, self.n_features).min(axis=0)
+        optional = jnp.where(arrival > 0, arrival, _NEVER)
+        first = jnp.argsort(optional, stable=True)[:count]
+        return set_padded(arrival == 0, jnp.where(optional[first] < _NEVER, first, -1), True)
+
+    def _each(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Apply a function to the path of every target."""
+        if self.order.ndim == 1:
+            return function(self, *args)
+        return jax.vmap(lambda path: path._each(function, *args))(self)
+
+    def _checked(self, step: Any, most_axes: int = 0) -> Any:
+        if step is None:
+            return None
+        steps, last = as_array(step), self.order.shape[-1]
+        if steps.dtype.kind not in "iu" or steps.ndim > most_axes:
+            raise ValueError(f"step must be an integer or None, not {step!r}.")
+        if not is_traced(steps) and not np.all((steps >= 0) & (steps <= last)):
+            raise ValueError(f"step must be from 0 to {last}, not {step}.")
+        return steps.astype(np.int32)
+
+
+def predict(path: Path, X: Any, *, step: Any = None) -> jax.Array:
+    """Predict with the model at a step. Differentiable in the path and X.
+
+    Columns that the model does not use are ignored, whatever they hold.
+
+    Parameters
+    ----------
+    path : Path
+    X : array of shape (m, p)
+    step : int or integer array of shape (s,), optional
+        By default the best step. A traced step that is out of range gives NaN.
+
+    Returns
+    -------
+    Array of shape (s, m, t)
+        Without the axes that ``step`` and y lacked. After a binary fit these are probabilities,
+        not yet clipped to [0, 1].
+    """
+    matrix = check_width(as_matrix(X), path.n_features)
+    return _predict(path, matrix, path._checked(step, most_axes=1))
+
+
+@compiled()
+def _predict(path: Path, matrix: Matrix, step: jax.Array | None) -> jax.Array:
+    def one(path: Path) -> jax.Array:
+        wanted = path.best_step if step is None else step
+        steps = jnp.atleast_1d(wanted)
+        coef = jax.vmap(_coef_at, (None, 0), 1)(path, steps)
+        leaves, structure = jax.tree.flatten(path.terms)
+
+        def total(
+            counted: jax.Array, values: jax.Array, coef: jax.Array, *leaves: Any
+        ) -> jax.Array:
+            features = jax.tree.unflatten(structure, leaves).features(values.swapaxes(0, 1))
+            return jnp.einsum("mkf,ksf->sm", features, coef * counted[:, None, None])
+
+        values = _values(matrix, _columns_at(path, steps.max()), coef.dtype).swapaxes(0, 1)
+        fit = sum_over_tiles(
+            total, jnp.ones(len(coef), coef.dtype), values, coef, *leaves, size=_tile(path, matrix)
+        )
+        fit += _always_effects(path, matrix).sum(axis=1)[None] + path.level[steps][:, None]
+        valid = (steps >= 0) & (steps < len(path.level))
+        return jnp.where(valid[:, None], fit, jnp.nan).reshape(*wanted.shape, -1)
+
+    fits = path._each(one)
+    return fits if path.order.ndim == 1 else jnp.moveaxis(fits, 0, -1)
+
+
+@full_precision
+def staged_losses(
+    path: Path,
+    loss: Callable[[jax.Array, jax.Array], jax.Array],
+    matrix: Matrix,
+    y: jax.Array,
+    weights: jax.Array,
+) -> jax.Array:
+    """Return the weighted sum of ``loss(fit, y)`` over the rows at every step."""
+    values, n_steps = _values(matrix, path.terms.columns, path.level.dtype), len(path.slots)
+    size = max(min(_tile(path, matrix), n_steps, _LONGEST_SUM), 1)
+
+    def mean_loss(fits: jax.Array) -> jax.Array:
+        return weights @ jnp.where(weights[:, None] > 0, loss(fits, y[:, None]), 0)
+
+    def advance(fit: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        slots, increments, level = block
+        features = take_records(path.terms, slots).features(take_padded(values, slots, axis=1))
+        steps = jnp.sum(features * increments[None], axis=2)
+        fits = fit[:, None] + steps @ jnp.tri(size, dtype=fit.dtype).T
+        return fits[:, -1], mean_loss(fits + level[None])
+
+    first = _always_effects(path, matrix).sum(axis=1)
+    blocks = (
+        in_blocks(path.slots, size, -1),
+        in_blocks(path.increments, size),
+        in_blocks(path.level[1:], size),
+    )
+    later = lax.scan(advance, first, blocks)[1].ravel()[:n_steps]
+    return jnp.concatenate([mean_loss(first[:, None] + path.level[0]), later])
+
+
+def in_blocks(values: jax.Array, size: int, fill: int = 0) -> jax.Array:
+    """Split the leading axis into blocks, filling up the last."""
+    padding = [(0, -len(values) % size)] + [(0, 0)] * (values.ndim - 1)
+    padded = jnp.pad(values, padding, constant_values=fill)
+    return padded.reshape(len(padded) // size, size, *values.shape[1:])
+
+
+def _tile(path: Path, matrix: Matrix) -> int:
+    """Return how many terms to evaluate at a time. Rows are never split: they may be sharded."""
+    n_features = path.increments.shape[1]
+    fewest = _LONGEST_SUM // 4 if n_features == 1 else 1
+    return max(block_sizes().tile_elements // (matrix.shape[0] * n_features), fewest)
+
+
+def _values(matrix: Matrix, columns: jax.Array, dtype: Any) -> jax.Array:
+    values = matrix.take(columns.ravel()).astype(dtype)
+    return values.reshape(len(values), *columns.shape)
+
+
+def _always_effects(path: Path, matrix: Matrix) -> jax.Array:
+    if not path.always_coef.size:
+        return jnp.zeros((matrix.shape[0], 0), path.level.dtype)
+    values = _values(matrix, path.always.columns, path.level.dtype)
+    return path.always.features(values)[:, :, 0] * path.always_coef[None]
+
+
+def _taken(path: Path, step: jax.Array | None) -> jax.Array:
+    """Return the slots of the steps up to one, and -1 for the later ones."""
+    step = path.best_step if step is None else step
+    return jnp.where(jnp.arange(len(path.slots)) < step, path.slots, -1)
+
+
+def _coef_at(path: Path, step: jax.Array | None) -> jax.Array:
+    coef = jnp.zeros((len(path.terms.columns), path.increments.shape[1]), path.level.dtype)
+    return coef.at[_taken(path, step)].add(
+        path.increments, mode="drop", wrap_negative_indices=False
+    )
+
+
+def _columns_at(path: Path, step: jax.Array | None) -> jax.Array:
+    in_use = jnp.arange(len(path.terms.columns)) <= jnp.max(_taken(path, step), initial=-1)
+    return jnp.where(in_use[:, None], path.terms.columns, -1)
+
+
+def _arrival(path: Path) -> jax.Array:
+    """Return the step at which each column enters."""
+    steps = jnp.arange(1, len(path.slots) + 1, dtype=jnp.int32)[:, None]
+    arrival = jnp.full(path.n_features, _NEVER, jnp.int32)
+    arrival = arrival.at[path.columns].min(steps, mode="drop", wrap_negative_indices=False)
+    return set_padded(arrival, path.always.columns[:, 0], 0)
+
+
+@compiled()
+def _support(path: Path, step: jax.Array | None) -> jax.Array:
+    return path._each(lambda path: _arrival(path) <= (path.best_step if step is None else step))
+
+
+@compiled()
+def _coefficients(path: Path, step: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    def one(path: Any) -> tuple[jax.Array, jax.Array]:
+        lines = jax.tree.map(lambda *parts: jnp.concatenate(parts), path.always, path.terms)
+        coef = jnp.concatenate([path.always_coef, _coef_at(path, step)[:, 0]])
+        dense = jnp.zeros(path.n_features, coef.dtype)
+        dense = dense.at[lines.columns[:, 0]].add(coef, mode="drop", wrap_negative_indices=False)
+        return dense, path.level[0] - lines.centre @ coef
+
+    return path._each(one)
+
+
+@compiled()
+def _effects(path: Path, matrix: Matrix, step: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    def one(path: Path) -> tuple[jax.Array, jax.Array]:
+        columns, coef = _columns_at(path, step), _coef_at(path, step)
+
+        def effect(item: tuple[Terms, jax.Array, jax.Array]) -> jax.Array:
+            term, values, coef = item
+            return (
+                jax.tree.map(lambda leaf: leaf[None], term).features(values[:, None])[:, 0] @ coef
+            )
+
+        values = _values(matrix, columns, coef.dtype).swapaxes(0, 1)
+        item_size = matrix.shape[0] * coef.shape[1]
+        effects = map_in_batches(effect, (path.terms, values, coef), item_size=item_size)
+        always = jnp.pad(
+            path.always.columns, ((0, 0), (0, columns.shape[1] - 1)), constant_values=-1
+        )
+        return jnp.vstack([always, columns]), jnp.vstack([_always_effects(path, matrix).T, effects])
+
+    return path._each(one)

@@ -1,0 +1,309 @@
+"""Cubic smoothing splines in one column, and thin plate splines in two.
+
+Both are ridge regressions on radial functions around knots, beside an unpenalised plane. With a
+knot at every distinct point this is the exact smoother.
+"""
+
+import math
+import numbers
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsel._core.checks import check_count
+from jaxsel._core.compiling import compiled
+from jaxsel._core.lanes import map_in_batches
+from jaxsel._core.memory import require_memory
+from jaxsel._core.numerics import (
+    dependence_tolerance,
+    epsilon,
+    safe_divide,
+    safe_sqrt,
+    take_padded,
+)
+from jaxsel._core.pytree import static
+from jaxsel.boosting.learner import Basis, Learner, Terms, rows_of, take_records
+from jaxsel.linalg.scores import first_best
+from jaxsel.linalg.views import GramView, RowsView, rows_view
+from jaxsel.linalg.whitening import whiten
+
+_EXACT_ROWS = 128
+_FEWEST_KNOTS = 32
+_KNOTS_PER_DF = 4
+_BISECTIONS = 64
+
+
+class _Smoother(Learner):
+    arity: ClassVar[int]
+
+    df: float = static()
+    n_knots: int | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        plane = self.arity + 1
+        if not isinstance(self.df, numbers.Real) or not plane < self.df < math.inf:
+            raise ValueError(f"df must be a number above {plane}, not {self.df!r}.")
+        if self.n_knots is not None:
+            check_count("n_knots", self.n_knots, minimum=math.floor(self.df) + 1)
+
+    def prepare(self, view: GramView, exclude: jax.Array) -> "Smoothers":
+        rows = rows_of(view, "a spline learner")
+        n, p = rows.shape
+        low_rank = max(_FEWEST_KNOTS, math.ceil(_KNOTS_PER_DF * self.df))
+        n_knots = max(min(self.n_knots or (n if n <= _EXACT_ROWS else low_rank), n), 3)
+        count, noun = (p, "columns") if self.arity == 1 else (p * (p - 1) // 2, "pairs of columns")
+        require_memory(
+            3.0 * count * n_knots * (n + n_knots),
+            rows.matrix.dtype,
+            f"Smoothing {count} {noun} on {n} rows",
+            "keep fewer columns (screen them with learner='linear' or 'spline'), or lower n_knots",
+        )
+        if self.arity == 1:
+            columns = np.arange(p)[:, None]
+        else:
+            columns = np.transpose(np.triu_indices(p, 1)) if p > 1 else np.array([[0, -1]])
+        rows = lax.stop_gradient(rows)
+        return _lay_out(rows, columns.astype(np.int32), exclude, float(self.df), n_knots)
+
+
+class Spline(_Smoother):
+    """A cubic smoothing spline in one column: the learner that ``"spline"`` names.
+
+    Parameters
+    ----------
+    df : float, static
+        The trace of the smoother, its constant and line included. A column with no more
+        distinct values than this gets a straight line.
+    n_knots : int, static, optional
+        By default every row up to 128 rows, which is exact, and beyond that the larger of 32
+        and ``4 df``, spread evenly over the data.
+    """
+
+    arity: ClassVar[int] = 1
+
+    df: float = static(default=4.0)
+
+
+class ThinPlate(_Smoother):
+    """A thin plate spline in two standardised columns: the learner that ``"thin_plate"`` names.
+
+    Parameters
+    ----------
+    df : float, static
+        The trace of the smoother, its plane included. A pair with no more distinct points than
+        this gets a plane.
+    n_knots : int, static, optional
+        As in `Spline`.
+    """
+
+    arity: ClassVar[int] = 2
+
+    df: float = static(default=5.0)
+
+
+class Surfaces(Terms):
+    """A plane and radial functions, on coordinates that put the data in the unit ball."""
+
+    centre: jax.Array
+    inverse_radius: jax.Array
+    knots: jax.Array
+
+    def features(self, x: jax.Array) -> jax.Array:
+        points = (x - self.centre[None]) * self.inverse_radius[None]
+        radial = jax.vmap(_radial, (1, 0), 1)(points, self.knots)
+        return jnp.concatenate([_plane(points), radial], axis=2)
+
+
+class Smoothers(Basis):
+    """Each column, or each pair, is a candidate."""
+
+    rounding: ClassVar[float] = 64.0
+
+    weights: jax.Array
+    vectors: jax.Array
+    surfaces: Surfaces
+    maps: jax.Array
+    knot_rows: jax.Array
+    df: float = static()
+
+    def take(self, candidates: jax.Array) -> jax.Array:
+        return take_padded(self.vectors, candidates)
+
+    def correlate(self, vectors: jax.Array) -> jax.Array:
+        return (vectors * self.weights[None]) @ self.vectors.reshape(-1, len(self.weights)).T
+
+    def describe(self, candidates: jax.Array) -> tuple[Terms, jax.Array]:
+        return take_records(self.surfaces, candidates), take_padded(self.maps, candidates)
+
+    def restrict(self, view: GramView, candidates: jax.Array) -> Self:
+        columns = take_padded(self.surfaces.columns, candidates, fill=-1)
+        knot_rows = take_padded(self.knot_rows, candidates, fill=-1)
+        few = _centred(rows_of(view), columns.ravel())
+        own = jnp.arange(columns.size, dtype=jnp.int32).reshape(columns.shape)
+        return _build(few, own, knot_rows, self.df)  # type: ignore[return-value]
+
+
+def _centred(rows: RowsView, columns: jax.Array) -> RowsView:
+    return rows_view(rows.matrix.restrict(columns), weights=rows.row_weights)
+
+
+@compiled("df", "n_knots")
+def _lay_out(
+    rows: RowsView, columns: jax.Array, exclude: jax.Array, df: float, n_knots: int
+) -> Smoothers:
+    n, p = rows.shape
+    if not rows.scaling.fit_intercept:
+        rows = _centred(rows, jnp.arange(p, dtype=jnp.int32))
+    usable = rows.scaling.varies & ~exclude
+    present = take_padded(usable, columns, fill=False)
+    # Half a pair stands in only when a column has no partner at all.
+    eligible = present.all(axis=1) | (present.any(axis=1) & (usable.sum() == 1))
+    columns = jnp.where(present, columns, -1)
+    knot_rows = map_in_batches(
+        lambda own: _spread_knots(rows.take(own), rows.weights > 0, n_knots),
+        columns,
+        item_size=8 * n,
+    )
+    return _build(rows, columns, knot_rows, df).replace(eligible=eligible)
+
+
+def _build(rows: RowsView, columns: jax.Array, knot_rows: jax.Array, df: float) -> Smoothers:
+    def build(item: tuple[jax.Array, jax.Array]) -> Any:
+        own, knot_rows = item
+        scaling, points = rows.scaling.take(own), rows.take(own)
+        radius = safe_sqrt(jnp.square(take_padded(points, knot_rows[0])).sum())
+        points = safe_divide(points, radius)
+        surface = Surfaces(
+            columns=own,
+            centre=scaling.mean,
+            inverse_radius=safe_divide(scaling.inverse_scale, radius),
+            knots=take_padded(points, knot_rows),
+        )
+        return surface, *_smoother(points, rows.weights, surface.knots, knot_rows >= 0, df)
+
+    item_size = 4 * rows.shape[0] * knot_rows.shape[1]
+    surfaces, vectors, maps, shrinkage = map_in_batches(
+        build, (columns, knot_rows), item_size=item_size
+    )
+    return Smoothers(
+        shrinkage=shrinkage,
+        eligible=knot_rows[:, 0] >= 0,
+        weights=rows.weights,
+        vectors=vectors,
+        surfaces=surfaces,
+        maps=maps,
+        knot_rows=knot_rows,
+        df=df,
+    )
+
+
+def _spread_knots(points: jax.Array, counted: jax.Array, n_knots: int) -> jax.Array:
+    """Choose rows, each the farthest from those before it; -1 once no distinct point is left."""
+
+    def distances(point: jax.Array) -> jax.Array:
+        return sum(jnp.square(axis - at) for axis, at in zip(points.T, point, strict=True))  # type: ignore[return-value]
+
+    def farthest(distance: jax.Array) -> jax.Array:
+        error = 64 * epsilon(distance) * (distance + jnp.sqrt(distance))
+        return first_best(distance, error, counted & (distance > 0))
+
+    first = farthest(distances(jnp.zeros_like(points[0])))
+    from_first = distances(points[first])
+    priority = jnp.ones_like(from_first)
+    if points.shape[1] == 2:
+        # The first three knots carry the plane, so the third must lie off the line of the others.
+        edge, offsets = points[farthest(from_first)] - points[first], points - points[first][None]
+        area = jnp.square(offsets[:, 0] * edge[1] - offsets[:, 1] * edge[0])
+        priority = jnp.where(area > dependence_tolerance(area) * (edge @ edge) ** 2, area, 0)
+    leaves_line = (points.shape[1] == 2) & jnp.any(counted & (priority > 0))
+
+    def add(nearest: jax.Array, is_third: jax.Array) -> tuple[jax.Array, jax.Array]:
+        row = farthest(jnp.where(is_third & leaves_line, priority, nearest))
+        return jnp.minimum(nearest, distances(points[row])), row
+
+    return jnp.append(first, lax.scan(add, from_first, jnp.arange(1, n_knots) == 2)[1])
+
+
+def _plane(points: jax.Array) -> jax.Array:
+    return jnp.concatenate([jnp.ones_like(points[..., :1]), points], axis=-1)
+
+
+def _radial(points: jax.Array, knots: jax.Array) -> jax.Array:
+    """Return ``r^3`` in one dimension or ``r^2 log r`` in two, scaled to be at most 1."""
+    gaps = [points[:, None, axis] - knots[None, :, axis] for axis in range(points.shape[1])]
+    if len(gaps) == 1:
+        return jnp.abs(gaps[0] / 2) ** 3
+    squares = gaps[0] ** 2 + gaps[1] ** 2
+    return squares * jnp.log(jnp.where(squares > 0, squares, 1)) / 8
+
+
+def _orthonormaliser(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the whitening matrix of a small Gram matrix, and the mask of independent rows."""
+    inverse_norm = safe_divide(1, safe_sqrt(jnp.diag(gram)))
+    whitener, pivots = whiten(gram * jnp.outer(inverse_norm, inverse_norm), jnp.diag(inverse_norm))
+    return whitener, pivots > 0
+
+
+def _curves(knots: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return sums of radial functions whose roughness matrix is the identity, and their count."""
+    plane = jnp.where(live[:, None], _plane(knots), 0)
+    anchors = plane[: plane.shape[1]]
+    whitener, is_anchor = _orthonormaliser(anchors @ anchors.T)
+    # Taking off each knot's interpolation between the anchors makes its weights kill any plane.
+    interpolation = plane @ anchors.T @ whitener.T @ whitener
+    contrasts = jnp.eye(len(knots), dtype=knots.dtype).at[:, : len(anchors)].add(-interpolation)
+    keep = live.at[: len(anchors)].set(live[: len(anchors)] & ~is_anchor)
+    contrasts, keep = contrasts[2:], keep[2:]  # the first two knots are always anchors
+    curves, pivots = whiten(contrasts @ _radial(knots, knots) @ contrasts.T, contrasts, keep=keep)
+    return curves, jnp.sum(pivots > 0)
+
+
+def _smoother(
+    points: jax.Array, weights: jax.Array, knots: jax.Array, live: jax.Array, df: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Return F, the map from features to F, and the shrinkage of each row of F."""
+    plane = _plane(points).T
+    to_flat, is_flat = _orthonormaliser((plane * weights[None]) @ plane.T)
+    flat = to_flat @ plane
+    curves, n_curves = _curves(knots, live)
+    curved = curves @ _radial(knots, points)
+    overlap = (curved * weights[None]) @ flat.T
+    curved -= overlap @ flat
+
+    spare_df = df - is_flat.sum().astype(points.dtype)
+    mix, shrinkage = _shrink((curved * weights[None]) @ curved.T, spare_df, n_curves > spare_df)
+    line_maps = jnp.hstack([to_flat[1:], jnp.zeros((len(flat) - 1, len(knots)), flat.dtype)])
+    return (
+        jnp.vstack([flat[1:], mix @ curved]),
+        jnp.vstack([line_maps, mix @ jnp.hstack([-overlap @ to_flat, curves])]),
+        jnp.concatenate([is_flat[1:].astype(flat.dtype), shrinkage]),
+    )
+
+
+def _shrink(gram: jax.Array, df: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return M with ``M'M = inv(gram + ridge I)`` and ``M gram M'`` diagonal, of trace df."""
+    spectrum, axes = jnp.linalg.eigh(lax.stop_gradient(gram))
+    spectrum = jnp.maximum(spectrum, 0)
+    top = jnp.where(spectrum[-1] > 0, spectrum[-1], 1)
+
+    def bisect(bounds: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple[jax.Array, ...], None]:
+        low, high = bounds
+        middle = jnp.sqrt(low * high)
+        rough = jnp.sum(spectrum / (spectrum + middle * top)) > df
+        return (jnp.where(rough, middle, low), jnp.where(rough, high, middle)), None
+
+    # A ridge below the eigenvalues' rounding error would let the smoother magnify.
+    bounds = jnp.full_like(top, dependence_tolerance(top)), jnp.full_like(top, 1 / epsilon(top))
+    ridge = top * lax.scan(bisect, bounds, length=_BISECTIONS)[0][1]  # type: ignore[arg-type]
+    inverse = 1 / (spectrum + ridge)
+    mix = jnp.sqrt(inverse)[:, None] * axes.T
+
+    # The derivative of eigh is infinite at repeated eigenvalues, so the first-order change of M
+    # is written out. Its value is zero; the ridge moves so as to keep the trace.
+    change = mix @ (gram - lax.stop_gradient(gram)) @ mix.T
+    moved = safe_divide(ridge * inverse @ jnp.diag(change), spectrum @ inverse**2)
+    mix -= (change + jnp.diag(moved * inverse)) @ mix / 2
+    return jnp.where(wanted, mix, 0), jnp.where(wanted, spectrum * inverse, 0)

@@ -1,0 +1,149 @@
+"""The stump learner: one cut in one column, scored by histograms."""
+
+import functools
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsel._core.checks import check_count
+from jaxsel._core.compiling import compiled
+from jaxsel._core.lanes import map_in_batches
+from jaxsel._core.memory import require_memory
+from jaxsel._core.numerics import epsilon, masked_rsqrt, take_padded
+from jaxsel._core.pytree import static
+from jaxsel.boosting.learner import Basis, Learner, Terms, rows_of
+from jaxsel.linalg.views import GramView, RowsView
+
+
+class Stump(Learner):
+    """The mean on each side of a cut in one column: the learner that ``"stump"`` names.
+
+    Parameters
+    ----------
+    max_bins : int, static
+        A column with at most this many distinct values offers every midpoint between them.
+        Any other offers the midpoints next to its weighted quantiles.
+    """
+
+    max_bins: int = static(default=256)
+
+    def __post_init__(self) -> None:
+        check_count("max_bins", self.max_bins, minimum=2)
+
+    def prepare(self, view: GramView, exclude: jax.Array) -> "Cuts":
+        rows = rows_of(view, "the stump learner")
+        n, p = rows.shape
+        job, remedy = f"Stumps on {n} rows and {p} columns", "use fewer columns or learner='linear'"
+        require_memory(6.0 * n * p, rows.matrix.dtype, job, remedy)
+        return _find_cuts(lax.stop_gradient(rows), exclude, max(min(self.max_bins, n), 2))
+
+
+class Steps(Terms):
+    """Step functions of mean zero."""
+
+    cut: jax.Array
+    left_share: jax.Array
+
+    def features(self, x: jax.Array) -> jax.Array:
+        left = jnp.where(jnp.isnan(x), jnp.nan, (x <= self.cut[None, :, None]).astype(x.dtype))
+        return left - self.left_share[None, :, None]
+
+
+class Cuts(Basis):
+    """Candidate ``j * c + b`` is cut b of the c in column j."""
+
+    rounding: ClassVar[float] = 8.0
+
+    weights: jax.Array
+    bins: jax.Array  # of shape (p, n): how many of its column's cuts lie below each value
+    cuts: jax.Array  # of shape (p, c)
+    left_share: jax.Array
+    inverse_norm: jax.Array
+
+    def take(self, candidates: jax.Array) -> jax.Array:
+        column, cut = jnp.divmod(candidates, self.cuts.shape[1])
+        left = (self.bins[column] <= cut[:, None]).astype(self.cuts.dtype)
+        centred = left - self.left_share[candidates][:, None]
+        return (centred * take_padded(self.inverse_norm, candidates)[:, None])[:, None]
+
+    def correlate(self, vectors: jax.Array) -> jax.Array:
+        centred = vectors - (vectors @ self.weights)[:, None]
+        left, _ = _side_sums(self.bins, centred * self.weights[None], self.cuts.shape[1])
+        return left * self.inverse_norm[None]
+
+    def describe(self, candidates: jax.Array) -> tuple[Steps, jax.Array]:
+        steps = Steps(
+            columns=(candidates // self.cuts.shape[1])[:, None],
+            cut=take_padded(self.cuts.ravel(), candidates),
+            left_share=take_padded(self.left_share, candidates),
+        )
+        return steps, take_padded(self.inverse_norm, candidates)[:, None, None]
+
+    def restrict(self, view: GramView, candidates: jax.Array) -> Self:
+        column, cut = jnp.divmod(candidates, self.cuts.shape[1])
+        bins = (self.bins[column] > cut[:, None]).astype(jnp.int32)
+        cuts = take_padded(self.cuts.ravel(), candidates)[:, None]
+        row_weights = rows_of(view).row_weights
+        return _weigh(bins, cuts, row_weights / row_weights.sum(), candidates >= 0)  # type: ignore[return-value]
+
+
+@compiled("n_bins")
+def _find_cuts(rows: RowsView, exclude: jax.Array, n_bins: int) -> Cuts:
+    n, p = rows.shape
+    X = rows.matrix.take(jnp.arange(p, dtype=jnp.int32))
+    cut_column = functools.partial(_cut_column, weights=rows.weights, n_bins=n_bins)
+    bins, cuts, distinct = map_in_batches(cut_column, X.T, item_size=8 * n)
+    offered = distinct & (rows.scaling.varies & ~exclude)[:, None]
+    return _weigh(bins, cuts, rows.weights, offered.ravel())
+
+
+def _cut_column(x: jax.Array, weights: jax.Array, n_bins: int) -> tuple[jax.Array, ...]:
+    """Return each row's bin, the cuts, and the mask of cuts that are neither spare nor repeats."""
+    values, shares = lax.sort((jnp.where(weights > 0, x, jnp.inf), weights), num_keys=1)
+    following = jnp.append(values[1:], jnp.inf)
+    is_gap = (values < following) & (following < jnp.inf)
+    gaps = jnp.cumsum(is_gap, dtype=jnp.int32)
+
+    number = jnp.arange(1, n_bins, dtype=jnp.int32)
+    levels = number.astype(x.dtype) / n_bins * (1 - 64 * epsilon(x))
+    at_quantile = (gaps - is_gap)[jnp.searchsorted(jnp.cumsum(shares), levels)] + 1
+    wanted = jnp.where(gaps[-1] < n_bins, number, jnp.minimum(at_quantile, gaps[-1]))
+    exists = (wanted >= 1) & (wanted <= gaps[-1])
+
+    position = jnp.searchsorted(gaps, wanted)
+    low, high = values[position], following[position]
+    middle = low / 2 + high / 2
+    cuts = jnp.where(exists, jnp.where(middle < high, middle, low), jnp.finfo(x.dtype).max)
+    is_new = jnp.diff(wanted, prepend=0) > 0
+    return jnp.searchsorted(cuts, x).astype(jnp.int32), cuts, exists & is_new
+
+
+def _weigh(bins: jax.Array, cuts: jax.Array, weights: jax.Array, offered: jax.Array) -> Cuts:
+    left, right = (side[0] for side in _side_sums(bins, weights[None], cuts.shape[1]))
+    eligible = offered & (left * right > 0)
+    return Cuts(
+        shrinkage=jnp.ones_like(left)[:, None],
+        eligible=eligible,
+        weights=weights,
+        bins=bins,
+        cuts=cuts,
+        left_share=left / (left + right),
+        inverse_norm=masked_rsqrt(left * right, eligible),
+    )
+
+
+def _side_sums(bins: jax.Array, vectors: jax.Array, n_cuts: int) -> tuple[jax.Array, jax.Array]:
+    """Sum (t, n) vectors to the left and to the right of every cut."""
+    if n_cuts == 1:
+        right = bins.astype(vectors.dtype).T
+        return vectors @ (1 - right), vectors @ right
+
+    def histogram(bins: jax.Array) -> jax.Array:
+        return jnp.zeros((n_cuts + 1, len(vectors)), vectors.dtype).at[bins].add(vectors.T)
+
+    counts = map_in_batches(histogram, bins, item_size=8 * vectors.size)
+    below = jnp.tri(n_cuts, n_cuts + 1, dtype=vectors.dtype)
+    left, right = (jnp.einsum("pbt,cb->tpc", counts, side) for side in (below, 1 - below))
+    return left.reshape(len(vectors), -1), right.reshape(len(vectors), -1)

@@ -1,0 +1,262 @@
+"""Two exact ways to follow the residual operator ``A = (I - rate H_m) ... (I - rate H_1)``.
+
+The loop needs from it only ``trace(H A)``: for the pick, and under sparse selection for every
+candidate. Picked candidates get slots in order of arrival. There is a slot for every candidate
+that the steps could reach, so no buffer can overflow, and work is done only on those in use.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsel._core.lanes import repeat_while
+from jaxsel._core.numerics import set_padded, take_padded
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.tuning import block_sizes
+from jaxsel.boosting.learner import Basis
+from jaxsel.linalg.routes import ColumnCache
+
+
+class Move(Record):
+    """One step. A step that must change nothing has rate 0."""
+
+    pick: jax.Array
+    slot: jax.Array
+    is_new: jax.Array
+    active: jax.Array  # the candidate in each slot, the pick included
+    n_active: jax.Array
+    correlation: jax.Array  # of the pick with the residual
+    rate: jax.Array
+
+
+class Change(Record):
+    """What a step does."""
+
+    overlap: jax.Array  # every candidate's products with the pick's fit
+    trace: jax.Array  # of the pick, before the step
+    traces: jax.Array | None  # of every candidate, after it
+
+
+class Tracker(Record):
+    """The static plan for following A; `start` returns the buffers."""
+
+    capacity: int = static()
+
+    @property
+    def may_stall(self) -> bool:
+        """Whether a pick can find that its Gram rows have not been fetched."""
+        return False
+
+    def start(self, basis: Basis) -> Any:
+        """Return the buffers for A = I."""
+        raise NotImplementedError
+
+    def advance(
+        self, basis: Basis, buffers: Any, move: Move, traces: jax.Array | None
+    ) -> tuple[Any, Change]:
+        """Apply a step."""
+        raise NotImplementedError
+
+
+class GramBuffers(Record):
+    """``A = I - F' mixing F W`` over the active F, with their Gram rows."""
+
+    rows: jax.Array
+    mixing: jax.Array
+    cache: ColumnCache | None
+
+
+class GramTracker(Tracker):
+    """Works on Gram rows, each computed once, so that a step never reads X."""
+
+    fetches: bool = static()
+
+    @property
+    def may_stall(self) -> bool:
+        return self.fetches
+
+    def _tiles(self, basis: Basis) -> tuple[int, int, int]:
+        """Return the slots in a tile of each buffer, and in all."""
+        r = basis.shrinkage.shape[1]
+        side = _power_of_two(math.isqrt(block_sizes().tile_elements // 32) // r if r == 1 else 8)
+        height = _tile_height(r * basis.shrinkage.size, fewest=8 if r == 1 else 4)
+        return height, side, _padded(self.capacity, height, side)
+
+    def start(self, basis: Basis) -> GramBuffers:
+        (count, r), dtype, slots = (
+            basis.shrinkage.shape,
+            basis.shrinkage.dtype,
+            self._tiles(basis)[2],
+        )
+        cache = None
+        if self.fetches:
+            cache = ColumnCache(
+                columns=jnp.full(basis.fetch_count, -1, jnp.int32),
+                rows=jnp.zeros((basis.fetch_count, r, count * r), dtype),
+            )
+        return GramBuffers(
+            rows=jnp.zeros((slots, r, count * r), dtype),
+            mixing=jnp.zeros((slots, r, slots * r), dtype),
+            cache=cache,
+        )
+
+    def advance(
+        self, basis: Basis, buffers: GramBuffers, move: Move, traces: jax.Array | None
+    ) -> tuple[GramBuffers, Change]:
+        (count, r), (height, side, slots) = basis.shrinkage.shape, self._tiles(basis)
+        pick, cache = move.pick[None], buffers.cache
+        fresh = basis.gram_rows(pick) if cache is None else cache.read(pick)[0]
+        rows = set_padded(buffers.rows, jnp.where(move.is_new, move.slot, -1), fresh)
+        row = rows[move.slot]
+
+        active = jnp.pad(move.active, (0, slots - self.capacity), constant_values=-1)
+        near = take_padded(row.reshape(r, count, r), active, axis=1).reshape(r, slots * r)
+        own = jnp.arange(slots * r)[None] == move.slot * r + jnp.arange(r)[:, None]
+        # The pick's F W A, as a combination of the active F W.
+        combination = own.astype(row.dtype) - _corner_product(
+            near, buffers.mixing, move.n_active, side
+        )
+        if traces is not None:
+            reach = _sum_over_active(
+                lambda part, tile: part.reshape(-1, r).T @ tile.reshape(-1, count * r),
+                (combination.T.reshape(slots, r, r), rows),
+                move.n_active,
+                height,
+            )
+            traces = traces - move.rate * _by_candidate(row * reach, r)
+        mixing = buffers.mixing.at[move.slot].add(move.rate * combination)
+        change = Change(
+            overlap=_combine(move.correlation, row),
+            trace=jnp.sum(combination * near),
+            traces=traces,
+        )
+        return buffers.replace(rows=rows, mixing=mixing), change
+
+
+class RowsBuffers(Record):
+    """``W A = (I - left' right) W``; where rows are fewer than slots, ``W A = right W``."""
+
+    left: jax.Array | None
+    right: jax.Array
+    hats: jax.Array | None
+
+
+class RowsTracker(Tracker):
+    """Reads X at every step, and so holds nothing as wide as the candidates."""
+
+    weights: jax.Array
+
+    def start(self, basis: Basis) -> RowsBuffers:
+        (count, r), n, dtype = basis.shrinkage.shape, len(self.weights), self.weights.dtype
+        if n > self.capacity * r:
+            empty = jnp.zeros((_padded(self.capacity, _tile_height(r * n)), r, n), dtype)
+            return RowsBuffers(left=empty, right=empty, hats=None)
+        hats = None
+        if n <= 2 * r:  # whole hat matrices are then hardly larger than their factors
+            F = basis.take(jnp.arange(count, dtype=jnp.int32))
+            hats = jnp.einsum("cra,crb->cab", F, F * self.weights[None, None]).reshape(count, -1)
+        return RowsBuffers(left=None, right=jnp.eye(n, dtype=dtype), hats=hats)
+
+    def advance(
+        self, basis: Basis, buffers: RowsBuffers, move: Move, traces: jax.Array | None
+    ) -> tuple[RowsBuffers, Change]:
+        F = basis.take(move.pick[None])[0]
+        (r, n), weighted, left = F.shape, F * self.weights[None], buffers.left
+        if left is None:
+            V = F @ buffers.right
+            right = buffers.right - move.rate * weighted.T @ V
+        else:
+            left = set_padded(left, jnp.where(move.is_new, move.slot, -1), weighted)
+            V = F - _sum_over_active(
+                lambda left, right: (F @ left.reshape(-1, n).T) @ right.reshape(-1, n),
+                (left, buffers.right),
+                move.n_active,
+                _tile_height(r * n),
+            )
+            right = buffers.right.at[move.slot].add(move.rate * V)
+
+        if traces is not None and buffers.hats is None:
+            row, reach = jnp.split(basis.correlate(jnp.vstack([F, V])), 2)
+            overlap = _combine(move.correlation, row)
+            traces = traces - move.rate * _by_candidate(row * reach, r)
+        else:
+            overlap = basis.correlate(_combine(move.correlation, F)[None])[0]
+            traces = None if traces is None else buffers.hats @ right.ravel()  # type: ignore[operator]
+        change = Change(overlap=overlap, trace=jnp.sum(V * weighted), traces=traces)
+        return buffers.replace(left=left, right=right), change
+
+
+def _combine(coefficients: jax.Array, rows: jax.Array) -> jax.Array:
+    return coefficients[0] * rows[0] if len(rows) == 1 else coefficients @ rows
+
+
+def _by_candidate(products: jax.Array, r: int) -> jax.Array:
+    """Sum (r, candidates * r) products over both axes of length r."""
+    ones = jnp.ones(r, products.dtype)
+    return products[0] if r == 1 else (ones @ products).reshape(-1, r) @ ones
+
+
+def _power_of_two(limit: int) -> int:
+    return 1 << (max(limit, 1).bit_length() - 1)
+
+
+def _tile_height(slot_size: int, fewest: int = 4) -> int:
+    return _power_of_two(max(block_sizes().tile_elements // 8 // slot_size, fewest))
+
+
+def _padded(capacity: int, *tiles: int) -> int:
+    """Round up to a multiple of every tile (all powers of two) that does not cover the whole."""
+    unit = max((tile for tile in tiles if tile < capacity), default=1)
+    return -(-capacity // unit) * unit
+
+
+def _sum_over_active(
+    term: Callable[..., jax.Array], arrays: tuple[jax.Array, ...], n_active: jax.Array, tile: int
+) -> jax.Array:
+    """Sum a term over the tiles of slots that are in use; the others hold zeros."""
+    if tile >= len(arrays[0]):
+        return term(*arrays)
+
+    def tile_term(start: jax.Array) -> jax.Array:
+        return term(*(lax.dynamic_slice_in_dim(array, start, tile) for array in arrays))
+
+    zero = jnp.zeros_like(jax.eval_shape(tile_term, jnp.int32(0)))
+    return repeat_while(
+        lambda turn: turn[0] < n_active,
+        lambda turn: (turn[0] + tile, turn[1] + tile_term(turn[0])),
+        (jnp.int32(0), zero),
+    )[1]
+
+
+def _corner_product(
+    thin: jax.Array, square: jax.Array, n_active: jax.Array, side: int
+) -> jax.Array:
+    """Multiply by a (slots, r, slots * r) matrix that is zero outside the active corner."""
+    slots, r, _ = square.shape
+    square = square.reshape(slots * r, slots * r)
+    if side >= slots:
+        return thin @ square
+    width = side * r
+
+    def add(turn: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        # Tiles are visited in shells around the corner, so the order suits any n_active.
+        index, product = turn
+        shell = jnp.sqrt(index.astype(jnp.float32) + 0.5).astype(jnp.int32)
+        along = index - shell * shell
+        top, start = (
+            jnp.minimum(along, shell) * width,
+            jnp.minimum(2 * shell - along, shell) * width,
+        )
+        block = lax.dynamic_slice(square, (top, start), (width, width))
+        part = lax.dynamic_slice_in_dim(thin, top, width, axis=1) @ block
+        part += lax.dynamic_slice_in_dim(product, start, width, axis=1)
+        return index + 1, lax.dynamic_update_slice_in_dim(product, part, start, axis=1)
+
+    n_tiles = (-(-n_active // side)) ** 2
+    return repeat_while(lambda turn: turn[0] < n_tiles, add, (jnp.int32(0), jnp.zeros_like(thin)))[
+        1
+    ]
