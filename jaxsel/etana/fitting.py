@@ -1,13 +1,15 @@
 """The public entries to ETANA and F-ETANA."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 
 from jaxsel._core.checks import check_count
+from jaxsel.etana.chunks import recount
 from jaxsel.etana.policy import Policy
-from jaxsel.etana.problem import check_problem, check_rows
-from jaxsel.etana.survey import survey
+from jaxsel.etana.problem import Problem, Rows, check_problem, check_rows
+from jaxsel.etana.survey import Survey, survey
 from jaxsel.etana.training import recursion, threshold_search
 from jaxsel.linalg.driver import Progress
 
@@ -34,6 +36,7 @@ def fit(
     weights: Any = None,
     always: Any = None,
     exclude: Any = None,
+    chunks: Iterable[Any] | None = None,
     progress: Progress | None = None,
 ) -> Policy:
     """Learn when an instance should stop buying features, by dynamic programming (ETANA).
@@ -85,6 +88,9 @@ def fit(
         A weight counts as that many rows.
     always, exclude : masks of shape (p,), or static indices, optional
         Columns that are read first for free, and those that are never read.
+    chunks : iterable of ``(X, y)`` or ``(X, y, weights)``, optional
+        All the data, of which X and y are then only a sample that fixes the bins and the order.
+        Read once, on the host.
     progress : callable, optional
         Follows the greedy order; see `jaxsel.linalg.run`.
 
@@ -110,7 +116,7 @@ def fit(
     )  # fmt: skip
     settings = {"solver": solver, "resolution": resolution, "n_beliefs": n_beliefs}
     trainer = recursion(problem, rows, mean_features=mean_features, **settings)
-    return trainer.finish(survey(problem, rows, progress), rows)
+    return trainer.finish(_survey(problem, rows, chunks, progress), rows)
 
 
 def fit_thresholds(
@@ -136,6 +142,7 @@ def fit_thresholds(
     weights: Any = None,
     always: Any = None,
     exclude: Any = None,
+    chunks: Iterable[Any] | None = None,
     progress: Progress | None = None,
 ) -> Policy:
     """Learn when to stop as linear thresholds on the belief, by SPSA (F-ETANA).
@@ -156,7 +163,7 @@ def fit_thresholds(
         Of SPSA: by default 100, or 100000 for the published training.
     tol : float, static, optional
         Ends the published training of a class at the first gradient smaller than this.
-    max_features, mean_features, n_candidates, levels, weights, always, exclude, progress
+    max_features, mean_features, n_candidates, levels, weights, always, exclude, chunks, progress
         As in `fit`.
 
     Returns
@@ -171,4 +178,9 @@ def fit_thresholds(
     )  # fmt: skip
     settings = {"key": key, "training": training, "n_iterations": n_iterations, "tol": tol}
     trainer = threshold_search(problem, rows, mean_features=mean_features, **settings)
-    return trainer.finish(survey(problem, rows, progress), rows)
+    return trainer.finish(_survey(problem, rows, chunks, progress), rows)
+
+
+def _survey(problem: Problem, rows: Rows, chunks: Any, progress: Progress | None) -> Survey:
+    found = survey(problem, rows, progress)
+    return found if chunks is None else recount(problem, found, chunks)

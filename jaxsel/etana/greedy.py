@@ -1,5 +1,7 @@
 """The greedy order: next comes the feature that most lowers the log-loss for its cost."""
+
 import os
+
 import jax
 import jax.numpy as jnp
 
@@ -9,7 +11,9 @@ from jaxsel.etana.simulate import scramble
 from jaxsel.linalg.driver import Method
 from jaxsel.linalg.scores import first_best
 
-_LEAST_GAIN = float(os.environ.get("LG",1e-5))  # as a share of the loss before any feature is bought
+_LEAST_GAIN = float(
+    os.environ.get("LG", 1e-5)
+)  # as a share of the loss before any feature is bought
 
 
 class Picks(Record):

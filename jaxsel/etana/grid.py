@@ -74,6 +74,9 @@ class GridRule(Rule):
     def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
         return self.table[stage, nearest_point(list(belief.T), self.resolution)]
 
+    def stops_everywhere(self, plan: Plan) -> jax.Array:
+        return self.table.all(axis=1)
+
 
 class _Moves(Record):
     """Where each outcome of a stage takes each point, and how likely it is."""

@@ -27,6 +27,9 @@ class PointRule(Rule):
     def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
         return plan.outweighs(self.going_on(stage, belief), plan.risk(belief))
 
+    def stops_everywhere(self, plan: Plan) -> jax.Array:
+        return self.functions.min(axis=(1, 2)) >= plan.misclassification.max()
+
 
 class PointSolver(Solver):
     """Backs up one linear function at each belief of a simulation."""
@@ -41,10 +44,13 @@ class PointSolver(Solver):
             stage = n_stages - 1 - done
             outcomes = plan.outcomes(stage)
             options = jnp.concatenate([plan.misclassification, functions[stage + 1]], axis=1)
-            joint = outcomes[:, None] * restart(plan, stage, beliefs[stage])[None]
-            best = options.T[_first_least(joint @ options)]
+            belief = restart(plan, stage, beliefs[stage])
+            best = options.T[_first_least((outcomes[:, None] * belief[None]) @ options)]
             function = prices[stage] + sum(outcomes[:, None] * best)
-            return functions.at[stage].set(function.T)
+            # Closing a stage that no belief would buy shows that nothing after it is ever read.
+            stops = plan.outweighs(jnp.sum(function * belief, axis=1), plan.risk(belief))
+            closed = plan.opens[stage] & stops.all()
+            return functions.at[stage].set(jnp.where(closed, never[0], function.T))
 
         shape = (len(prices) + 1, plan.n_classes, self.n_beliefs)
         never = jnp.full(shape, 2 * plan.misclassification.max())

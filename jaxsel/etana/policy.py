@@ -11,7 +11,10 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
+from jaxsel.etana.devices import map_rows
+from jaxsel.etana.plan import Plan
 from jaxsel.etana.reading import Reader, Reading
+from jaxsel.etana.rules import Rule
 from jaxsel.linalg.matrix import Matrix, as_matrix, check_width
 
 
@@ -49,6 +52,8 @@ class Policy(Reader):
         features among which each row chooses.
     n_steps : Array of shape ()
     cumulative_cost : Array of shape (steps + 1,)
+    depth : Array of shape ()
+        No row reads past this many features of the order.
     plan : Plan
         The bins, likelihoods and prior.
     status : Array of shape ()
@@ -56,6 +61,15 @@ class Policy(Reader):
     """
 
     status: jax.Array
+    depth: jax.Array
+
+    @classmethod
+    def of(cls, plan: Plan, rule: Rule, status: jax.Array) -> "Policy":
+        """Put a plan and its rule together."""
+        n_steps = jnp.sum(plan.order >= 0, dtype=jnp.int32)
+        depth = jnp.min(jnp.where(plan.opens & rule.stops_everywhere(plan), plan.step, n_steps))
+        stops_at_once = plan.opens[0] & rule.stops(plan, jnp.int32(0), plan.prior[None])[0]
+        return cls(plan=plan, rule=rule, status=status, depth=jnp.where(stops_at_once, 0, depth))
 
     @property
     def order(self) -> jax.Array:
@@ -167,10 +181,11 @@ def predict(policy: Policy, X: Any, *, trace: bool = False) -> Decision:
 
 @compiled("trace")
 def _predict(policy: Policy, matrix: Matrix, trace: bool) -> Decision:
-    policy, matrix = lax.stop_gradient((policy, matrix))
-    plan = policy.plan
+    def decide(matrix: Matrix, policy: Policy) -> Decision:
+        def take(stages: jax.Array) -> jax.Array:
+            columns = take_padded(policy.plan.columns, stages, fill=-1)
+            return matrix.take(columns).astype(policy.plan.prior.dtype)
 
-    def take(stages: jax.Array) -> jax.Array:
-        return matrix.take(take_padded(plan.columns, stages, fill=-1)).astype(plan.prior.dtype)
+        return policy.decision(policy.read_all(take, matrix.shape[0]), trace)
 
-    return policy.decision(policy.read_all(take, matrix.shape[0]), trace)
+    return map_rows(decide, *lax.stop_gradient((matrix, policy)))

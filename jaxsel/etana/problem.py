@@ -20,6 +20,7 @@ from jaxsel._core.checks import (
 from jaxsel._core.memory import require_memory
 from jaxsel._core.pytree import Record, static
 from jaxsel.etana.bins import BINNINGS
+from jaxsel.etana.devices import everywhere
 from jaxsel.etana.solvers import Extent
 from jaxsel.linalg.groups import Groups, group_layout
 from jaxsel.linalg.matrix import Matrix, as_matrix
@@ -34,15 +35,25 @@ class Rows(Record):
     labels: jax.Array
     weights: jax.Array
 
-    def mass(self, n_classes: int) -> jax.Array:
-        """Return each row's weight under its own class, of shape (n, N)."""
-        is_own = self.labels[:, None] == jnp.arange(n_classes, dtype=jnp.int32)[None]
-        return jnp.where(is_own, self.weights[:, None], 0)
+    def shared(self) -> "Rows":
+        """Give every device all the labels and weights."""
+        labels, weights = everywhere(self.matrix, self.labels, self.weights)
+        return self.replace(labels=labels, weights=weights)
+
+    def class_totals(self, n_classes: int) -> jax.Array:
+        """Return the weight of each class."""
+        return self.weights @ jax.nn.one_hot(self.labels, n_classes, dtype=self.weights.dtype)
 
     def are_valid(self, n_classes: int) -> jax.Array:
         """Tell whether labels and weights are in range."""
         in_range = jnp.all((self.labels >= 0) & (self.labels < n_classes))
         return in_range & all_non_negative(self.weights) & (self.weights.sum() > 0)
+
+
+def by_class(labels: jax.Array, weights: jax.Array, n_classes: int) -> jax.Array:
+    """Return each row's weight under its own class, of shape (n, N)."""
+    is_own = labels[:, None] == jnp.arange(n_classes, dtype=jnp.int32)[None]
+    return jnp.where(is_own, weights[:, None], 0)
 
 
 class Problem(Record):
@@ -99,9 +110,17 @@ class Problem(Record):
 
 def check_rows(X: Any, y: Any, weights: Any, n_classes: int) -> Rows:
     """Require one class number and one weight for each row."""
-    matrix, labels = as_matrix(X), y if isinstance(y, jax.Array) else as_array(y)
-    if labels.shape != matrix.shape[:1]:
-        raise ValueError(f"y has shape {labels.shape}, but X has {matrix.shape[0]} rows.")
+    matrix = as_matrix(X)
+    labels = check_labels(y, matrix.shape[0], n_classes)
+    weights = check_weights(weights, len(labels), matrix.dtype)
+    return Rows(matrix=matrix, labels=labels, weights=weights)
+
+
+def check_labels(y: Any, n_rows: int, n_classes: int) -> Any:
+    """Return class numbers as integers."""
+    labels = y if isinstance(y, jax.Array) else as_array(y)
+    if labels.shape != (n_rows,):
+        raise ValueError(f"y has shape {labels.shape}, but X has {n_rows} rows.")
     if labels.dtype.kind not in "biuf":
         raise TypeError(f"y must hold class numbers, not {labels.dtype}.")
     if isinstance(labels, np.ndarray):
@@ -109,8 +128,7 @@ def check_rows(X: Any, y: Any, weights: Any, n_classes: int) -> Rows:
             raise ValueError(f"y[{row}] is {labels[row]}; classes run from 0 to {n_classes - 1}.")
     elif labels.dtype.kind == "f":
         labels = jnp.where(labels == jnp.floor(labels), labels, -1)
-    weights = check_weights(weights, len(labels), matrix.dtype)
-    return Rows(matrix=matrix, labels=labels.astype(np.int32), weights=weights)
+    return labels.astype(np.int32)
 
 
 def check_problem(

@@ -90,6 +90,10 @@ class Reader(Record):
 
     def read_all(self, take: Take, n_rows: int) -> Reading:
         """Read until the last row has decided."""
+        return self.read_on(self.start(n_rows), take, jnp.int32(0), len(self.plan.columns))
+
+    def read_on(self, reading: Reading, take: Take, first: jax.Array, end: Any) -> Reading:
+        """Read from the stage that all undecided rows want, up to but not including another."""
         n_stages = len(self.plan.columns)
         count = min(_STAGES_AT_A_TIME, n_stages)
         offsets = jnp.arange(count, dtype=jnp.int32)
@@ -97,7 +101,7 @@ class Reader(Record):
 
         def read_chunk(state: tuple[jax.Array, Reading]) -> tuple[jax.Array, Reading]:
             first, reading = state
-            stages = jnp.where(first + offsets < n_stages, first + offsets, -1)
+            stages = jnp.where(first + offsets < jnp.minimum(end, n_stages), first + offsets, -1)
             values = take(stages) if pool is None else pool
 
             def read_rows(reading: Reading, values: jax.Array) -> Reading:
@@ -110,8 +114,10 @@ class Reader(Record):
 
             return first + count, _on_undecided(read_rows, reading, values)
 
-        start = jnp.int32(0), self.start(n_rows)
-        return repeat_while(lambda state: state[1].undecided.any(), read_chunk, start)[1]
+        def is_wanted(state: tuple[jax.Array, Reading]) -> jax.Array:
+            return (state[0] < end) & state[1].undecided.any()
+
+        return repeat_while(is_wanted, read_chunk, (first, reading))[1]
 
     def observe_wanted(self, reading: Reading, values: jax.Array) -> Reading:
         """Give each undecided row the value that it wants, out of (m, K) values."""

@@ -19,6 +19,10 @@ class Rule(Record):
         """Tell which of (m, N) beliefs stop, having read all that comes before one stage."""
         raise NotImplementedError
 
+    def stops_everywhere(self, plan: Plan) -> jax.Array:
+        """Return a mask of stages at which every belief is known to stop."""
+        return jnp.zeros_like(plan.opens)
+
     def choose(self, plan: Plan, stage: jax.Array, belief: jax.Array, turn: jax.Array) -> jax.Array:
         """Return the stage that each row reads next, or -1.
 

@@ -34,6 +34,18 @@ class EitherRule(Rule):
             lambda: self.points.stops(plan, stage, belief),
         )
 
+    def stops_everywhere(self, plan: Plan) -> jax.Array:
+        return jnp.where(
+            self.on_grid, self.grid.stops_everywhere(plan), self.points.stops_everywhere(plan)
+        )
+
+
+def solver_name(rule: Rule) -> str:
+    """Name the solver that made one of ETANA's rules."""
+    if isinstance(rule, EitherRule):
+        rule = rule.grid if rule.on_grid else rule.points
+    return {GridRule: "grid", PointRule: "points"}.get(type(rule), "adaptive")
+
 
 class EitherSolver(Solver):
     """Takes the grid if it resolves the problem, which only the running program can tell."""

@@ -1,5 +1,7 @@
 """From data to a plan: count every column, rank the features, and lay them out as stages."""
+
 import os
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,9 +13,10 @@ from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status, first_status
 from jaxsel.etana import bins, scores
+from jaxsel.etana.devices import submatrix
 from jaxsel.etana.greedy import GreedyOrder, fingerprints
 from jaxsel.etana.plan import Plan, log_likelihoods, normalise
-from jaxsel.etana.problem import Problem, Rows
+from jaxsel.etana.problem import Problem, Rows, by_class
 from jaxsel.etana.simulate import jitter
 from jaxsel.linalg.driver import Progress, run
 
@@ -66,7 +69,9 @@ def _survey_by_scores(problem: Problem, rows: Rows) -> Survey:
 
 
 @compiled()
-def _survey_by_picks(problem: Problem, tables: Tables, picks: jax.Array, gains: jax.Array) -> Survey:
+def _survey_by_picks(
+    problem: Problem, tables: Tables, picks: jax.Array, gains: jax.Array
+) -> Survey:
     order = take_padded(tables.best, picks, fill=-1)
     return _lay_out(lax.stop_gradient(problem), tables, order, gains)
 
@@ -76,8 +81,8 @@ def _prior(problem: Problem, class_totals: jax.Array) -> jax.Array:
 
 
 def _tabulate(problem: Problem, rows: Rows, count: int) -> Tables:
-    mass = rows.mass(problem.n_classes)
-    class_totals = rows.weights @ (mass > 0).astype(mass.dtype)
+    mass, rows = by_class(rows.labels, rows.weights, problem.n_classes), rows.shared()
+    class_totals = rows.class_totals(problem.n_classes)
     prior, score = _prior(problem, class_totals), _SCORES.get(problem.order, scores.gain_score)
 
     def column(values: jax.Array, mass: jax.Array, n_levels: jax.Array | None) -> tuple:
@@ -166,7 +171,7 @@ def _lay_out(problem: Problem, tables: Tables, order: jax.Array, worth: jax.Arra
         opens=opens,
         first_stage=jnp.full_like(order, -1).at[jnp.where(opens, step, n_steps)].set(stages),
         n_columns=len(problem.always),
-        **_estimates(problem, edges, counts, tables.class_totals),
+        **estimates(problem, edges, counts, tables.class_totals),
     )
     n_on_offer = groups.max(~problem.always & ~problem.exclude).sum()
     status = first_status(
@@ -178,36 +183,15 @@ def _lay_out(problem: Problem, tables: Tables, order: jax.Array, worth: jax.Arra
     return Survey(plan=plan, counts=counts, class_totals=tables.class_totals, status=status)
 
 
-def _estimates(
+def estimates(
     problem: Problem, edges: jax.Array, counts: jax.Array, class_totals: jax.Array
 ) -> dict[str, jax.Array]:
+    """Return the fields of a plan that follow from its counts."""
     return {
         "likelihood": jax.vmap(bins.likelihoods)(counts, edges),
         "missing": jax.vmap(bins.missing_share)(counts),
         "prior": _prior(problem, class_totals),
     }
-
-
-def without_counts(found: Survey) -> Survey:
-    """Keep the bins and the order, so as to count other rows into them."""
-    return found.replace(counts=0 * found.counts, class_totals=0 * found.class_totals)
-
-
-@compiled()
-def add_rows(problem: Problem, found: Survey, rows: Rows) -> Survey:
-    """Count more rows into a survey's bins."""
-    plan, mass = found.plan, rows.mass(problem.n_classes)
-    values = rows.matrix.take(plan.columns)
-    counts = lax.map(lambda own: bins.count_bins(own[0], mass, own[1]), (values.T, plan.edges))
-    counts = found.counts + jnp.where(plan.columns[:, None, None] >= 0, counts, 0)
-    class_totals = found.class_totals + mass.sum(axis=0)
-    infinite = jnp.any(jnp.isinf(values) & (rows.weights > 0)[:, None])
-    return Survey(
-        plan=plan.replace(**_estimates(problem, plan.edges, counts, class_totals)),
-        counts=counts,
-        class_totals=class_totals,
-        status=first_status((infinite, Status.NON_FINITE), otherwise=found.status),
-    )
 
 
 def _sample_size(n_rows: int, n_stages: int, n_classes: int) -> int:
@@ -227,17 +211,20 @@ def require_sample_room(problem: Problem, rows: Rows, n_stages: int) -> None:
 
 def sample_rows(plan: Plan, rows: Rows) -> Sample:
     """Return all rows, or if they are too many, a fixed sample that is even over the classes."""
-    labels, weights, values = rows.labels, rows.weights, rows.matrix.take(plan.columns)
+    rows = rows.shared()
+    labels, weights = rows.labels, rows.weights
     size = _sample_size(len(labels), len(plan.columns), plan.n_classes)
     if size == len(labels):
+        values = submatrix(rows.matrix, None, plan.columns)
         return Sample(values=values, labels=labels, weights=weights)
-    class_total = rows.mass(plan.n_classes).sum(axis=0)[labels]
+    class_total = rows.class_totals(plan.n_classes)[labels]
     below = jnp.cumsum(safe_divide(weights, class_total))
     stratum = jnp.arange(size, dtype=jnp.int32)
     position = (stratum + jitter(stratum, below.dtype)) / size * below[-1]
     chosen = jnp.minimum(jnp.searchsorted(below, position), len(labels) - 1)
     weights = jnp.where(weights[chosen] > 0, class_total[chosen], 0)
-    return Sample(values=values[chosen], labels=labels[chosen], weights=weights)
+    values = submatrix(rows.matrix, chosen, plan.columns)
+    return Sample(values=values, labels=labels[chosen], weights=weights)
 
 
 @compiled()
@@ -255,7 +242,7 @@ def _screen(problem: Problem, rows: Rows) -> tuple[Tables, GreedyOrder]:
     codes = bins.bin_of(sample.values.T, plan.edges[:, None])
     evidence = jax.vmap(log_likelihoods)(plan.likelihood, codes)
     if os.environ.get("LOO"):
-        loo = jax.vmap(lambda c,e: bins.likelihoods(c,e,own_rows=1))(found.counts, plan.edges)
+        loo = jax.vmap(lambda c, e: bins.likelihoods(c, e, own_rows=1))(found.counts, plan.edges)
         evidence = jnp.where(is_own.T[None], jax.vmap(log_likelihoods)(loo, codes), evidence)
     fingerprint = fingerprints(codes, sample.weights > 0)
     free = jnp.zeros_like(evidence[0])

@@ -1,5 +1,5 @@
 """F-ETANA: linear thresholds on the belief in place of a table, and two ways to train them."""
-import os
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -24,6 +24,9 @@ class ThresholdRule(Rule):
 
     def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
         return jnp.any(belief @ self.theta[:, stage].T < 0, axis=-1)
+
+    def stops_everywhere(self, plan: Plan) -> jax.Array:
+        return jnp.all(self.theta < 0, axis=2).any(axis=0)
 
 
 def _spent_before(plan: Plan) -> jax.Array:
@@ -101,6 +104,7 @@ def _sweep(plan: Plan, beliefs: jax.Array, shares: jax.Array) -> jax.Array:
         by_answer = jax.nn.one_hot(answer, plan.n_classes, dtype=risk.dtype) * saving[:, None]
         saved = (risk[None] < levels[:, None]).astype(risk.dtype) @ by_answer
         level = levels[jnp.argmax(saved, axis=0)]
+        level = jnp.where(jnp.all(saving >= 0), levels[-1], level)  # no path gains by going on
         stops = opens & ((risk < level[answer]) | (risk <= low))
         return jnp.where(stops, risk, price + later), level
 
@@ -131,7 +135,9 @@ class PublishedTraining(Solver):
                 draw = jax.random.uniform(key, dtype=jnp.float32)
                 path = beliefs[jnp.sum(below <= draw * below[-1])]
                 stop = _first(plan.opens & (jnp.sum(theta * path[:-1], axis=1) < 0))
-                return safe_divide(spent[stop] + path[stop] @ plan.misclassification[:, label], unit)
+                return safe_divide(
+                    spent[stop] + path[stop] @ plan.misclassification[:, label], unit
+                )
 
             never_fires = jnp.ones_like(beliefs[0, :-1])
             theta = spsa(

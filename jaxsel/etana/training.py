@@ -39,7 +39,13 @@ class Training(Record):
 
 
 def recursion(
-    problem: Problem, rows: Rows, *, mean_features: Any, solver: str, resolution: Any, n_beliefs: Any
+    problem: Problem,
+    rows: Rows,
+    *,
+    mean_features: Any,
+    solver: str,
+    resolution: Any,
+    n_beliefs: Any,
 ) -> Training:
     """Check the options of ETANA."""
     if problem.order != "adaptive":
@@ -75,10 +81,14 @@ def threshold_search(
         require_sample_room(problem, rows, extent.n_stages)
         tol = None if tol is None else float(check_scalar("tol", tol, float))
         later: Any = None  # the sample holds the plan's columns, which are not known yet
-        solver: Solver = PublishedTraining(key=key, sample=later, n_iterations=n_iterations, tol=tol)
+        solver: Solver = PublishedTraining(
+            key=key, sample=later, n_iterations=n_iterations, tol=tol
+        )
         return _training(problem, rows, solver, mean_features)
     if tol is not None:
-        raise ValueError("tol belongs to training='published'; the joint training has no use for it.")
+        raise ValueError(
+            "tol belongs to training='published'; the joint training has no use for it."
+        )
     path_size = extent.n_stages * extent.n_classes
     n_paths = max(min(2**22 // path_size, 4096), 256, 16 * extent.n_classes)
     require_memory(
@@ -93,7 +103,9 @@ def threshold_search(
 
 def _training(problem: Problem, rows: Rows, solver: Solver, mean_features: Any) -> Training:
     if mean_features is not None:
-        mean_features = check_scalar("mean_features", mean_features, rows.matrix.dtype, positive=True)
+        mean_features = check_scalar(
+            "mean_features", mean_features, rows.matrix.dtype, positive=True
+        )
         require_sample_room(problem, rows, problem.extent.n_stages)
     return Training(solver=solver, mean_features=mean_features)
 
@@ -106,7 +118,7 @@ def _finish(training: Training, found: Survey, rows: Rows | None) -> Policy:
     if isinstance(solver, PublishedTraining):
         solver = solver.replace(sample=sample)
     if training.mean_features is None or sample is None:
-        return Policy(plan=plan, rule=solver.solve(plan), status=found.status)
+        return Policy.of(plan, solver.solve(plan), found.status)
     return _meet_target(solver, found, sample, training.mean_features)
 
 
@@ -116,7 +128,7 @@ def _meet_target(solver: Solver, found: Survey, sample: Sample, target: jax.Arra
 
     def policy_at(log_scale: jax.Array) -> Policy:
         plan = found.plan.replace(cost_scale=jnp.exp(log_scale))
-        return Policy(plan=plan, rule=solver.solve(plan), status=status)
+        return Policy.of(plan, solver.solve(plan), status)
 
     def halve(state: tuple, is_first: jax.Array) -> tuple[tuple, None]:
         low, high, kept = state
