@@ -7,6 +7,14 @@ from jaxsel._core.status import Status
 
 if TYPE_CHECKING:
     from jaxsel.estimators.anytime import AnytimeClassifier, AnytimeRegressor
+    from jaxsel.estimators.boosting import SparseBoostClassifier, SparseBoostRegressor
+    from jaxsel.estimators.covariance import FoBaCovariance
+    from jaxsel.estimators.crf import FoBaCRF
+    from jaxsel.estimators.etana import ETANAClassifier, FETANAClassifier
+    from jaxsel.estimators.foba import FoBaClassifier, FoBaRegressor
+    from jaxsel.estimators.path_cv import PathCV
+    from jaxsel.estimators.stability import StabilitySelection
+    from jaxsel.estimators.storage import load, save
 
 __version__ = "0.1.0"
 
@@ -29,7 +37,23 @@ _HOMES = {
     "save": "storage",
 }
 
-__all__ = ["AnytimeClassifier", "AnytimeRegressor", "Status"]
+__all__ = [
+    "AnytimeClassifier",
+    "AnytimeRegressor",
+    "ETANAClassifier",
+    "FETANAClassifier",
+    "FoBaCRF",
+    "FoBaClassifier",
+    "FoBaCovariance",
+    "FoBaRegressor",
+    "PathCV",
+    "SparseBoostClassifier",
+    "SparseBoostRegressor",
+    "StabilitySelection",
+    "Status",
+    "load",
+    "save",
+]
 
 
 def __getattr__(name: str) -> Any:

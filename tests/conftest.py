@@ -6,6 +6,11 @@ import pytest
 
 from benchmarks import datasets
 
+# Compiling takes most of the suite's time. Estimators and kernels called directly keep their own
+# options; this is for the programs that tests wrap in jit. A flag that XLA lacks would be fatal.
+_QUICK = ["--xla_backend_optimization_level=0"]
+_QUICK += ["--xla_cpu_use_fusion_emitters=false"] if jax.__version_info__ < (0, 11) else []
+os.environ["XLA_FLAGS"] = " ".join([*_QUICK, os.environ.get("XLA_FLAGS", "")])
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

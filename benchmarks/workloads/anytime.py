@@ -97,7 +97,7 @@ def _many_targets(dtype, *, n, p, targets, steps):
 
     def batched_omp():
         import torch
-        from batched_omp import run_omp
+        from orthogonal_matching_pursuit_gpu import run_omp
 
         data = torch.from_numpy(X), torch.from_numpy(Y)
         return run_omp(*data, n_nonzero_coefs=steps, fit_intercept=False, normalize=False)

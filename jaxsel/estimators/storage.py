@@ -1,0 +1,123 @@
+"""Saving and loading estimators: one ``.npz`` of arrays, with a JSON tree that places them."""
+
+import json
+import os
+import pathlib
+import secrets
+import zipfile
+import zlib
+from typing import IO, Any
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsel.estimators.base import Estimator
+from jaxsel.estimators.serialising import decode, encode
+
+FORMAT = "jaxsel"
+VERSION = 1
+
+File = str | os.PathLike[str] | IO[bytes]
+
+
+def save(model: Any, file: File) -> None:
+    """Store a fitted estimator, with its parameters, labels, names, groups and dtype.
+
+    A path is written atomically: if saving fails, what was there before is untouched.
+
+    Parameters
+    ----------
+    model : a fitted jaxsel estimator
+    file : path, or a file open for binary writing
+        A path is used as it is; ``.npz`` is the usual ending.
+
+    Raises
+    ------
+    TypeError
+        If the model holds something that only pickle could store, such as a class of your own.
+
+    Examples
+    --------
+    >>> import io
+    >>> from jaxsel import AnytimeRegressor
+    >>> file = io.BytesIO()
+    >>> save(AnytimeRegressor().fit([[0.0], [1.0], [2.0]], [1, 3, 5]), file)
+    >>> load(io.BytesIO(file.getvalue())).predict([[4.0]]).round(6).tolist()
+    [9.0]
+    """
+    if not isinstance(model, Estimator):
+        raise TypeError(f"save stores jaxsel estimators, not {type(model).__name__}.")
+    check_is_fitted(model, "stop_reason_")
+    arrays: dict[str, Any] = {}
+    header = {"format": FORMAT, "version": VERSION, "model": encode(model, arrays, "model")}
+    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    if not isinstance(file, str | os.PathLike):
+        np.savez_compressed(file, **arrays)
+        return
+    target = pathlib.Path(file).resolve()
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {file}: there is no folder {target.parent}.")
+    try:
+        with open(draft, "xb") as stream:
+            np.savez_compressed(stream, **arrays)
+            stream.flush()
+            os.fsync(stream.fileno())
+        if target.exists():
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(file: File) -> Any:
+    """Restore an estimator that `save` stored, on any device.
+
+    Loading builds only a fixed set of classes. It never imports or runs what a file names.
+
+    Parameters
+    ----------
+    file : path, or a file open for binary reading
+
+    Returns
+    -------
+    estimator
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is not a jaxsel model, or comes from a newer jaxsel.
+    """
+    if isinstance(file, str | os.PathLike):
+        with open(file, "rb") as stream:
+            return load(stream)
+    name = getattr(file, "name", "the file")
+    header, arrays = _read(file, name)
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise ValueError(f"{name} is not a jaxsel model.")
+    if header.get("version") != VERSION:
+        raise ValueError(
+            f"{name} has format version {header.get('version')}, but this jaxsel reads up to "
+            f"{VERSION}; upgrade jaxsel."
+        )
+    try:
+        model = decode(header["model"], arrays)
+        if not isinstance(model, Estimator) or not hasattr(model, "stop_reason_"):
+            raise ValueError("it holds no fitted estimator")
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{name} is damaged, or from a newer jaxsel: {error!r}.") from None
+    return model
+
+
+def _read(stream: IO[bytes], name: Any) -> tuple[Any, dict[str, np.ndarray]]:
+    start = stream.read(2)
+    if start != b"PK"[: len(start)]:
+        raise ValueError(f"{name} is not a jaxsel model.")
+    try:
+        with np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+            if "header" not in archive:
+                return None, {}
+            arrays = dict(archive)
+        return json.loads(bytes(arrays["header"])), arrays
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, RuntimeError) as error:
+        raise ValueError(f"{name} is truncated or damaged: {error}.") from None
