@@ -1,5 +1,7 @@
 """A Cholesky factor of the chosen columns, carried across all columns."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
@@ -7,6 +9,8 @@ from jax.scipy.linalg import solve_triangular
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.pytree import Record
+from jaxsel._core.tuning import block_sizes
+from jaxsel.linalg.tiles import update_over_tiles
 from jaxsel.linalg.whitening import whiten
 
 
@@ -159,15 +163,25 @@ def cholesky_remove(factor: PartialCholesky, remove: jax.Array) -> PartialCholes
     # leavers alone, and what they explained is handed back.
     rotation, triangle = jnp.linalg.qr(factor.triangle[:, order])
     rotation = jnp.where(jnp.diag(triangle)[None] < 0, -rotation, rotation)
-    rows, solved = rotation.T @ factor.rows, rotation.T @ factor.solved
-    lost_rows = jnp.where(stays[:, None], 0, rows)
+    solved = rotation.T @ factor.solved
+
+    def rotate(rows: jax.Array, correlation: jax.Array, remaining: jax.Array) -> Any:
+        rows = rotation.T @ rows
+        kept, lost = jnp.where(stays[:, None], rows, 0), jnp.where(stays[:, None], 0, rows)
+        return kept, correlation + solved.T @ lost, remaining + _column_squares(lost)
+
+    rows, correlation, remaining = update_over_tiles(
+        rotate,
+        (factor.rows, factor.correlation, factor.remaining),
+        size=block_sizes().tile_elements // max(len(stays), 1),
+    )
     return factor.replace(
         columns=jnp.where(stays, factor.columns[order], -1),
         rank=stays.sum(dtype=jnp.int32),
-        rows=jnp.where(stays[:, None], rows, 0),
+        rows=rows,
         solved=jnp.where(stays[:, None], solved, 0),
-        correlation=factor.correlation + solved.T @ lost_rows,
-        remaining=factor.remaining + _column_squares(lost_rows),
+        correlation=correlation,
+        remaining=remaining,
     )
 
 

@@ -17,6 +17,9 @@ from jaxsel.linalg.tiles import map_over_tiles, slice_leading, stack_over_tiles,
 _MOST_HALVINGS = 3
 _NARROWEST_HALF = 192
 _THINNEST_TILE = 64
+# A CPU product adds its terms one after another, so in float32 a long tile loses digits. A tile of
+# few columns therefore gets no more rows than one of this many.
+_LEAST_BREADTH = 512
 
 
 class Dense(Record):
@@ -83,6 +86,7 @@ class Dense(Record):
             return _upper_blocks(scaling.apply(X), w, _MOST_HALVINGS)
 
         size = max(block_sizes().gram_tile_elements // p, 4 * _THINNEST_TILE)
+        size = _tile_rows(p) if p < _LEAST_BREADTH else size
         return _mirror(sum_over_tiles(term, weights, self.values, size=size))
 
     def blocks(self, weights: jax.Array, scaling: Scaling, index: jax.Array) -> jax.Array:
@@ -92,7 +96,7 @@ class Dense(Record):
             Z = scaling.apply(take_padded(X, index, axis=1))
             return jnp.einsum("ngs,ngt->gst", Z * w[:, None, None], Z)
 
-        return sum_over_tiles(term, weights, self.values, size=_tile_length(index.size))
+        return sum_over_tiles(term, weights, self.values, size=_tile_rows(index.size))
 
     def map_columns(
         self, function: Callable[..., Any], mass: jax.Array, *per_column: Any, entry_size: int = 1
@@ -114,7 +118,7 @@ class Dense(Record):
             return sum_over_tiles(
                 lambda w, V, X: term(w, V, X - shift[None]),
                 *(weights, vectors, self.values),
-                size=_tile_length(p),
+                size=_tile_rows(p),
             )
         return map_over_tiles(
             lambda X, shift: term(weights, vectors, X - shift[None]),
@@ -146,6 +150,10 @@ def _mirror(blocks: Any) -> jax.Array:
 
 def _tile_length(breadth: int) -> int:
     return max(block_sizes().tile_elements // breadth, _THINNEST_TILE)
+
+
+def _tile_rows(n_columns: int) -> int:
+    return _tile_length(max(n_columns, _LEAST_BREADTH))
 
 
 def columns_at_a_time(n_values: int, mass: jax.Array, entry_size: int) -> int:

@@ -128,6 +128,8 @@ def _advance(method: Method[State], state: State) -> State:
 
 @compiled()
 def _run_whole(method: Method) -> Any:
+    # Under a caller's jit, costs and masks are constants, which XLA would spend long folding.
+    method = lax.optimization_barrier(method)
     if _fits_one_chunk(method):
         return method.finish(_scan(method, method.most_steps or 0, method.init()))
     advance = functools.partial(_advance, method)

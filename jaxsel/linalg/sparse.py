@@ -17,7 +17,9 @@ from jaxsel.linalg.scaling import Scaling, ranged_root, ranged_squares
 from jaxsel.linalg.tiles import round_up, stack_over_tiles
 
 # Unlike a dense pass, a sparse one costs nearly in proportion to the columns that it yields.
-_FETCH_COLUMNS = 4
+_FETCH_COLUMNS = 1
+_GRAM_ROWS = 16
+_LONGEST_CHAIN = 256
 _FREE_PADDING = 2**16
 
 
@@ -28,7 +30,7 @@ class Sparse(Record):
     dwarfs its spread, so only these are shifted, and the zeros of the others stay zeros.
 
     Columns of similar length share a bucket, where they are read as one padded array. A sum down a
-    column is then a plain reduction, which rounds less than a scatter and is the same on each run.
+    column is then a plain product, which rounds less than a scatter and is the same on each run.
     """
 
     values: jax.Array
@@ -74,7 +76,7 @@ class Sparse(Record):
         weighted = _with_empty_row(vectors * weights[:, None])
 
         def products(rows: jax.Array, values: jax.Array, shift: jax.Array) -> jax.Array:
-            return (values - shift) @ _look_up(weighted, rows)
+            return _dot((values - shift)[None], _look_up(weighted, rows))[0]
 
         return self._map(products, weighted, scaling.shift).T
 
@@ -85,8 +87,8 @@ class Sparse(Record):
 
         def sums(rows: jax.Array, values: jax.Array, shift: jax.Array) -> list[jax.Array]:
             own, shifted = _look_up(weighted, rows), values - shift
-            squares = [(own[:, 0] * square).sum() for square in ranged_squares(shifted)]
-            return [(shifted[:, None] * own).sum(axis=0), ranged_root(*squares)]
+            products = _dot(jnp.stack([shifted, *ranged_squares(shifted)]), own)
+            return [products[0], ranged_root(products[1, 0], products[2, 0])]
 
         products, size = self._map(sums, weighted, shift)
         return products[:, 1:].T, products[:, 0], size
@@ -97,7 +99,7 @@ class Sparse(Record):
             Z = scaling.take(columns).apply(self.take(columns))
             return scaling.finish(self.correlate(weights, Z, scaling), weights @ Z)
 
-        gram = stack_over_tiles(gram_rows, self.shape[1], size=4 * _FETCH_COLUMNS)
+        gram = stack_over_tiles(gram_rows, self.shape[1], size=_GRAM_ROWS)
         return (gram + gram.T) / 2
 
     def blocks(self, weights: jax.Array, scaling: Scaling, index: jax.Array) -> jax.Array:
@@ -152,6 +154,16 @@ class Sparse(Record):
 
         parts = map(over_bucket, self.buckets, self.widths)
         return jax.tree.map(lambda *part: jnp.concatenate(part)[self.position], *parts)
+
+
+def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Return ``a @ b``, added up in short chains: one long chain loses digits in float32."""
+    if len(b) <= _LONGEST_CHAIN:
+        return a @ b
+    padding = -len(b) % _LONGEST_CHAIN
+    a = jnp.pad(a, ((0, 0), (0, padding))).reshape(len(a), -1, _LONGEST_CHAIN)
+    b = jnp.pad(b, ((0, padding), (0, 0))).reshape(-1, _LONGEST_CHAIN, b.shape[1])
+    return jnp.einsum("icm,cmk->cik", a, b).sum(axis=0)
 
 
 def _with_empty_row(by_row: jax.Array) -> jax.Array:

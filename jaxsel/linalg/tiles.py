@@ -65,6 +65,29 @@ def map_over_tiles(function: Callable[..., Any], *arrays: jax.Array, size: int) 
     return lax.scan(store, empty, starts)[0]
 
 
+def update_over_tiles(function: Callable[..., Any], arrays: tuple[Any, ...], *, size: int) -> Any:
+    """Replace arrays by a function of them that treats columns apart, with no second copy."""
+    length = arrays[0].shape[-1]
+    count, size = _split(length, size)
+    if count == 1:
+        return function(*arrays)
+
+    def update(arrays: tuple[Any, ...], tile: jax.Array) -> tuple[tuple[Any, ...], None]:
+        start = jnp.minimum(tile * size, length - size)
+        is_new = start + jnp.arange(size, dtype=jnp.int32) >= tile * size
+        parts = [lax.dynamic_slice_in_dim(a, start, size, a.ndim - 1) for a in arrays]
+        parts = [
+            jnp.where(jnp.broadcast_to(is_new, old.shape), new, old)
+            for old, new in zip(parts, function(*parts), strict=True)
+        ]
+        # Without the barrier XLA reads the old values while it writes, and so copies them first.
+        pairs = zip(arrays, lax.optimization_barrier(parts), strict=True)
+        pasted = (lax.dynamic_update_slice_in_dim(a, part, start, a.ndim - 1) for a, part in pairs)
+        return tuple(pasted), None
+
+    return lax.scan(update, arrays, jnp.arange(count, dtype=jnp.int32))[0]
+
+
 def slice_leading(tree: Any, start: jax.Array, size: int) -> Any:
     """Cut the same stretch from the leading axis of every array."""
     return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), tree)

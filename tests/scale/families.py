@@ -1,0 +1,47 @@
+"""One problem, and a function for each family that fits it and returns numbers to compare."""
+
+import jax
+import numpy as np
+
+from jaxsel import anytime, boosting, etana, foba
+from jaxsel.linalg import moments
+
+
+def problem(n=4502, p=22):
+    """Return rows that no mesh divides evenly, sorted so that the shards differ."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, p)) * (rng.random((n, p)) < np.linspace(1, 0.1, p))
+    y = X[:, [1, 9, 20]] @ [1, -2, 3] + rng.normal(size=n)
+    order = np.argsort(y)
+    X[:, 0], X[:, 1] = 5, X[:, 1] + 1000
+    return X[order], y[order], rng.integers(0, 3, n).astype(float)
+
+
+def _anytime(X, y, weights):
+    return anytime.predict(anytime.fit(X, y, weights=weights, max_steps=4, route="blocks"), X)
+
+
+def _foba(X, y, weights):
+    return foba.fit(X, y > 0, weights=weights, loss="logistic", max_features=3).params
+
+
+def _boosting(X, y, weights):
+    return boosting.predict(boosting.fit(X, y, weights=weights, n_steps=20), X)
+
+
+def _etana(X, y, weights):
+    labels = (y > 0).astype(np.int32)
+    policy = etana.fit(X, labels, weights=weights, n_classes=2, n_candidates=4, resolution=32)
+    return etana.predict(policy, X).proba
+
+
+def _moments(X, y, weights):
+    return moments(X, y, weights=weights).covariance
+
+
+def _gradient(X, y, weights):
+    return jax.grad(lambda y: anytime.fit(X, y, weights=weights, max_steps=2).loss[-1])(y)
+
+
+FAMILIES = {"anytime": _anytime, "foba": _foba, "boosting": _boosting, "etana": _etana}
+JOBS = {**FAMILIES, "moments": _moments, "gradient": _gradient}

@@ -1,0 +1,86 @@
+"""Every family gives the dense, single-device answer on sparse and on sharded rows."""
+
+import functools
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+
+from benchmarks.hlo import exchanges
+from tests.scale.families import FAMILIES, JOBS, problem
+
+COMPILED = [f"{name}-auto-jit" for name in JOBS] + ["anytime-explicit-jit"]
+
+
+@functools.cache
+def expected(name):
+    return np.asarray(JOBS[name](*problem()))
+
+
+def run_workers(*argument_lists):
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.scale.worker", *map(str, arguments)],
+            cwd=pathlib.Path(__file__).parents[2],
+            env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        )
+        for arguments in argument_lists
+    ]
+    try:
+        assert [worker.wait(timeout=500) for worker in workers] == [0] * len(workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+
+
+@pytest.fixture(scope="module")
+def four_devices(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("devices")
+    run_workers([folder])
+    return folder
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_sparse_rows(name):
+    X, y, weights = problem()
+    assert_allclose(
+        FAMILIES[name](scipy.sparse.csr_array(X), y, weights), expected(name), atol=1e-8
+    )
+
+
+def test_four_devices_with_either_kind_of_mesh(four_devices):
+    for label in COMPILED + [f"{name}-explicit" for name in FAMILIES]:
+        answer = expected(label.partition("-")[0])
+        got = np.load(four_devices / f"{label}.npy")[: len(answer)]
+        assert_allclose(got, answer, atol=1e-8, err_msg=label)
+
+    X = problem()[0]
+    for label in COMPILED:
+        text = (four_devices / f"{label}.txt").read_text()
+        assert "[1126,22]" in text, "each device should hold a quarter of the padded rows"
+        assert "[4504,22]" not in text, label
+        assert "[22,4504]" not in text, label
+        # ETANA alone trades columns, to bin them whole; the others exchange at most one vector.
+        most = X.nbytes / 3 if label.startswith("etana") else 8 * 4504
+        assert 0 < max(each.n_bytes for each in exchanges(text)) <= most, label
+
+
+def test_two_processes_with_unequal_shares_of_the_rows(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    run_workers([tmp_path, port, 0], [tmp_path, port, 1])
+    # Each host fills its two devices up to the 1251 rows that the fuller host needs.
+    real_rows = np.r_[0:2001, 2502 : 2502 + 2501]
+    for name in FAMILIES:
+        for host in (0, 1):
+            got = np.load(tmp_path / f"{name}-host{host}.npy")
+            got = got[real_rows] if len(got) == 5004 else got
+            assert_allclose(got, expected(name), atol=1e-8, err_msg=name)
