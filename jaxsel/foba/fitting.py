@@ -291,6 +291,9 @@ def _path_of(search: Search, method: FoBa, loss: Loss) -> Path:
     size, p = jnp.sum(best.slots[chosen] >= 0, dtype=jnp.int32), len(fitter.candidates.always)
     # What ended the run ahead of the chosen model is not why that model has its size.
     ended_well = search.status < Status.STEP_CAP
+    unbounded = (search.status == Status.SEPARABLE) | (search.status == Status.SINGULAR)
+    # A singular edge is never added, and a separating feature is.
+    went_beyond = search.size + (search.status == Status.SINGULAR) > size
     return Path(
         params=loss.arrange(model.dense(p), model.free),
         support=set_padded(jnp.zeros(p, bool), model.columns, True),
@@ -300,6 +303,7 @@ def _path_of(search: Search, method: FoBa, loss: Loss) -> Path:
         status=first_status(
             (ended_well & method.by_criterion, Status.CRITERION),
             (ended_well & (size < search.size), Status.SIZE_REACHED),
+            (unbounded & went_beyond & (size == (method.max_features or -1)), Status.SIZE_REACHED),
             otherwise=search.status,
         ),
         n_steps=history.n_steps,

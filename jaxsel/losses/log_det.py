@@ -1,5 +1,6 @@
 """The Gaussian log-determinant loss, whose columns are the edges of a graph."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,13 +9,14 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 
 from jaxsel._core.checks import is_traced
+from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import dependence_tolerance, take_padded
+from jaxsel._core.numerics import dependence_tolerance, masked_rsqrt, take_padded
 from jaxsel._core.status import Status, first_status
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.matrix import as_matrix
 from jaxsel.linalg.scaling import Scaling
-from jaxsel.linalg.views import rows_view
+from jaxsel.linalg.views import RowsView, rows_view
 from jaxsel.losses.objective import Loss, Model, Objective, Restriction
 from jaxsel.losses.solvers import Solution
 
@@ -39,27 +41,48 @@ class LogDet(Loss):
             raise ValueError(f"a graph needs at least 2 columns, but X has {p} feature(s).")
         require_memory(16.0 * p * p, matrix.dtype, f"A graph on {p} columns", "use fewer columns")
         rows = rows_view(matrix, weights=weights, fit_intercept=fit_intercept)
-        correlation = jnp.where(np.eye(p, dtype=bool), 1, rows.gram())
-        pairs = np.stack(np.triu_indices(p, 1), axis=1).astype(np.int32)
-        return LogDetObjective(
-            correlation=correlation, pairs=jnp.asarray(pairs), scaling=rows.scaling
-        )
+        pairs = jax.device_put(pair_of(np.arange(p * (p - 1) // 2), p).astype(np.int32))
+        return LogDetObjective(correlation=_correlation(rows), pairs=pairs, scaling=rows.scaling)
 
     def arrange(self, weights: jax.Array, free: jax.Array) -> jax.Array:
         diagonal = free[0]
-        return _symmetric(weights, diagonal, np.stack(np.triu_indices(len(diagonal), 1), axis=1))
+        return _symmetric(weights, diagonal, pair_of(np.arange(len(weights)), len(diagonal)))
 
     def row_losses(self, model: Model, X: Any, y: Any) -> jax.Array:
-        diagonal, mean = model.free
-        p = len(diagonal)
+        mean = model.free[1]
+        p = len(mean)
         precision = self.arrange(model.dense(p * (p - 1) // 2), model.free)
-        centred = as_matrix(X).take(jnp.arange(p, dtype=jnp.int32)) - mean[None]
-        squares = jnp.sum((centred @ precision) * centred, axis=1)
-        # A constant column has no precision, and is left out of the density.
-        log_det = _log_det(precision + jnp.diag((diagonal == 0).astype(diagonal.dtype)))
-        return (
-            squares - log_det + jnp.sum(diagonal > 0).astype(mean.dtype) * float(np.log(2 * np.pi))
-        ) / 2
+        return row_losses(precision, mean, as_matrix(X).take(jnp.arange(p, dtype=jnp.int32)))
+
+
+def pair_of(edge: Any, p: int) -> np.ndarray:
+    """Return the two columns that each edge joins, along a new last axis."""
+    ends = np.cumsum(np.arange(p - 1, 0, -1))
+    first = np.searchsorted(ends, edge, side="right")
+    return np.stack([first, edge - ends[first] + p], axis=-1)
+
+
+@compiled()
+def row_losses(precision: Any, mean: Any, X: Any) -> jax.Array:
+    """Return minus the Gaussian log-density of each row, over the columns that have a precision."""
+    centred, diagonal = X - mean[None], jnp.diag(precision)
+    squares = jnp.sum((centred @ precision) * centred, axis=1)
+    log_det = _log_det(precision + jnp.diag((diagonal == 0).astype(diagonal.dtype)))
+    return (squares - log_det + jnp.sum(diagonal > 0, dtype=X.dtype) * math.log(2 * math.pi)) / 2
+
+
+@compiled()
+def covariance_of(precision: Any) -> jax.Array:
+    """Invert a precision matrix over the columns that have a precision."""
+    unit = masked_rsqrt(jnp.diag(precision), jnp.diag(precision) > 0)
+    identity = jnp.eye(len(unit), dtype=unit.dtype)
+    lower = jnp.linalg.cholesky(jnp.where(identity > 0, 1, unit[:, None] * precision * unit[None]))
+    return unit[:, None] * cho_solve((lower, True), identity) * unit[None]
+
+
+@compiled()
+def _correlation(rows: RowsView) -> jax.Array:
+    return jnp.where(jnp.eye(rows.shape[1], dtype=bool), 1, rows.gram())
 
 
 def _symmetric(weights: jax.Array, diagonal: jax.Array, pairs: Any) -> jax.Array:
