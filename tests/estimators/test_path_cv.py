@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone, is_classifier
+from sklearn.linear_model import Ridge
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GroupKFold, KFold, ShuffleSplit
 from sklearn.utils.estimator_checks import check_estimator
@@ -103,7 +104,7 @@ def test_a_gap_is_named(cv):
 
 def test_bad_arguments():
     with pytest.raises(TypeError, match="GridSearchCV"):
-        PathCV(jaxsel.ETANAClassifier()).fit(X, y > 50)
+        PathCV(Ridge()).fit(X, y)
     with pytest.raises(ValueError, match="choose must be"):
         PathCV(AnytimeRegressor(), choose="max").fit(X, y)
     with pytest.raises(ValueError, match="fold 0 has no training row"):

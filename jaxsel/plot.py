@@ -1,0 +1,319 @@
+"""Pictures of fitted estimators. Each function draws on ``ax``, or a new one, and returns it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils.validation import check_is_fitted
+
+from jaxsel.estimators.device import precision
+from jaxsel.estimators.encoding import take_columns
+
+try:
+    from matplotlib.axes import Axes
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise ImportError("jaxsel.plot needs matplotlib: pip install 'jaxsel[plot]'.") from error
+
+__all__ = [
+    "coefficient_path",
+    "criterion_path",
+    "cross_validation",
+    "features_read",
+    "foba_history",
+    "score_against_cost",
+    "selection_frequencies",
+    "stopping_regions",
+    "term_effects",
+]
+
+_MOST_LABELS = 10
+_POINT_NAMES = {"budget": "budget", "max_features": "features", "step": "step"}
+
+
+def _axes(ax: Axes | None, **labels: str) -> Axes:
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(layout="constrained")[1]
+    ax.set(**labels)
+    return ax
+
+
+def _require(model: Any, attribute: str, kind: str) -> None:
+    check_is_fitted(model)
+    if not hasattr(model, attribute):
+        raise TypeError(f"this plot needs {kind}, not {model!r}.")
+
+
+def _count_axis(axis: Any) -> None:
+    axis.set_major_locator(MaxNLocator(integer=True))
+
+
+def score_against_cost(models: Any, X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw the R² or accuracy that each budget buys.
+
+    Parameters
+    ----------
+    models : estimator, or mapping from a legend's labels to estimators
+        An anytime model is a step curve. So is a FoBa model, at a cost of 1 a feature. An ETANA
+        model is one point, at its mean cost. Boosting is one point, at its number of features.
+    X, y : rows to score on, usually held out
+    ax : matplotlib Axes, optional
+    """
+    models = models if isinstance(models, Mapping) else {type(models).__name__: models}
+    classifies = {is_classifier(model) for model in models.values()}
+    if len(classifies) != 1:
+        raise ValueError("models must be all regressors or all classifiers, and at least one.")
+    name, score = ("accuracy", accuracy_score) if True in classifies else ("R²", r2_score)
+    ax = _axes(ax, xlabel="cost", ylabel=name)
+    for label, model in models.items():
+        costs, predictions = _predictions_by_cost(model, X)
+        scores = [score(y, prediction) for prediction in predictions]
+        style = {"marker": "*", "markersize": 12} if len(scores) == 1 else {"marker": "."}
+        ax.step(costs, scores, where="post", label=str(label), **style)  # type: ignore[arg-type]
+    ax.legend(loc="lower right")
+    return ax
+
+
+def _predictions_by_cost(model: Any, X: Any) -> tuple[Any, Any]:
+    _require(model, "predict", "a regressor or a classifier")
+    if hasattr(model, "decide"):
+        decision = model.decide(X)
+        return [decision.cost.mean()], [decision.label]
+    model = getattr(model, "best_estimator_", model)
+    if hasattr(model, "cumulative_cost_"):
+        return model.cumulative_cost_, model.staged_predict(X)
+    if hasattr(model, "history_"):
+        sizes = model._path_points(model.path_)
+        return sizes, [model.predict(X, size=size) for size in sizes]
+    return [model.support_.sum()], [model.predict(X)]
+
+
+def coefficient_path(model: Any, *, target: int = 0, ax: Axes | None = None) -> Axes:
+    """Draw each coefficient, on the scale of X, along the path of a linear model.
+
+    Parameters
+    ----------
+    model : an anytime, FoBa or linear boosting regressor or classifier
+    target : int
+        Which target or class, where there are several.
+    ax : matplotlib Axes, optional
+    """
+    _require(model, "intercept_", "a linear regressor or classifier")
+    label, points, columns, coef = _coefficients(model, target)
+    ax, names = _axes(ax, xlabel=label, ylabel="coefficient"), model.coef_names_
+    ax.axhline(0, color="0.8", linewidth=0.8)
+    for rank, j in enumerate(np.argsort(-np.abs(coef).max(axis=0, initial=0))):
+        style = (
+            {"label": names[columns[j]]} if rank < _MOST_LABELS else {"color": "0.8", "zorder": 1}
+        )
+        ax.step(points, coef[:, j], where="post", **style)
+    if len(columns):
+        ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def _coefficients(model: Any, target: int) -> tuple[str, Any, np.ndarray, np.ndarray]:
+    """Return the axis, its points, the columns ever used, and their (points, columns) weights."""
+    path, width = model.path_, len(model._encoding.source)
+    if hasattr(model, "best_step_"):
+        label, points = "step", np.unique(np.linspace(0, path.n_steps.max(), 200).astype(int))
+        with precision(model._encoding.dtype):
+            at = jax.jit(lambda step: path.coefficients(step)[0].reshape(-1, width)[target])
+            rows = [np.asarray(at(step)) for step in points]
+        entries = [(np.flatnonzero(row), row[row != 0]) for row in rows]
+    else:
+        anytime = hasattr(model, "cumulative_cost_")
+        label = "cost" if anytime else "features"
+        points = model.cumulative_cost_ if anytime else model._path_points(path)
+        fits = map(model._model, range(len(points)))
+        entries = [(m.columns, m.coef if m.coef.ndim == 1 else m.coef[:, target]) for m in fits]
+    columns = np.setdiff1d(np.concatenate([own for own, _ in entries]), [-1])
+    coef = np.zeros((len(points), len(columns)))
+    for row, (own, values) in zip(coef, entries, strict=True):
+        row[np.searchsorted(columns, own[own >= 0])] = values[own >= 0]
+    return label, points, columns, coef
+
+
+def foba_history(model: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw the training loss after each of a FoBa estimator's adds and removals."""
+    _require(model, "history_", "a FoBa estimator")
+    table, ax = model.path_table(), _axes(ax, xlabel="move", ylabel="training loss")
+    ax.plot(table["step"], table["loss"], color="0.7", zorder=1)
+    for action, marker, colour in (("add", "^", "C0"), ("remove", "v", "C3")):
+        moves = [step for step, own in enumerate(table["action"]) if own == action]
+        ax.scatter(moves, table["loss"][moves], marker=marker, color=colour, label=action)
+        for step in moves if len(table["step"]) <= 4 * _MOST_LABELS else ():
+            place = {"xytext": (3, 6), "textcoords": "offset points", "rotation": 45}
+            text, point = str(table["feature"][step]), (step, table["loss"][step])
+            ax.annotate(text, point, fontsize="small", color=colour, **place)  # type: ignore[arg-type]
+    _count_axis(ax.xaxis)
+    ax.legend()
+    return ax
+
+
+def criterion_path(model: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw a boosting estimator's criterion, or FoBa's extended BIC, with the point it chose."""
+    check_is_fitted(model)
+    if hasattr(model, "history_") and model._uses_criterion:
+        ax = _axes(ax, xlabel="features", ylabel="extended BIC")
+        sizes = model._path_points(model.path_)
+        curves, stops = model.path_.criterion[None, sizes], [int(model.path_.chosen)]
+    else:
+        _require(model, "criterion_path_", "boosting, or FoBa that chose its own size")
+        ax = _axes(ax, xlabel="step", ylabel=model.criterion or "criterion")
+        curves, stops = (
+            np.atleast_2d(model.criterion_path_),
+            np.atleast_1d(model.best_step_).tolist(),
+        )
+    for i, (curve, stop) in enumerate(zip(curves, stops, strict=True)):
+        name = f"class {model.classes_[i]}: " if len(curves) > 1 else ""
+        ax.plot(curve, marker="o", markevery=[stop], label=f"{name}stops at {stop}")
+    _count_axis(ax.xaxis)
+    ax.legend()
+    return ax
+
+
+def term_effects(
+    model: Any, X: Any, *, term: Any = None, target: int = 0, ax: Axes | None = None
+) -> Axes:
+    """Draw the effects of a boosting estimator's terms on some rows.
+
+    Parameters
+    ----------
+    model : SparseBoostRegressor or SparseBoostClassifier
+    X : rows at which to evaluate them
+    term : a key of ``model.effects(X)``, optional
+        One term against its own column, or a pair as a coloured scatter. By default the largest
+        single terms, each against its column's quantile; if there are none, the largest pair.
+    target : int
+        Which class, where there are more than two.
+    ax : matplotlib Axes, optional
+    """
+    _require(model, "effects", "a boosting estimator")
+    effects = {k: e if e.ndim == 1 else e[:, target] for k, e in model.effects(X).items()}
+    if term is not None and term not in effects:
+        raise ValueError(f"term must be one of {list(effects)}, not {term!r}.")
+    codes, encoding = model._read(X), model._encoding
+
+    def position(name: Any) -> int:
+        return encoding.names.index(name) if isinstance(name, str) else name
+
+    def values(name: Any) -> np.ndarray:
+        return take_columns(codes, np.array([position(name)]))[:, 0]
+
+    ranked = sorted(effects, key=lambda name: -effects[name].std())
+    singles = [name for name in ranked if not isinstance(name, tuple)][:_MOST_LABELS]
+    term = ranked[0] if term is None and ranked and not singles else term
+    if isinstance(term, tuple):
+        ax = _axes(ax, xlabel=str(term[0]), ylabel=str(term[1]))
+        dots = ax.scatter(values(term[0]), values(term[1]), c=effects[term], cmap="coolwarm")
+        ax.figure.colorbar(dots, ax=ax, label="effect")
+        return ax
+    ax = _axes(ax, xlabel="quantile of the feature" if term is None else str(term), ylabel="effect")
+    for name in singles if term is None else [term]:
+        order = np.argsort(values(name))
+        along = np.linspace(0, 1, len(order)) if term is None else values(name)[order]
+        ax.plot(along, effects[name][order], label=str(name))
+    if term is None and singles:
+        ax.legend(fontsize="small")
+    elif term is not None and (levels := encoding.levels.get(position(term))):
+        ax.set_xticks(range(len(levels)), map(str, levels))
+    return ax
+
+
+def stopping_regions(model: Any, *, step: int = 1, ax: Axes | None = None) -> Axes:
+    """Draw the beliefs at which an ETANA estimator reads on, and the answer where it stops.
+
+    Parameters
+    ----------
+    model : ETANAClassifier or FETANAClassifier, of two or three classes, with a fixed order
+    step : int
+        Three classes are drawn on the triangle of beliefs after this many features. Two are drawn
+        for every step.
+    ax : matplotlib Axes, optional
+    """
+    from matplotlib.colors import ListedColormap, to_rgba
+    from matplotlib.patches import Patch
+
+    _require(model, "policy_", "an ETANA estimator")
+    policy, classes = model.policy_, model.classes_
+    if len(classes) > 3 or not policy.rule.follows_order:
+        raise ValueError("stopping regions need two or three classes and a fixed order.")
+
+    def regions(step: int, beliefs: np.ndarray) -> np.ndarray:
+        with precision(model._encoding.dtype):
+            stops = np.asarray(policy.stops(step, beliefs))
+        return np.where(stops, (beliefs @ policy.plan.misclassification).argmin(axis=-1) + 1, 0)
+
+    colours = ["0.9", *(to_rgba(f"C{i}", 0.6) for i in range(len(classes)))]
+    image: dict[str, Any] = {
+        "cmap": ListedColormap(colours),
+        "vmin": -0.5,
+        "vmax": len(classes) + 0.5,
+    }
+    image |= {"origin": "lower", "interpolation": "nearest"}
+    share = np.linspace(0, 1, 301)
+    if len(classes) == 2:
+        ax = _axes(ax, xlabel="features read", ylabel=f"belief in class {classes[1]}")
+        steps = range(min(int(policy.depth), 5 * _MOST_LABELS) + 1)
+        grid = np.transpose([regions(k, np.column_stack([1 - share, share])) for k in steps])
+        ax.imshow(grid, extent=(-0.5, len(steps) - 0.5, 0, 1), aspect="auto", **image)
+        _count_axis(ax.xaxis)
+    else:
+        ax = _axes(ax, title=f"beliefs after step {step}")
+        across, up = np.meshgrid(share, share)
+        beliefs = np.stack([1 - across - up / 2, across - up / 2, up], axis=-1)
+        inside = np.where((beliefs >= 0).all(axis=-1, keepdims=True), beliefs, 1 / 3)
+        grid = np.where((beliefs >= 0).all(axis=-1), regions(step, inside), np.nan)
+        ax.imshow(grid, extent=(0, 1, 0, 0.75**0.5), **image)
+        ax.set_axis_off()
+    labels = ["read on", *(f"answer {label}" for label in classes)]
+    handles = [
+        Patch(color=colour, label=label) for colour, label in zip(colours, labels, strict=True)
+    ]
+    ax.legend(handles=handles, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def features_read(model: Any, X: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw how many rows of X an ETANA estimator decides after each number of features."""
+    _require(model, "decide", "an ETANA estimator")
+    decision, ax = model.decide(X), _axes(ax, xlabel="features read", ylabel="rows")
+    edges = np.arange(decision.n_features.max() + 2) - 0.5
+    by_answer = [decision.n_features[decision.label == label] for label in model.classes_]
+    labels = [f"answer {label}" for label in model.classes_]
+    ax.hist(by_answer, edges.tolist(), stacked=True, rwidth=0.85, label=labels)
+    mean = decision.n_features.mean()
+    ax.axvline(mean, color="black", linestyle="--", label=f"mean {mean:.2f}")
+    _count_axis(ax.xaxis)
+    ax.legend(fontsize="small")
+    return ax
+
+
+def cross_validation(model: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw a `PathCV`'s mean held-out loss, its standard error, and the chosen point."""
+    _require(model, "losses_", "a PathCV")
+    table, ((name, chosen),) = model.path_table(), model.best_params_.items()
+    ax = _axes(ax, xlabel=_POINT_NAMES[name], ylabel="held-out loss")
+    points, mean, error = table["point"], table["loss"], table["standard_error"]
+    ax.plot(points, mean, marker="." if len(points) < 60 else None, label="mean of the folds")
+    ax.fill_between(points, mean - error, mean + error, alpha=0.25, label="one standard error")
+    ax.axvline(chosen, color="black", linestyle="--", label=f"chosen: {chosen:g}")
+    ax.legend()
+    return ax
+
+
+def selection_frequencies(model: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
+    """Draw the ``top`` frequencies of a `StabilitySelection`, and its threshold."""
+    _require(model, "frequency_", "a StabilitySelection")
+    table, ax = model.path_table(), _axes(ax, xlabel="share of the half-samples")
+    names, shares = [str(name) for name in table["feature"][:top]], table["frequency"][:top]
+    ax.barh(names, shares, color=["C0" if share >= model.threshold else "0.7" for share in shares])
+    ax.axvline(model.threshold, color="black", linestyle="--")
+    ax.set(xlim=(0, 1), ylim=(len(names) - 0.4, -0.6))
+    return ax
