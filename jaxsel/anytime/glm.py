@@ -12,6 +12,7 @@ from jaxsel.anytime.ordering import Ledger, Market, Offers
 from jaxsel.anytime.path import Path, cumulative_cost
 from jaxsel.linalg.driver import Method
 from jaxsel.linalg.scores import difference_error, group_blocks, group_whiteners, rounding_error
+from jaxsel.linalg.span import tile_width
 from jaxsel.losses.linear import LinearObjective
 from jaxsel.losses.objective import Restriction
 from jaxsel.losses.refit import Fit, empty_fit, models_of, refit
@@ -49,7 +50,7 @@ class GLMOrdering(Method[State]):
         objective, market, groups = self.objective, self.market, self.market.groups
         fit = empty_fit(objective, market.capacity)
         ledger = market.open(fit.status, objective.ridge)
-        whiteners = ()
+        whiteners: tuple[jax.Array | None, ...] = ()
         if market.rule == "omp":
             whiteners = group_whiteners(
                 groups, group_blocks(objective.rows, groups), market.candidates.optional
@@ -59,7 +60,7 @@ class GLMOrdering(Method[State]):
             planned=ledger,
             fit=fit,
             fits=jax.tree.map(
-                lambda leaf: jnp.stack([leaf]).repeat(market.max_steps + 1, axis=0), fit
+                lambda leaf: jnp.stack([leaf]).repeat(market.max_steps + 1, axis=0), fit.bare()
             ),
             started=jnp.array(False),
             useless=jnp.zeros(groups.count, bool),
@@ -79,19 +80,14 @@ class GLMOrdering(Method[State]):
 
     def step(self, state: State) -> State:
         market, planned = self.market, state.planned
-        trial, restriction = refit(
-            self.objective,
-            state.fit,
-            market.candidates.model_columns(planned.order),
-            state.magnitude,
-        )
+        trial, restriction = self._refit(state, planned.order)
         accepted = ~state.started | self._gains(state.fit, trial, state.magnitude)[1]
         steps = jnp.arange(market.max_steps + 1, dtype=jnp.int32)
         after = state.replace(
             ledger=select(accepted, planned, state.ledger),
             fit=select(accepted, trial, state.fit),
             fits=jax.vmap(select, (0, None, 0))(
-                accepted & (steps >= planned.n_steps), trial, state.fits
+                accepted & (steps >= planned.n_steps), trial.bare(), state.fits
             ),
             started=jnp.array(True),
             useless=state.useless | (~accepted & ~planned.for_sale),
@@ -105,6 +101,10 @@ class GLMOrdering(Method[State]):
         )
         after = after.replace(planned=planned, ledger=after.ledger.replace(status=status))
         return select(self.running(state), after, state)
+
+    def _refit(self, state: State, order: jax.Array) -> tuple[Fit, Restriction]:
+        columns, tile = self.market.candidates.model_columns(order), tile_width(self.market.groups)
+        return refit(self.objective, state.fit, columns, state.magnitude, tile)
 
     def _gains(self, before: Fit, after: Fit, magnitude: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the gain as a share of the initial loss, and whether it is worth anything."""
@@ -129,10 +129,7 @@ class GLMOrdering(Method[State]):
             order = set_padded(
                 state.ledger.order, jnp.where(wanted, state.ledger.n_steps, -1), group
             )
-            trial, _ = refit(
-                objective, fit, market.candidates.model_columns(order), state.magnitude
-            )
-            return self._gains(fit, trial, state.magnitude)
+            return self._gains(fit, self._refit(state, order)[0], state.magnitude)
 
         groups = jnp.arange(market.groups.count, dtype=jnp.int32)
         gain, useful = map_in_batches(gain_of, groups, item_size=16 * self.scratch_size)

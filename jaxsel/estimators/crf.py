@@ -173,8 +173,8 @@ class FoBaCRF(FoBaSelector, auto_wrap_output_keys=None):  # type: ignore[call-ar
     def _unpack(self, result: foba.Path) -> None:
         self.path_ = result
         self.coef_, self.transitions_ = result.params.T, self._model().free
-        self.support_ = result.support.reshape(result.params.shape).any(axis=1)
-        self.support_ |= self._features.always
+        used = np.asarray(result.support).reshape(result.params.shape).any(axis=1)
+        self.support_ = used | self._features.always
 
     @property
     def _groups_per_input(self) -> int:
@@ -193,7 +193,7 @@ class FoBaCRF(FoBaSelector, auto_wrap_output_keys=None):  # type: ignore[call-ar
         table["inputs"] = []
         for action, group in [(0, 0), *zip(path.actions[: path.n_steps], path.moved, strict=False)]:
             uses[group // self._groups_per_input] += action
-            table["inputs"].append([self._features.name(j) for j in np.flatnonzero(uses)])
+            table["inputs"].append([self._features.name(j) for j in np.flatnonzero(uses).tolist()])
         return table
 
     def _infer(self, method: Callable[..., jax.Array], X: Any, size: int | None) -> list[Any]:

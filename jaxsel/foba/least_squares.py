@@ -70,7 +70,8 @@ class LeastSquaresFitter(Record):
         return fetching_size(self.view)
 
     def start(self, n_slots: int) -> tuple[State, jax.Array]:
-        groups, whiteners = self.candidates.groups, ()
+        groups = self.candidates.groups
+        whiteners: tuple[jax.Array | None, ...] = ()
         if self.rule == "objective":
             blocks = with_ridge(group_blocks(self.view, groups), self.ridge)
             whiteners = group_whiteners(groups, blocks, self.candidates.optional)

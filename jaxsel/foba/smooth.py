@@ -11,6 +11,7 @@ from jaxsel._core.status import Status, first_status
 from jaxsel.foba.loop import Outlook
 from jaxsel.linalg.candidates import Candidates
 from jaxsel.linalg.scores import difference_error
+from jaxsel.linalg.span import tile_width
 from jaxsel.losses.objective import Model, Objective
 from jaxsel.losses.refit import Fit, empty_fit, models_of, refit
 
@@ -62,12 +63,16 @@ class SmoothFitter(Record):
         return State(fit=fit, magnitude=magnitude, top_score=jnp.zeros_like(fit.value)), fit.status
 
     def snapshot(self, state: State) -> Fit:
-        return state.fit.replace(moves=None)
+        return state.fit.bare()
 
     def update(self, state: State, slots: jax.Array, by_criterion: bool) -> tuple[State, Outlook]:
         objective, candidates, groups = self.objective, self.candidates, self.candidates.groups
         fit, restriction = refit(
-            objective, state.fit, candidates.model_columns(slots), state.magnitude
+            objective,
+            state.fit,
+            candidates.model_columns(slots),
+            state.magnitude,
+            tile_width(groups),
         )
         magnitude = jnp.maximum(state.magnitude, jnp.abs(fit.value))
         usable = objective.usable & candidates.optional & (fit.rank < objective.max_rank)
@@ -93,7 +98,7 @@ class SmoothFitter(Record):
             status=first_status(
                 (~jnp.isfinite(gradient).all(), Status.NON_FINITE), otherwise=fit.status
             ),
-            snapshot=fit.replace(moves=None),
+            snapshot=fit.bare(),
             deviance=objective.deviance(fit.value, *restriction.split(fit.theta))
             if by_criterion
             else fit.value,

@@ -11,7 +11,7 @@ from jaxsel._core.checks import all_non_negative
 from jaxsel._core.compiling import full_precision
 from jaxsel._core.status import Status, first_status
 from jaxsel.linalg.views import RowsView
-from jaxsel.linalg.whitening import whiten
+from jaxsel.losses.design import Design, standardised
 from jaxsel.losses.objective import Model, Objective, Restriction
 from jaxsel.losses.solvers import Map, Solution, inverse_root
 
@@ -55,7 +55,10 @@ class LinearObjective(Objective):
         return intercept if self.rows.scaling.fit_intercept else jnp.zeros_like(intercept)
 
     def on(self, columns: jax.Array) -> "LinearRestriction":
-        return LinearRestriction(self, columns)
+        return LinearRestriction(self, Design.of(self.rows, columns))
+
+    def reusing(self, kept: Design, columns: jax.Array, tile: int) -> "LinearRestriction":
+        return LinearRestriction(self, kept.moved_to(self.rows, columns, tile))
 
     def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:
         scaling = self.rows.scaling.take(columns)
@@ -82,7 +85,7 @@ class LinearObjective(Objective):
         return self.rows.scaling.max_rank
 
     @property
-    def magnitude(self) -> jax.Array:
+    def magnitude(self) -> jax.Array | float:
         return self.loss._magnitude(self.rows.weights @ self.y)
 
     @property
@@ -121,17 +124,14 @@ class LinearRestriction(Restriction):
 
     objective: LinearObjective
 
-    def __init__(self, objective: LinearObjective, columns: jax.Array) -> None:
-        super().__init__(objective, columns)
+    def __init__(self, objective: LinearObjective, design: Design) -> None:
+        super().__init__(objective, design.columns)
         self.w, self.y = objective.rows.weights, objective.y
-        ones = jnp.full((1, len(self.w)), objective.rows.scaling.fit_intercept, self.w.dtype)
-        # Rows run along the last axis, where arithmetic is vectorised.
-        self.design = jnp.concatenate([jnp.where(self.w[None] > 0, ones, 0), self._take(columns)])
+        self._kept, self.design = design, design.values
 
-    def _take(self, columns: jax.Array) -> jax.Array:
-        # A row without weight may lie far from the others, where the loss could overflow.
-        values = jnp.where(self.w[:, None] > 0, self.objective.rows.take(columns), 0)
-        return lax.optimization_barrier(values).T  # so that X is read along its rows
+    @property
+    def kept(self) -> Design:
+        return self._kept
 
     def _predictor(self, theta: jax.Array) -> jax.Array:
         return theta.reshape(len(self.design), -1).T @ self.design
@@ -161,16 +161,11 @@ class LinearRestriction(Restriction):
         return jnp.diag(jnp.full(len(self.design), self.objective.ridge).at[0].set(0))
 
     def hessian(self, theta: jax.Array) -> jax.Array:
-        (k, _), t = self.design.shape, self.y.shape[1]
-
-        def rows_of_one_predictor(curvature: jax.Array) -> jax.Array:
-            weighted = (self.design[:, None] * curvature[None]).reshape(k * t, -1)
-            return self.design @ weighted.T
-
+        k, t = len(self.design), self.y.shape[1]
         curvature = self._curvature(theta)
         if t == 1:
-            return rows_of_one_predictor(curvature[0]) + self._ridges()
-        hessian = lax.map(rows_of_one_predictor, curvature).swapaxes(0, 1).reshape(k * t, k * t)
+            return self.kept.products(curvature[0]) + self._ridges()
+        hessian = lax.map(self.kept.products, curvature).swapaxes(0, 1).reshape(k * t, k * t)
         hessian += jnp.kron(self._ridges(), jnp.eye(t, dtype=theta.dtype))
         if self.objective.loss._shift_invariant:
             hessian += jnp.kron(
@@ -181,7 +176,7 @@ class LinearRestriction(Restriction):
     def preconditioner(self, theta: jax.Array, moving: jax.Array) -> Map:
         t = self.y.shape[1]
         typical = jnp.trace(self._curvature(theta)) / t
-        shared = (self.design * typical[None]) @ self.design.T + self._ridges()
+        shared = self.kept.products(typical[None]) + self._ridges()
         root = inverse_root(shared, moving[::t])
 
         def precondition(direction: jax.Array) -> jax.Array:
@@ -193,8 +188,7 @@ class LinearRestriction(Restriction):
         return precondition
 
     def independent(self) -> jax.Array:
-        Z = self.design[1:]
-        return whiten((Z * self.w[None]) @ Z.T, Z[:, :0])[1] > 0
+        return self.kept.independent()
 
     def trouble(self, solution: Solution) -> jax.Array:
         separated = self._by_row(self.objective.loss._separates, self._predictor(solution.params))
@@ -227,7 +221,7 @@ class LinearRestriction(Restriction):
         return (curvature * weights[:, :, None] * weights[:, None]).sum(axis=(1, 2))
 
     def along(self, theta: jax.Array, columns: jax.Array) -> Map:
-        z, Z = self._predictor(theta), self._take(columns)
+        z, Z = self._predictor(theta), standardised(self.objective.rows, columns)
 
         def value(new: jax.Array) -> jax.Array:
             moved = z + new.reshape(len(columns), -1).T @ Z

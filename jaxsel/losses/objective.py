@@ -82,6 +82,10 @@ class Objective(Record):
         """Return the objective with all other columns held at zero."""
         return Restriction(self, columns)
 
+    def reusing(self, kept: Any, columns: jax.Array, tile: int) -> "Restriction":
+        """Return the same, given an earlier restriction's `kept`; few columns, a tile, are new."""
+        return self.on(columns)
+
     def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:
         """Put a solution into the user's units."""
         return Model(
@@ -157,6 +161,11 @@ class Restriction:
 
     def __init__(self, objective: Objective, columns: jax.Array) -> None:
         self.objective, self.columns = objective, columns
+
+    @property
+    def kept(self) -> Any:
+        """Arrays that a restriction to nearly the same columns can reuse."""
+        return None
 
     def split(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the (k, t) weights and the free parameters."""
@@ -283,6 +292,12 @@ class Restriction:
 def join(weights: jax.Array, free: jax.Array) -> jax.Array:
     """Return the vector on which a `Restriction` acts."""
     return jnp.concatenate([free, weights.ravel()])
+
+
+def positions_in(known: jax.Array, columns: jax.Array) -> jax.Array:
+    """Return where each column lies among the known ones, or -1."""
+    same = (columns[:, None] == known[None]) & (columns[:, None] >= 0)
+    return jnp.max(jnp.where(same, jnp.arange(len(known), dtype=jnp.int32)[None], -1), axis=1)
 
 
 class Function(Objective):

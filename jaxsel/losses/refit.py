@@ -1,6 +1,7 @@
 """The best fit on a changing set of columns, each one started from the last."""
 
 import functools
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import epsilon, take_padded, with_derivative_of
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status, first_status
-from jaxsel.losses.objective import Model, Objective, Restriction, join
+from jaxsel.losses.objective import Model, Objective, Restriction, join, positions_in
 from jaxsel.losses.solvers import Map, implicit, lbfgs, newton, no_moves, solve_curvature
 
 
@@ -23,7 +24,13 @@ class Fit(Record):
     theta: jax.Array
     value: jax.Array
     status: jax.Array
-    moves: jax.Array | None = None  # what L-BFGS has learnt, where the next refit can use it
+    # What only the next refit needs.
+    moves: jax.Array | None = None
+    kept: Any = None
+
+    def bare(self) -> Self:
+        """Return the part that is worth storing."""
+        return self.replace(moves=None, kept=None)
 
     @property
     def rank(self) -> jax.Array:
@@ -34,7 +41,7 @@ class Fit(Record):
 def require_room(objective: Objective, capacity: int, n_models: int, remedy: str) -> None:
     """Refuse a job whose refits and stored models cannot fit in memory."""
     n_elements = capacity * (
-        4.0 * capacity + 4.0 * objective.n_rows + 4.0 * n_models * objective.shape[1]
+        4.0 * capacity + 6.0 * objective.n_rows + 4.0 * n_models * objective.shape[1]
     )
     require_memory(n_elements, objective.dtype, f"Refitting {capacity} columns", remedy)
 
@@ -44,24 +51,23 @@ def empty_fit(objective: Objective, capacity: int) -> Fit:
     free = objective.start()
     theta = join(jnp.zeros((capacity, objective.shape[1]), free.dtype), free)
     nothing = jnp.full(capacity, -1, jnp.int32)
+    restriction, remembers = objective.on(nothing), len(theta) > objective.newton_limit
     return Fit(
         columns=nothing,
         theta=theta,
-        value=objective.on(nothing).value(theta),
+        value=restriction.value(theta),
         status=objective.status,
-        moves=no_moves(theta)
-        if objective.keeps_moves and len(theta) > objective.newton_limit
-        else None,
+        moves=no_moves(theta) if remembers and objective.keeps_moves else None,
+        kept=restriction.kept,
     )
 
 
 def refit(
-    objective: Objective, previous: Fit, columns: jax.Array, magnitude: jax.Array
+    objective: Objective, previous: Fit, columns: jax.Array, magnitude: Any, tile: int = 1
 ) -> tuple[Fit, Restriction]:
     """Minimise over the independent ones of the given columns and the free parameters."""
-    restriction = objective.on(
-        jnp.where(take_padded(objective.usable, columns, fill=False), columns, -1)
-    )
+    usable = take_padded(objective.usable, columns, fill=False)
+    restriction = objective.reusing(previous.kept, jnp.where(usable, columns, -1), tile)
     independent = restriction.independent()
     independent &= jnp.cumsum(independent, dtype=jnp.int32) <= objective.max_rank
     columns = jnp.where(independent, columns, -1)
@@ -84,16 +90,14 @@ def refit(
     fit = Fit(
         columns=columns, theta=solution.params, value=solution.value, status=status, moves=moves
     )
-    return fit, restriction
+    return fit.replace(kept=restriction.kept), restriction
 
 
 def _positions_before(objective: Objective, previous: Fit, columns: jax.Array) -> jax.Array:
     """Return where each parameter of a fit on these columns lay in the previous one, or -1."""
     positions = jnp.arange(len(previous.theta), dtype=jnp.int32)
     weights, free = Restriction(objective, columns).split(positions)
-    same = (columns[:, None] == previous.columns[None]) & (columns[:, None] >= 0)
-    rows = jnp.max(jnp.where(same, positions[None, : len(columns)], -1), axis=1)
-    return join(take_padded(weights, rows, fill=-1), free)
+    return join(take_padded(weights, positions_in(previous.columns, columns), fill=-1), free)
 
 
 def models_of(objective: Objective, fits: Fit, *, nested: bool = False) -> tuple[Model, jax.Array]:

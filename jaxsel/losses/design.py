@@ -1,0 +1,83 @@
+"""The few standardised columns that a refit works on, kept from one refit to the next."""
+
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsel._core.lanes import in_any_lane, repeat_while, when
+from jaxsel._core.numerics import epsilon, set_padded, take_padded
+from jaxsel._core.pytree import Record
+from jaxsel.linalg.views import RowsView
+from jaxsel.linalg.whitening import whiten
+from jaxsel.losses.objective import positions_in
+
+_NARROWEST_SPLIT = 24
+
+
+def standardised(rows: RowsView, columns: jax.Array) -> jax.Array:
+    """Return columns of Z in shape (k, n), since arithmetic is vectorised along the last axis."""
+    # A row without weight may lie far from the others, where the loss could overflow.
+    return jnp.where(rows.weights[None] > 0, rows.take(columns).T, 0)
+
+
+class Design(Record):
+    """The (1 + k, n) values of ``[1, Z[:, columns]]``, and the Gram matrix of those columns."""
+
+    columns: jax.Array
+    values: jax.Array
+    gram: jax.Array
+
+    @classmethod
+    def of(cls, rows: RowsView, columns: jax.Array) -> Self:
+        """Read all the columns from X."""
+        Z, w = standardised(rows, columns), rows.weights
+        ones = ((w > 0) & rows.scaling.fit_intercept).astype(w.dtype)
+        return cls(columns=columns, values=jnp.vstack([ones, Z]), gram=(Z * w[None]) @ Z.T)
+
+    def moved_to(self, rows: RowsView, columns: jax.Array, tile: int) -> Self:
+        """Return the design of other columns, reading the new ones from X a tile at a time."""
+        source = positions_in(self.columns, columns)
+        shifted = jnp.pad(jnp.where(source < 0, -1, source + 1), (1, 0))
+        gram = take_padded(take_padded(self.gram, source), source, axis=1)
+
+        def read(state: Any) -> Any:
+            values, gram, missing = state
+            slots = jnp.flatnonzero(missing, size=tile, fill_value=-1)
+            Z = standardised(rows, take_padded(columns, slots, fill=-1))
+            values = set_padded(values, jnp.where(slots < 0, -1, slots + 1), Z)
+            products = ((Z * rows.weights[None]) @ values.T)[:, 1:]
+            gram = set_padded(set_padded(gram, slots, products).T, slots, products)
+            return values, gram, set_padded(missing, slots, False)
+
+        known = take_padded(self.values, shifted), gram, (columns >= 0) & (source < 0)
+        values, gram, _ = repeat_while(lambda state: state[2].any(), read, known)
+        return self.replace(columns=columns, values=values, gram=gram)
+
+    def independent(self) -> jax.Array:
+        """Return the mask of columns that those before them do not explain."""
+        present = self.columns >= 0
+        # A plain factorisation is quick, and nearly always shows that none is even close.
+        padded = self.gram + jnp.diag((~present).astype(self.gram.dtype))
+        pivots = jnp.square(jnp.diag(lax.linalg.cholesky(padded, symmetrize_input=False)))
+        in_doubt = ~(pivots > epsilon(pivots) ** 0.5).all()
+        return when(in_doubt, lambda _: whiten(self.gram, self.gram[:, :0])[1] > 0, present)
+
+    def products(self, weights: jax.Array) -> jax.Array:
+        """Return the (1 + k, (1 + k) s) Gram matrices under (s, n) row weights, interleaved."""
+        size, s = len(self.values), len(weights)
+
+        def of_first(width: int) -> jax.Array:
+            head = self.values[:width]
+            products = head @ (head[:, None] * weights[None]).reshape(width * s, -1).T
+            return jnp.pad(products, ((0, size - width), (0, (size - width) * s)))
+
+        if size < _NARROWEST_SPLIT:
+            return of_first(size)
+        # For much of a run the later slots are empty.
+        widths = [size // 4, size // 2, 3 * size // 4, size]
+        needed = in_any_lane(jnp.stack([(self.columns[w - 1 :] >= 0).any() for w in widths[:-1]]))
+        branches = [functools.partial(of_first, width) for width in widths]
+        return lax.switch(needed.sum(dtype=jnp.int32), branches)

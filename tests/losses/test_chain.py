@@ -1,0 +1,58 @@
+import jax
+import numpy as np
+import pytest
+from scipy.special import logsumexp, softmax
+
+from jaxsel import losses
+from jaxsel.losses.chain import expectations
+from tests.reference import foba as reference
+
+LENGTHS = np.array([5, 3, 1, 0])
+
+
+@pytest.mark.parametrize(("emission_size", "transition_size"), [(1, 1), (900, 1), (900, 900)])
+def test_inference_equals_enumeration(emission_size, transition_size):
+    rng = np.random.default_rng(0)
+    emissions = emission_size * rng.normal(size=(4, 5, 3))
+    transitions, inside = transition_size * rng.normal(size=(3, 3)), np.arange(5) < LENGTHS[:, None]
+    padded = np.where(inside[:, :, None], emissions, np.nan)
+    log_z, beliefs, best = (
+        method(padded, transitions, LENGTHS)
+        for method in (losses.log_partition, losses.marginals, losses.viterbi)
+    )
+    moves = np.zeros((3, 3))
+    for i, length in enumerate(LENGTHS[:-1]):
+        paths, scores = reference.all_paths(emissions[i, :length], transitions)
+        labels, chance = np.eye(3)[paths], softmax(scores)
+        assert log_z[i] == pytest.approx(logsumexp(scores), rel=1e-12)
+        np.testing.assert_allclose(beliefs[i, :length], np.tensordot(chance, labels, 1), atol=1e-10)
+        assert best[i, :length].tolist() == paths[scores.argmax()].tolist()
+        moves += np.einsum("a,ath,atl->hl", chance, labels[:, :-1], labels[:, 1:])
+    assert log_z[-1] == 0 and not beliefs[~inside].any() and (best[~inside] == -1).all()
+
+    arguments = emissions.transpose(1, 2, 0), transitions, inside.T, np.ones(4)
+    total, (_, found) = jax.jit(expectations)(*arguments)
+    assert total == pytest.approx(log_z.sum())
+    np.testing.assert_allclose(found, moves, atol=1e-10)
+
+
+def test_without_transitions_each_step_is_a_softmax():
+    emissions = np.random.default_rng(0).normal(size=(4, 5, 3))
+    found = losses.marginals(emissions, np.zeros((3, 3)), np.full(4, 5))
+    np.testing.assert_allclose(found, softmax(emissions, axis=2))
+
+
+def test_long_sequences_with_extreme_scores_in_float32():
+    with jax.enable_x64(False):
+        both = jax.jit(jax.value_and_grad(lambda *a: losses.log_partition(*a)[0], (0, 1)))
+        emissions, zeros = np.tile([1000.0, -1000], (1, 1000, 1)), np.zeros((2, 2))
+        assert (losses.marginals(emissions, zeros) == emissions.clip(0, 1)).all()
+        log_z, gradients = both(emissions, zeros)
+        assert log_z == 1e6 and gradients[1].tolist() == [[999, 0], [0, 0]]
+        log_z, gradients = both(0 * emissions, zeros)
+        assert log_z == pytest.approx(1000 * np.log(2), rel=1e-5) and (gradients[0] == 0.5).all()
+
+
+def test_shapes_are_checked():
+    with pytest.raises(ValueError, match=r"shapes \(n, T, L\) and \(L, L\)"):
+        losses.viterbi(np.zeros((2, 3, 4)), np.zeros((3, 3)))
