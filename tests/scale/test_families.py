@@ -24,11 +24,13 @@ def expected(name):
 
 
 def run_workers(*argument_lists):
+    # A proxy would take the workers' connections off this machine.
+    direct = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.scale.worker", *map(str, arguments)],
             cwd=pathlib.Path(__file__).parents[2],
-            env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+            env={**direct, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
         )
         for arguments in argument_lists
     ]
@@ -73,6 +75,8 @@ def test_four_devices_with_either_kind_of_mesh(four_devices):
 
 
 def test_two_processes_with_unequal_shares_of_the_rows(tmp_path):
+    if {found[4][0] for found in socket.getaddrinfo(socket.gethostname(), None)} != {"127.0.0.1"}:
+        pytest.skip("Gloo listens on the host name's address, which here is not 127.0.0.1")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
