@@ -1,7 +1,9 @@
 """An ordering whose choices are soft, so that gradients reach unselected features and costs.
 
-Each group has a gate m between 0 and 1, which acts as a ridge of (1 - m) / m on its weights. A step
-spreads one purchase over the groups, by a softmax of their log scores, and opens their gates.
+Each group has a gate m between 0 and 1. A step spreads one purchase over the groups, by a softmax
+of their log scores, and opens their gates. A gate acts as the ridge that shrinks a lone column's
+weight by s = 1 - sqrt(1 - m). That column then explains m times what it could: with s = m it would
+explain more than was paid for, and gradients would drive the scores towards ties.
 """
 
 from typing import Any
@@ -136,10 +138,10 @@ def _square_root(view: GramView) -> tuple[jax.Array, jax.Array]:
     return both[:, :p], both[:, p:]
 
 
-def _gated_fit(R: jax.Array, u: jax.Array, gates: jax.Array, ridge: jax.Array) -> _GatedFit:
-    """Solve the ridge problem in its dual form, where a shut gate is a plain zero."""
+def _gated_fit(R: jax.Array, u: jax.Array, s: jax.Array, ridge: jax.Array) -> _GatedFit:
+    """Solve for ridges of (1 - s) / s in the dual form, where a shut gate is a plain zero."""
     jitter = epsilon(R) ** 0.5
-    variance = (gates / ((ridge + jitter) * gates + (1 - gates)))[:, None]
+    variance = (s / ((ridge + jitter) * s + (1 - s)))[:, None]
     factor = jnp.linalg.cholesky(jnp.eye(len(R), dtype=R.dtype) + R @ (variance * R.T))
     A, a = solve_triangular(factor, R, lower=True), solve_triangular(factor, u, lower=True)
     # The jitter keeps the factor finite at open gates; one refinement takes its bias back out.
@@ -183,8 +185,8 @@ def _relax(view: GramView, market: Market, ridge: jax.Array, temperature: jax.Ar
     @jax.checkpoint
     def step(state: tuple[jax.Array, jax.Array], _: None) -> tuple[Any, Any]:
         unbought, unlisted = state
-        gates = jnp.where(candidates.optional, groups.spread(1 - unbought), candidates.always)
-        fit = _gated_fit(R, u, gates, ridge)
+        shrinkage = groups.spread(1 - safe_sqrt(unbought))
+        fit = _gated_fit(R, u, jnp.where(candidates.optional, shrinkage, candidates.always), ridge)
         gain = _gains(market, fit, whiteners, ridge)
         eligible = ledger.for_sale & (unbought > epsilon(gain)) & (gain > gain_tolerance(gain))
         log_score = jnp.log(jnp.where(eligible, gain, 1)) + 2 * jnp.log(market.root_value)

@@ -68,8 +68,8 @@ class Resampler(MetaEstimatorMixin, ColumnFilter):
     def _read_training(self, X: Any, y: Any, sample_weight: Any) -> Data:
         if not isinstance(self.estimator, Selector) or self.estimator._path_parameter is None:
             raise TypeError(
-                f"{type(self).__name__} needs an anytime, FoBa or boosting regressor or "
-                f"classifier, not {type(self.estimator).__name__}; for others, use GridSearchCV."
+                f"{type(self).__name__} needs a jaxsel estimator of tables, "
+                f"not {type(self.estimator).__name__}; for others, use GridSearchCV."
             )
         self._reader = clone(self.estimator)
         data = self._reader._read_training(X, y, sample_weight)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from jaxsel import anytime
 from tests.reference.anytime import Problem
+from tests.toys import toy
 
 GROUPS = np.array([3, 0, 1, 3, 2, 4, 3, 1, 5, 3, 4])
 
@@ -43,7 +44,7 @@ def test_a_warm_path_equals_its_definition():
     path = anytime.fit_relaxed(X, y, temperature=0.7, groups=GROUPS, costs=costs, rule="no_whiten")
     problem, gates = Problem(X, y), np.zeros(6)
     for step in range(1, 5):
-        root = np.sqrt(gates[GROUPS])
+        root = np.sqrt(1 - np.sqrt(1 - gates[GROUPS]))
         Z = problem.Z * root
         w = root * np.linalg.solve(Z.T @ Z + np.diag(1 - root**2), Z.T @ problem.y[:, 0])
         np.testing.assert_allclose(path.coef[step - 1] * problem.scale, w, atol=1e-6)
@@ -84,3 +85,10 @@ def test_bad_arguments():
         anytime.fit_relaxed(X, y, temperature=0)
     with pytest.raises(ValueError, match="rule must be"):
         anytime.fit_relaxed(X, y, temperature=1, rule="doubling")
+
+
+def test_splitting_a_purchase_earns_nothing_extra():
+    X, y = toy()
+    path = anytime.fit_relaxed(X, y, temperature=1.0, max_steps=1)
+    np.testing.assert_allclose(path.gates[1], [9 / 13, 0, 4 / 13, 0], atol=1e-7)
+    assert 2 * float(path.loss[0] - path.loss[1]) == pytest.approx(9 * 9 / 13 + 4 * 4 / 13)
