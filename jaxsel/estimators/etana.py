@@ -33,9 +33,9 @@ class ETANAClassifier(PolicyClassifier):
         One label a column, or a mapping from a name to column indices or names. A group is one
         feature, paid for once.
     order : {"greedy", "variance", "error", "adaptive"}, or a sequence of labels or names
-        "greedy" adds the feature that most lowers the training log-loss for its cost. "variance"
-        and "error" rank each feature alone, as published. "adaptive" lets each instance choose
-        among the greedy features, and stops by a rule of its own.
+        "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost.
+        "variance" and "error" rank each feature alone, as published. "adaptive" lets each instance
+        choose among the greedy features, and stops by a rule of its own.
     prior : {"empirical", "uniform"}, mapping or array
     solver : {"auto", "grid", "points"}
         "auto" takes the grid where it is small and resolves the prior of every class.

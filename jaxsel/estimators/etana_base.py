@@ -79,6 +79,10 @@ class PolicyClassifier(ClassifierMixin, PolicyReader):
     def _takes_gaps(self) -> bool:
         return True
 
+    @property
+    def _uses_criterion(self) -> bool:
+        return True  # smoothing weighs one row a bin against the weights
+
     def _unpack(self, result: Policy) -> None:
         plan, features = result.plan, self._features
         count = np.count_nonzero(plan.order >= 0)

@@ -1,4 +1,4 @@
-"""Prediction for the ETANA estimators: only undecided rows, and only the columns that they reach."""
+"""Prediction for the ETANA estimators: only undecided rows, only the columns that they reach."""
 
 import weakref
 from collections.abc import Callable

@@ -64,9 +64,9 @@ def fit(
         A label for each column. A group is one feature, paid for once; groups are numbered in the
         order of their sorted labels.
     order : {"greedy", "variance", "error", "adaptive"} (static), or array of group numbers
-        "greedy" adds the feature that most lowers the training log-loss for its cost, until none
-        does. "variance" and "error" rank each feature alone, as published. "adaptive" lets each
-        instance choose among the greedy features by expected information.
+        "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost, until
+        none does. "variance" and "error" rank each feature alone, as published. "adaptive" lets
+        each instance choose among the greedy features by expected information.
     prior : {"empirical", "uniform"} (static), or array of shape (N,)
     solver : {"auto", "grid", "points"}, static
         The recursion runs on a grid over the simplex, or at simulated beliefs. "auto" takes the

@@ -1,7 +1,5 @@
 """The greedy order: next comes the feature that most lowers the log-loss for its cost."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 
@@ -11,9 +9,7 @@ from jaxsel.etana.simulate import scramble
 from jaxsel.linalg.driver import Method
 from jaxsel.linalg.scores import first_best
 
-_LEAST_GAIN = float(
-    os.environ.get("LG", 1e-5)
-)  # as a share of the loss before any feature is bought
+_LEAST_GAIN = 1e-5  # as a share of the loss before any feature is bought
 
 
 class Picks(Record):

@@ -12,7 +12,7 @@ from jax import lax
 from jaxsel._core.pytree import static
 from jaxsel.etana.plan import Plan
 from jaxsel.etana.rules import Rule, Solver
-from jaxsel.etana.simulate import restart, simulate_beliefs
+from jaxsel.etana.simulate import restart, scattered_beliefs, simulate_beliefs
 
 
 class PointRule(Rule):
@@ -37,14 +37,16 @@ class PointSolver(Solver):
     n_beliefs: int = static()
 
     def solve(self, plan: Plan) -> PointRule:
-        beliefs, prices = simulate_beliefs(plan, self.n_beliefs), plan.prices
+        # Real rows also hold beliefs that the model does not foresee.
+        scattered = scattered_beliefs(plan, self.n_beliefs // 4)
+        beliefs, prices = simulate_beliefs(plan, self.n_beliefs - len(scattered)), plan.prices
         n_stages = jnp.sum(plan.columns >= 0, dtype=jnp.int32)
 
         def back_up(done: jax.Array, functions: jax.Array) -> jax.Array:
             stage = n_stages - 1 - done
             outcomes = plan.outcomes(stage)
             options = jnp.concatenate([plan.misclassification, functions[stage + 1]], axis=1)
-            belief = restart(plan, stage, beliefs[stage])
+            belief = jnp.concatenate([restart(plan, stage, beliefs[stage]), scattered])
             best = options.T[_first_least((outcomes[:, None] * belief[None]) @ options)]
             function = prices[stage] + sum(outcomes[:, None] * best)
             # Closing a stage that no belief would buy shows that nothing after it is ever read.

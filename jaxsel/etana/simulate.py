@@ -43,3 +43,9 @@ def restart(plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
     """Replace by the prior the (paths, N) beliefs that are sure to stop at a stage."""
     settled = plan.opens[stage] & (plan.risk(belief) <= plan.least_price)
     return jnp.where(settled[:, None], plan.prior[None], belief)
+
+
+def scattered_beliefs(plan: Plan, count: int) -> jax.Array:
+    """Return (count, N) beliefs from all over the simplex, most of them near its edges."""
+    index = jnp.arange(count * plan.n_classes, dtype=jnp.int32).reshape(count, plan.n_classes)
+    return normalise(jnp.log(jitter(index, plan.prior.dtype)) ** 2)

@@ -1,6 +1,6 @@
 """From data to a plan: count every column, rank the features, and lay them out as stages."""
 
-import os
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,10 @@ def _rank(
     on_offer, informs = groups.max(for_sale), groups.max(for_sale & varies)
     if problem.order == "error":  # errors do not add up: a group is as good as its best column
         worst = 2 * problem.n_classes
-        worth = groups.merge([a.min(axis=1) for a in _split(problem, worth, varies, worst)])
+        worth = jnp.where(for_sale & varies, worth, worst)
+        worth = groups.merge(
+            [take_padded(worth, b, fill=worst).min(axis=1) for b in groups.buckets]
+        )
         key = worth * problem.costs
     else:
         worth = groups.sum(jnp.where(for_sale & varies, worth, 0))
@@ -135,11 +138,6 @@ def _rank(
         key = jnp.where(informs, scores.coarsen(key), jnp.where(on_offer, last, jnp.inf))
         order = jnp.argsort(key, stable=True).astype(jnp.int32)
     return jnp.where(on_offer[order[:count]], order[:count], -1), worth
-
-
-def _split(problem: Problem, worth: jax.Array, varies: jax.Array, fill: float) -> list[jax.Array]:
-    worth = jnp.where(varies & ~problem.always & ~problem.exclude, worth, fill)
-    return [take_padded(worth, bucket, fill=fill) for bucket in problem.groups.buckets]
 
 
 def _lay_out(problem: Problem, tables: Tables, order: jax.Array, worth: jax.Array) -> Survey:
@@ -240,10 +238,10 @@ def _screen(problem: Problem, rows: Rows) -> tuple[Tables, GreedyOrder]:
 
     is_own = sample.labels[None] == jnp.arange(plan.n_classes, dtype=jnp.int32)[:, None]
     codes = bins.bin_of(sample.values.T, plan.edges[:, None])
-    evidence = jax.vmap(log_likelihoods)(plan.likelihood, codes)
-    if os.environ.get("LOO"):
-        loo = jax.vmap(lambda c, e: bins.likelihoods(c, e, own_rows=1))(found.counts, plan.edges)
-        evidence = jnp.where(is_own.T[None], jax.vmap(log_likelihoods)(loo, codes), evidence)
+    # Leaving each row out of its own likelihoods keeps a column from scoring by rote.
+    left_out = jax.vmap(functools.partial(bins.likelihoods, own_rows=1))(found.counts, plan.edges)
+    look_up = jax.vmap(log_likelihoods)
+    evidence = jnp.where(is_own.T[None], look_up(left_out, codes), look_up(plan.likelihood, codes))
     fingerprint = fingerprints(codes, sample.weights > 0)
     free = jnp.zeros_like(evidence[0])
     if problem.n_free or not problem.groups.are_columns:

@@ -86,9 +86,7 @@ def threshold_search(
         )
         return _training(problem, rows, solver, mean_features)
     if tol is not None:
-        raise ValueError(
-            "tol belongs to training='published'; the joint training has no use for it."
-        )
+        raise ValueError("tol applies only to training='published'.")
     path_size = extent.n_stages * extent.n_classes
     n_paths = max(min(2**22 // path_size, 4096), 256, 16 * extent.n_classes)
     require_memory(
