@@ -250,7 +250,7 @@ def stopping_regions(model: Any, *, step: int = 1, ax: Axes | None = None) -> Ax
             stops = np.asarray(policy.stops(step, beliefs))
         return np.where(stops, (beliefs @ policy.plan.misclassification).argmin(axis=-1) + 1, 0)
 
-    colours = ["0.9", *(to_rgba(f"C{i}", 0.6) for i in range(len(classes)))]
+    colours: list[Any] = ["0.9", *(to_rgba(f"C{i}", 0.6) for i in range(len(classes)))]
     image: dict[str, Any] = {
         "cmap": ListedColormap(colours),
         "vmin": -0.5,

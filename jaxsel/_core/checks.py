@@ -22,12 +22,12 @@ def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
-def as_array(value: Any, dtype: DTypeLike | None = None) -> Any:
+def as_array(value: Any, dtype: Any = None) -> Any:
     """Convert to an array without hiding known values behind a tracer."""
     return jnp.asarray(value, dtype) if is_traced(value) else np.asarray(value, dtype)
 
 
-def as_floats(value: Any, name: str, dtype: DTypeLike | None = None) -> jax.Array:
+def as_floats(value: Any, name: str, dtype: Any = None) -> jax.Array:
     """Put data on the device, by default in the floating dtype nearest to its own."""
     array = value if isinstance(value, jax.Array) else as_array(value)
     if array.dtype.kind in "cOSUM":

@@ -79,7 +79,9 @@ def on_auto_axes(function: Callable[Arguments, Result]) -> Callable[Arguments, R
             return function(*args, **kwargs)
 
         def on_arrays(arrays: dict[int, jax.Array]) -> Result:
-            args, kwargs = structure.unflatten(arrays.get(*item) for item in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(
+                structure, map(arrays.get, range(len(leaves)), leaves)
+            )
             return function(*args, **kwargs)
 
         with jax.sharding.use_abstract_mesh(meshes[0]):

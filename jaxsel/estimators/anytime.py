@@ -104,7 +104,7 @@ class _Anytime(OnDemand, LinearSelector):
         self.support_ = (bought & ~features.exclude) | features.always
 
     def _path_points(self, result: anytime.Path) -> np.ndarray:
-        points = result.cumulative_cost[: result.n_steps + 1]
+        points = np.asarray(result.cumulative_cost)[: result.n_steps + 1]
         if self.budget is None:
             return points
         return points[points <= with_slack(np.asarray(self.budget, points.dtype))]

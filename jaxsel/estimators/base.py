@@ -259,14 +259,14 @@ class Selector(ColumnFilter):
     def _takes_gaps(self) -> bool:
         return getattr(self, "missing", "error") == "mean"
 
-    def _take(self, codes: Any, columns: np.ndarray) -> np.ndarray:
+    def _take(self, codes: Any, columns: Any) -> np.ndarray:
         """Return a few of the expanded columns, dense and checked."""
         source = self._encoding.source[columns]
         taken = take_columns(codes, source)
         self._require_finite(taken, source)
         return self._encoding.expand_some(taken, columns)
 
-    def _support_of(self, columns: np.ndarray) -> np.ndarray:
+    def _support_of(self, columns: Any) -> np.ndarray:
         """Return the mask of input columns behind some expanded columns, padding aside."""
         support = np.zeros(self._encoding.n_columns, bool)
         support[self._encoding.source[columns[columns >= 0]]] = True

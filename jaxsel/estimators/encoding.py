@@ -148,7 +148,7 @@ class Encoding:
             return codes
         return self.expand_some(codes[:, self.source], np.arange(len(self.source)))
 
-    def expand_some(self, codes: np.ndarray, expanded: np.ndarray) -> np.ndarray:
+    def expand_some(self, codes: np.ndarray, expanded: Any) -> np.ndarray:
         """Return some expanded columns, given the codes of the `source` of each."""
         if self.levels:
             source = self.source[expanded]

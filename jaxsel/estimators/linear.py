@@ -19,6 +19,9 @@ from jaxsel.losses.objective import Model
 class LinearSelector(Selector):
     """A selector with ``coef_`` and ``intercept_``, laid out as scikit-learn's are."""
 
+    coef_: np.ndarray
+    intercept_: Any
+
     def _set_coefficients(self, model: Model) -> None:
         """Set ``coef_``, ``intercept_`` and ``support_`` from a model with NumPy leaves."""
         model = _in_use(model)
@@ -66,11 +69,11 @@ def predictor_from(model: Model, values: np.ndarray) -> np.ndarray:
 
 
 @compiled()
-def _affine(X: jax.Array, centre: jax.Array, coef: jax.Array, level: jax.Array) -> jax.Array:
+def _affine(X: jax.Array, centre: Any, coef: Any, level: Any) -> jax.Array:
     return level[None] + (X - centre[None]) @ coef
 
 
-def _in_use(model: Model) -> Model:
+def _in_use(model: Model) -> Any:
     used = model.columns >= 0
     return model.replace(
         columns=model.columns[used], coef=model.coef[used], centre=model.centre[used]

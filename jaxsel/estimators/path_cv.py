@@ -71,6 +71,8 @@ class PathCV(Resampler):
     {'budget': 2.0}
     """
 
+    points_: np.ndarray
+
     def __init__(
         self, estimator: Any, *, cv: Any = 5, choose: str = "min", verbose: bool = False
     ) -> None:
@@ -170,7 +172,7 @@ class PathCV(Resampler):
         slack += error[least] if self.choose == "one_se" else 0
         self.best_index_ = int(np.argmax(mean <= mean[least] + slack))
         best = self._reader
-        self.best_params_ = {best._path_parameter: self.points_[self.best_index_].item()}
+        self.best_params_ = {str(best._path_parameter): self.points_[self.best_index_].item()}
 
         searched = Kernel.of(best._kernel()).options
         best.set_params(**self.best_params_)
@@ -248,5 +250,5 @@ def _pooled_lanes(kernel: Kernel, X: jax.Array, y: jax.Array, weights: jax.Array
 
 
 @compiled()
-def _at_points(paths: Any, losses: jax.Array, points: jax.Array) -> jax.Array:
+def _at_points(paths: Any, losses: jax.Array, points: Any) -> jax.Array:
     return jax.vmap(lambda path, own: own[path.step_at(points)])(paths, losses)

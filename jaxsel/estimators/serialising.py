@@ -42,7 +42,7 @@ def _splits(name: str) -> bool:
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for kind in base.__subclasses__():
+    for kind in type.__subclasses__(base):
         yield kind
         yield from _subclasses(kind)
 

@@ -1,0 +1,47 @@
+"""Rows a second in batch, and the latency of one row."""
+
+import functools
+
+import numpy as np
+
+from benchmarks.datasets import synthetic
+from benchmarks.report import table
+from benchmarks.timing import warm_time
+from jaxsel import AnytimeRegressor, ETANAClassifier
+
+
+def row(name, predict, X, next_feature):
+    def seconds(call, repeats):
+        call()
+        return warm_time(call, repeats=repeats)
+
+    batch, one = (functools.partial(predict, rows) for rows in (X, X[:1]))
+    return [
+        name,
+        len(X) / seconds(batch, 5),
+        1e3 * seconds(one, 200),
+        1e3 * seconds(next_feature, 200),
+    ]
+
+
+def main():
+    rows = []
+    for p in (100, 2000):
+        X, y = synthetic(52_000, p, 10)
+        train, test, labels = X[:2000], X[2000:], y[:2000] > 0
+        linear = AnytimeRegressor(max_steps=10, budget=10).fit(train, y[:2000])
+        policy = ETANAClassifier().fit(train, labels)
+        read = policy.decide(test).n_features.mean()
+        for name, model in (("anytime, 10", linear), (f"ETANA, {read:.1f}", policy)):
+            known = {int(j): test[0, j] for j in np.asarray(model.order_[:2])}
+            ask = functools.partial(model.next_feature, known)
+            rows.append(row(f"{name} of {p} columns", model.predict, test, ask))
+    print(
+        table(
+            ["Model, features read", "Rows a second", "One row (ms)", "`next_feature` (ms)"], rows
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()
