@@ -1,0 +1,98 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.exceptions import ConvergenceWarning
+
+from jaxsel import SparseBoostClassifier, SparseBoostRegressor
+from tests.reference.boosting import boost
+
+QUICK = {"n_steps": 60, "learning_rate": 0.5}
+
+
+def problem(n=60):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, 5))
+    return X, 1 + 3 * X[:, 0] - 2 * X[:, 2] + rng.normal(size=n)
+
+
+def test_attributes_and_stages_follow_the_oracle():
+    X, y = problem()
+    model = SparseBoostRegressor(**QUICK).fit(X, y)
+    expected = boost(X, y, n_steps=len(model.df_path_) - 1, learning_rate=0.5)
+    assert model.best_step_ == expected.criterion.argmin() and model.method_ == "sparse"
+    np.testing.assert_allclose(model.criterion_path_, expected.criterion)
+    np.testing.assert_allclose(model.df_path_, expected.df, atol=1e-12)
+    np.testing.assert_allclose(list(model.staged_predict(X)), expected.fits, atol=1e-7)
+    np.testing.assert_allclose(model.predict(X), expected.fits[model.best_step_])
+    np.testing.assert_allclose(model.predict(X), X @ model.coef_ + model.intercept_)
+    table = model.path_table()
+    assert table["feature"][:3] == [None, 0, 2] and table["cost"][:4].tolist() == [0, 1, 2, 2]
+
+
+def test_step_fixes_the_model():
+    X, y = problem()
+    free, fixed = (SparseBoostRegressor(step=step, **QUICK).fit(X, y) for step in (None, 1))
+    assert fixed.get_support(indices=True).tolist() == [0] == np.flatnonzero(fixed.coef_).tolist()
+    np.testing.assert_array_equal(fixed.predict(X), free.predict(X, step=1))
+    np.testing.assert_allclose(free.predict(X, step=0), y.mean())
+    with pytest.raises(ValueError, match="step must be at most n_steps=60"):
+        free.predict(X, step=61)
+
+
+def test_warns_only_when_the_last_step_is_chosen():
+    slow = {"n_steps": 60, "learning_rate": 0.01}
+    with pytest.warns(ConvergenceWarning, match="cap on steps"):
+        assert SparseBoostRegressor(**slow).fit(*problem()).best_step_ == 60
+    SparseBoostRegressor(step=60, **slow).fit(*problem())
+
+
+def test_chunks_give_the_whole_fit():
+    X, y = problem()
+    chunks = [(X[:25], y[:25]), (X[25:], y[25:])]
+    model = SparseBoostRegressor(**QUICK).fit_chunks(chunks)
+    np.testing.assert_allclose(model.coef_, SparseBoostRegressor(**QUICK).fit(X, y).coef_)
+    with pytest.raises(ValueError, match="needs learner='linear'"):
+        SparseBoostRegressor(learner="stump").fit_chunks(chunks)
+
+
+def test_effects_of_an_interaction_add_up_to_the_prediction():
+    X, y = problem()
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    model = SparseBoostRegressor(learner="thin_plate", step=10, always=["e"], **QUICK)
+    effects = model.fit(frame, 5 * X[:, 1] * X[:, 3] + y / 10).effects(frame)
+    assert max(effects, key=lambda name: effects[name].var()) == ("b", "d") and "e" in effects
+    assert np.ptp(model.predict(frame) - sum(effects.values())) < 1e-10
+    assert not hasattr(model, "coef_")
+
+
+def test_each_class_is_boosted_against_the_rest():
+    X, y = problem()
+    labels = np.array([3, 7, 9])[np.digitize(y, [0, 3])]
+    model = SparseBoostClassifier(**QUICK).fit(X, labels)
+    scores, proba = model.decision_function(X), model.predict_proba(5 * X)
+    for column, label in enumerate(model.classes_):
+        alone = boost(X, 1.0 * (labels == label), binary=True, criterion="bic", **QUICK)
+        np.testing.assert_allclose(scores[:, column], alone.fits[model.best_step_[column]] - 0.5)
+    np.testing.assert_allclose(scores, X @ model.coef_.T + model.intercept_)
+    np.testing.assert_allclose(proba.sum(axis=1), 1)
+    assert proba.min() > 0 and proba.max() < 1
+    np.testing.assert_array_equal(model.classes_[proba.argmax(axis=1)], model.predict(5 * X))
+    assert np.ptp(scores - sum(model.effects(X).values()), axis=0).max() < 1e-10
+    assert set(pd.DataFrame(model.path_table())["class"]) == {3, 7, 9}
+
+
+def test_a_rare_class_is_found_among_many_columns():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(1000, 600)), np.arange(1000) < 30  # enough for a shortlist
+    X[:, 411] += 8 * y
+    model = SparseBoostClassifier(**QUICK).fit(X, y)
+    assert model.get_support(indices=True).tolist() == [411]
+    np.testing.assert_allclose(model.predict_proba(X, step=0)[:, 1], 0.03)
+    assert np.mean(model.predict(X) == y) > 0.99
+
+
+def test_separable_classes_stay_finite():
+    X, y = problem()
+    X[:, 1] = np.sign(y)
+    model = SparseBoostClassifier(**QUICK).fit(X, y > 0)
+    assert np.isfinite(model.criterion_path_).all() and model.score(X, y > 0) == 1
