@@ -13,7 +13,7 @@ from jaxsel import FoBaCRF
 
 HOMES = ("kasteren_a", "kasteren_b", "kasteren_c")
 SENSOR_COUNTS = (2, 4, 6, 8, 10, 12, 14)
-MOST_WEIGHTS = 24
+MOST_WEIGHTS = 40
 
 
 def by_foba(train, X_test, **options):

@@ -18,7 +18,7 @@ from jaxsel.linalg.scaling import Scaling
 from jaxsel.linalg.scores import group_blocks, group_whiteners, projection_scores, rounding_error
 from jaxsel.linalg.span import Span, factorise, tile_width, with_ridge
 from jaxsel.linalg.views import GramView, Targets
-from jaxsel.losses.objective import Model
+from jaxsel.losses.objective import Model, first_few
 
 
 class State(Record):
@@ -107,7 +107,7 @@ class LeastSquaresFitter(Record):
 
     def _add_tile(self, work: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         (state, waiting), groups = work, self.candidates.groups
-        position = jnp.flatnonzero(waiting >= 0, size=tile_width(groups), fill_value=-1)
+        position = first_few(waiting >= 0, tile_width(groups))
         columns, span, cache = take_padded(waiting, position, fill=-1), state.span, state.cache
         if cache is None:
             gram_rows = self.view.columns(columns)

@@ -307,7 +307,7 @@ def _moved(search: Search) -> jax.Array:
     """Return the slots after the planned move."""
     slots = search.slots
     added = set_padded(slots, jnp.where(search.action > 0, search.size, -1), search.group)
-    closed_up = jnp.where(
-        jnp.cumsum(slots == search.group) > 0, jnp.append(slots[1:], jnp.int32(-1)), slots
-    )
+    position = jnp.arange(len(slots), dtype=jnp.int32)
+    leaving = jnp.max(jnp.where(slots == search.group, position, 0), initial=0)
+    closed_up = jnp.where(position >= leaving, jnp.append(slots, jnp.int32(-1))[1:], slots)
     return jnp.where(search.action < 0, closed_up, added)

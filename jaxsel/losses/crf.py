@@ -146,9 +146,19 @@ class CRFObjective(Objective):
         return jnp.vdot(U, self.input_counts) + jnp.vdot(V, self.move_counts)
 
     def value(self, weights: jax.Array, free: jax.Array) -> jax.Array:
-        U, V = self.scores(weights, free)
-        log_z = log_partition_of(lambda x: U.T @ x.T, self.inputs, V, self.inside)
-        return self.shares @ log_z - self.observed(U, V) + self.penalty(weights, free)
+        return self.values(weights[None], free)[0]
+
+    def values(self, weights: jax.Array, free: jax.Array) -> jax.Array:
+        """Return the value for each of several sets of weights; they share one pass over time."""
+        U, V = jax.vmap(self.scores, (0, None), (0, None))(weights, free)
+        stacked = U.transpose(2, 0, 1).reshape(-1, U.shape[1])
+
+        def emit(x: jax.Array) -> jax.Array:
+            return (stacked @ x.T).reshape(len(V), -1)
+
+        log_z = log_partition_of(emit, self.inputs, V, jnp.tile(self.inside, (1, len(U))))
+        rest = jax.vmap(lambda U: self.penalty(U, free) - self.observed(U, V))(U)
+        return log_z.reshape(len(U), -1) @ self.shares + rest
 
     def expansion(self, weights: jax.Array, free: jax.Array) -> tuple[jax.Array, Any, Any]:
         """Return the value, and pairs for weights and transitions: gradients, rough curvatures."""
@@ -212,6 +222,10 @@ class CRFObjective(Objective):
     def newton_limit(self) -> int:
         return 32
 
+    @property
+    def rises_at_once(self) -> int:
+        return 6 * super().rises_at_once
+
 
 class CRFRestriction(Restriction):
     """The CRF on a few of its weights."""
@@ -228,13 +242,10 @@ class CRFRestriction(Restriction):
     def gradient(self, theta: jax.Array) -> jax.Array:
         return self.objective.expansion(*self.expand(theta))[1][0].T
 
-    @property
-    def along_size(self) -> int:
-        return 4 * self.objective.inside.size
-
-    @property
-    def rises_at_once(self) -> int:
-        return 4 * super().rises_at_once
+    def values_without(self, theta: jax.Array, zeroed: jax.Array) -> jax.Array:
+        weights, free = self.split(theta)
+        thetas = jax.vmap(lambda row: join(jnp.where(row[:, None], 0, weights), free))(zeroed)
+        return self.objective.values(jax.vmap(self.expand)(thetas)[0], free)
 
     def independent(self) -> jax.Array:
         source, label = jnp.divmod(self.columns, self.objective.loss.n_labels)

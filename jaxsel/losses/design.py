@@ -12,7 +12,7 @@ from jaxsel._core.numerics import epsilon, set_padded, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel.linalg.views import RowsView
 from jaxsel.linalg.whitening import whiten
-from jaxsel.losses.objective import positions_in
+from jaxsel.losses.objective import first_few, positions_in
 
 _NARROWEST_SPLIT = 24
 
@@ -45,7 +45,7 @@ class Design(Record):
 
         def read(state: Any) -> Any:
             values, gram, missing = state
-            slots = jnp.flatnonzero(missing, size=tile, fill_value=-1)
+            slots = first_few(missing, tile)
             Z = standardised(rows, take_padded(columns, slots, fill=-1))
             values = set_padded(values, jnp.where(slots < 0, -1, slots + 1), Z)
             products = ((Z * rows.weights[None]) @ values.T)[:, 1:]

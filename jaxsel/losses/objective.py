@@ -146,6 +146,11 @@ class Objective(Record):
         return True
 
     @property
+    def rises_at_once(self) -> int:
+        """How many removals to price before asking whether the others can still be cheapest."""
+        return block_sizes().retry_steps
+
+    @property
     def n_rows(self) -> int:
         """The length of a column, if refits gather the columns."""
         return 0
@@ -251,11 +256,7 @@ class Restriction:
         A rise that is above the ceiling, or not the least, may be given as infinity. ``singly``
         promises at most one column a row.
         """
-        weights, free = self.split(theta)
-        batch = min(len(zeroed), self.rises_at_once)
-
-        def rise(zeroed: jax.Array) -> jax.Array:
-            return self.value(join(jnp.where(zeroed[:, None], 0, weights), free)) - value
+        batch = min(len(zeroed), self.objective.rises_at_once)
 
         def may_win(state: tuple[jax.Array, jax.Array]) -> jax.Array:
             rises, floors = state
@@ -265,7 +266,7 @@ class Restriction:
             rises, floors = state
             lowest, rows = jax.lax.top_k(-floors, batch)
             rows = jnp.where(lowest > -jnp.inf, rows, -1)
-            exact = map_in_batches(rise, zeroed[rows], item_size=self.along_size // 16)
+            exact = self.values_without(theta, zeroed[rows]) - value
             exact = jnp.where(jnp.isnan(exact), jnp.inf, exact)
             return set_padded(rises, rows, exact), set_padded(floors, rows, jnp.inf)
 
@@ -279,14 +280,18 @@ class Restriction:
         state = rises, jnp.where(occupied, jnp.nan_to_num(floors), rises)
         return jnp.where(occupied, repeat_while(may_win, try_lowest, state)[0], 0)
 
+    def values_without(self, theta: jax.Array, zeroed: jax.Array) -> jax.Array:
+        """Return the objective when the columns of each (s, k) mask row are zeroed."""
+        weights, free = self.split(theta)
+
+        def value_without(zeroed: jax.Array) -> jax.Array:
+            return self.value(join(jnp.where(zeroed[:, None], 0, weights), free))
+
+        return map_in_batches(value_without, zeroed, item_size=self.along_size // 16)
+
     def rise_floors(self, theta: jax.Array) -> jax.Array:
         """Return, at a minimiser, a lower bound on the rise for zeroing each column."""
         return jnp.zeros(len(self.columns), theta.dtype)
-
-    @property
-    def rises_at_once(self) -> int:
-        """How many rises to compute before asking whether the others can still win."""
-        return block_sizes().retry_steps
 
 
 def join(weights: jax.Array, free: jax.Array) -> jax.Array:
@@ -298,6 +303,12 @@ def positions_in(known: jax.Array, columns: jax.Array) -> jax.Array:
     """Return where each column lies among the known ones, or -1."""
     same = (columns[:, None] == known[None]) & (columns[:, None] >= 0)
     return jnp.max(jnp.where(same, jnp.arange(len(known), dtype=jnp.int32)[None], -1), axis=1)
+
+
+def first_few(mask: jax.Array, count: int) -> jax.Array:
+    """Return the first true positions, padded with -1. It compiles faster than ``flatnonzero``."""
+    found, positions = jax.lax.top_k(mask.astype(jnp.float32), min(count, len(mask)))
+    return jnp.pad(jnp.where(found > 0, positions, -1), (0, count - len(found)), constant_values=-1)
 
 
 class Function(Objective):

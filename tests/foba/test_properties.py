@@ -127,9 +127,9 @@ def test_the_extended_bic_picks_the_size():
 
 def test_the_buffer_grows_unless_it_is_fixed():
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(400, 60))
+    X = rng.normal(size=(400, 300))
     y = X[:, :52].sum(axis=1) + 0.1 * rng.normal(size=400)
-    assert foba.fit(X, y).support.tolist() == [True] * 52 + [False] * 8
+    assert foba.fit(X, y).support.tolist() == [True] * 52 + [False] * 248
     assert foba.fit(X, y, buffer_size=48).status == Status.BUFFER_FULL
 
 
