@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsel._core.checks import check_option
@@ -9,6 +10,7 @@ from jaxsel._core.lanes import in_lane_batches
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.pytree import Record
+from jaxsel._core.status import Status
 from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_start
 from jaxsel.linalg.groups import Groups
@@ -36,7 +38,9 @@ def take_route(view: GramView, route: str, n_wanted: int) -> GramView:
     remedy = "use route='blocks'"
     require_memory(3.0 * p * p, view.y.dtype, f"The Gram matrix of {p} columns", remedy)
     lane_size = p * p + 3 * min(n * p, block_sizes().gram_tile_elements)
-    return view.with_gram(in_lane_batches(RowsView.gram, view.rows, lane_size=lane_size))
+    # The status also depends on y, and would make a vmap over targets form one matrix for each.
+    rows = view.rows.replace(scaling=view.scaling.replace(status=np.int32(Status.RUNNING)))
+    return view.with_gram(in_lane_batches(RowsView.gram, rows, lane_size=lane_size))
 
 
 def fetching_size(view: GramView) -> int:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.checks import all_non_negative, check_flag, check_weights
-from jaxsel._core.compiling import compiled, full_precision
+from jaxsel._core.compiling import compiled, full_precision, is_outermost
 from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status, first_status
@@ -229,6 +229,8 @@ def _lazy_gram(matrix: Matrix, y: jax.Array, weights: Any, centre: bool) -> Lazy
 
 def _view(matrix: Matrix, y: jax.Array | None, weights: Any, centre: bool) -> tuple[RowsView, Any]:
     weights = jnp.asarray(check_weights(weights, matrix.shape[0], matrix.dtype))
+    if not is_outermost():  # XLA would spend seconds folding sums of constant weights
+        weights = jax.lax.optimization_barrier(weights)
     scaling, targets = _measure(matrix, y, weights, check_flag("fit_intercept", centre))
     return RowsView(matrix=matrix, row_weights=weights, scaling=scaling), targets
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jaxsel._core.compiling import compiled
 from jaxsel._core.status import Status
 from jaxsel.linalg import as_matrix, gram_view, rows_view
+from jaxsel.linalg.routes import take_route
 
 COLUMNS = np.array([4, -1, 0, 2], np.int32)
 BLOCKS = np.array([[0, 3, 5], [4, 1, -1]], np.int32)
@@ -108,3 +109,11 @@ def test_a_value_that_is_not_finite_becomes_a_status(store, value):
     X = problem(30, 6)[0]
     X[3, 5] = value
     assert rows_view(store(X)).scaling.status == Status.NON_FINITE
+
+
+def test_a_vmap_over_targets_forms_one_gram_matrix():
+    def gram(X, y):
+        return take_route(gram_view(X, y), "gram", 1).gram
+
+    shared = jax.vmap(gram, in_axes=(None, 0), out_axes=None)  # raises if it differs by lane
+    assert jax.eval_shape(shared, np.ones((30, 6)), np.ones((4, 30))).shape == (6, 6)
