@@ -27,6 +27,9 @@ def group_lasso_curve(X, y, X_test, y_test, groups, costs):
 
     A support is scored at the least penalty that gives it, where it is shrunk least.
     """
+    varies = X.any(axis=0)  # skglm divides by each group's norm
+    present, groups = np.unique(groups[varies], return_inverse=True)
+    X, X_test, costs = X[:, varies], X_test[:, varies], costs[present]
     members = [np.flatnonzero(groups == g).tolist() for g in range(len(costs))]
     top = np.max(np.sqrt(np.bincount(groups, (X.T @ y / len(y)) ** 2)) / costs)
     lasso = GroupLasso(members, weights=costs, fit_intercept=False, warm_start=True, tol=1e-5)

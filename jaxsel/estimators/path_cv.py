@@ -1,5 +1,6 @@
 """Choosing a point on a path by cross-validation."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, Self
@@ -171,7 +172,7 @@ class PathCV(Resampler):
         slack = _TIE_EPSILONS * np.finfo(mean.dtype).eps * mean[0]
         slack += error[least] if self.choose == "one_se" else 0
         self.best_index_ = int(np.argmax(mean <= mean[least] + slack))
-        best = self._reader
+        best = copy.copy(self._reader)
         self.best_params_ = {str(best._path_parameter): self.points_[self.best_index_].item()}
 
         searched = Kernel.of(best._kernel()).options
@@ -180,7 +181,8 @@ class PathCV(Resampler):
             best._accept(whole)
         else:
             best._fit(data)
-        self.best_estimator_, self.support_ = best, best.support_
+        self.best_estimator_ = best
+        self.support_ = self._reader.support_ = best.support_
         self.stop_reason_ = best.stop_reason_
 
     def _mean_and_error(self) -> tuple[np.ndarray, np.ndarray]:
@@ -191,11 +193,12 @@ class PathCV(Resampler):
 
     @property
     def path_(self) -> Any:
-        return self._best.path_
-
-    @property
-    def _best(self) -> Any:
         check_is_fitted(self, "support_")
+        return self.best_estimator_.path_
+
+    def _best_for(self, X: Any) -> Any:
+        # Which gaps are allowed must not depend on the point that happened to be chosen.
+        self._check_transformable(X)
         return self.best_estimator_
 
     def path_table(self) -> dict[str, Any]:
@@ -207,21 +210,21 @@ class PathCV(Resampler):
 
     def predict(self, X: Any) -> np.ndarray:
         """Predict at the chosen point."""
-        return self._best.predict(X)
+        return self._best_for(X).predict(X)
 
     @available_if(_has("predict_proba"))
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return class probabilities at the chosen point."""
-        return self._best.predict_proba(X)
+        return self._best_for(X).predict_proba(X)
 
     @available_if(_has("decision_function"))
     def decision_function(self, X: Any) -> np.ndarray:
         """Return class scores at the chosen point."""
-        return self._best.decision_function(X)
+        return self._best_for(X).decision_function(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the estimator's own score at the chosen point."""
-        return self._best.score(X, y, sample_weight)
+        return self._best_for(X).score(X, y, sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
