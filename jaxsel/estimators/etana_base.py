@@ -101,7 +101,7 @@ class PolicyClassifier(ClassifierMixin, PolicyReader):
             warnings.warn(f"the policy reads no feature: {cause}.", UserWarning, stacklevel=5)
 
     def _path_points(self, result: Policy) -> np.ndarray:
-        return np.arange(1, max(np.count_nonzero(result.order >= 0), 1) + 1)
+        return np.arange(1, max(int(np.sum(result.order >= 0)), 1) + 1)
 
     def path_table(self) -> dict[str, Any]:
         """Return the order as columns for a data frame.

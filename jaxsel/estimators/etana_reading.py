@@ -93,7 +93,7 @@ class PolicyReader(OnDemand):
         first = 0
         while len(rows := np.flatnonzero(batch.reading.undecided)):
             stages = np.arange(first, first + width).clip(max=len(plan.columns) - 1)
-            columns = plan.columns[stages].clip(min=0)
+            columns = np.maximum(plan.columns[stages], 0)
             if scipy.sparse.issparse(codes):
                 values = codes[rows][:, columns].toarray()
             else:
@@ -136,7 +136,8 @@ class PolicyReader(OnDemand):
     def _dialogue(self, n_rows: int, budget: Any) -> Dialogue:
         batch, plan = _Batch(self, n_rows), self.policy_.plan
         budget = np.broadcast_to(with_slack(check_budget(budget, n_rows, batch.dtype)), n_rows)
-        reading, fetched = batch.reading, {}
+        reading = batch.reading
+        fetched: dict[Any, np.ndarray] = {}
 
         def turn(**request: Any) -> Turn:
             labels = batch.decision.label.copy()

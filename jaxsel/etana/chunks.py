@@ -41,18 +41,20 @@ def recount(problem: Problem, found: Survey, chunks: Iterable[Any]) -> Survey:
             values = values.toarray() if scipy.sparse.issparse(values) else values
             values = np.where(columns[:, None] >= 0, values.T, np.nan).astype(edges.dtype)
             finite &= not np.any(np.isinf(values) & (weights[rows] > 0)[None])
-            block = (_fill(part, length) for part in (values, labels[rows], weights[rows]))
-            counts[:width] += np.asarray(_count(edges, *block, n_classes=problem.n_classes))
+            block: Any = [_fill(part, length) for part in (values, labels[rows], weights[rows])]
+            counts[:width] += np.asarray(_count(edges, block, n_classes=problem.n_classes))
         totals += np.bincount(labels, weights, problem.n_classes)
     if not totals.any():
         raise ValueError("chunks is empty; a generator can be read only once.")
-    return _with_counts(problem, found, *(a.astype(edges.dtype) for a in (counts, totals)), finite)
+    return _with_counts(
+        problem, found, counts.astype(edges.dtype), totals.astype(edges.dtype), finite
+    )
 
 
 def _check_chunk(chunk: Any, problem: Problem) -> tuple[Any, np.ndarray, np.ndarray]:
     if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
         raise ValueError("it must be (X, y) or (X, y, weights).")
-    X, y, weights = (*chunk, None)[:3]
+    X, y, weights = chunk[0], chunk[1], chunk[2] if len(chunk) == 3 else None
     X = X.tocsr() if scipy.sparse.issparse(X) else np.asarray(X)
     if X.shape[1:] != (len(problem.always),):
         raise ValueError(f"X has shape {X.shape}, but needs {len(problem.always)} columns.")
@@ -65,17 +67,14 @@ def _fill(array: np.ndarray, length: int) -> np.ndarray:
 
 
 @compiled("n_classes")
-def _count(
-    edges: jax.Array, values: jax.Array, labels: jax.Array, weights: jax.Array, n_classes: int
-) -> jax.Array:
+def _count(edges: jax.Array, block: list[jax.Array], n_classes: int) -> jax.Array:
+    values, labels, weights = block
     mass = by_class(labels, weights, n_classes)
     return lax.map(lambda own: count_bins(own[0], mass, own[1]), (values, edges[: len(values)]))
 
 
 @compiled()
-def _with_counts(
-    problem: Problem, found: Survey, counts: jax.Array, totals: jax.Array, finite: bool
-) -> Survey:
+def _with_counts(problem: Problem, found: Survey, counts: Any, totals: Any, finite: bool) -> Survey:
     return Survey(
         plan=found.plan.replace(**estimates(problem, found.plan.edges, counts, totals)),
         counts=counts,

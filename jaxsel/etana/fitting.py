@@ -114,7 +114,7 @@ def fit(
         bins=bins, binning=binning, groups=groups, order=order, prior=prior, levels=levels,
         max_features=max_features, n_candidates=n_candidates, always=always, exclude=exclude,
     )  # fmt: skip
-    settings = {"solver": solver, "resolution": resolution, "n_beliefs": n_beliefs}
+    settings: dict[str, Any] = {"solver": solver, "resolution": resolution, "n_beliefs": n_beliefs}
     trainer = recursion(problem, rows, mean_features=mean_features, **settings)
     return trainer.finish(_survey(problem, rows, chunks, progress), rows)
 
@@ -176,7 +176,12 @@ def fit_thresholds(
         bins=bins, binning=binning, groups=groups, order=order, prior=prior, levels=levels,
         max_features=max_features, n_candidates=n_candidates, always=always, exclude=exclude,
     )  # fmt: skip
-    settings = {"key": key, "training": training, "n_iterations": n_iterations, "tol": tol}
+    settings: dict[str, Any] = {
+        "key": key,
+        "training": training,
+        "n_iterations": n_iterations,
+        "tol": tol,
+    }
     trainer = threshold_search(problem, rows, mean_features=mean_features, **settings)
     return trainer.finish(_survey(problem, rows, chunks, progress), rows)
 

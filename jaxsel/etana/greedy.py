@@ -49,7 +49,7 @@ class GreedyOrder(Method[Picks]):
     def step(self, state: Picks) -> Picks:
         belief = jax.nn.softmax(state.log_belief, axis=0)
         chance = sum(ratio * part[None] for ratio, part in zip(self.ratios, belief, strict=True))
-        gain = self.own - jnp.log(jnp.maximum(chance, jnp.finfo(chance.dtype).tiny)) @ self.shares
+        gain = self.own - jnp.log(jnp.maximum(chance, jnp.finfo(belief.dtype).tiny)) @ self.shares
         error = 32 * epsilon(gain) * (1 - self.own)
         helps = state.on_offer & (gain > _LEAST_GAIN * self.first_loss + error)
         best = first_best(gain / self.costs, error / self.costs, helps)
