@@ -1,5 +1,7 @@
 """The synthetic logistic study of Liu, Fujimaki and Ye (2014), for all four variants of FoBa."""
 
+import argparse
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from scipy.special import expit
 from benchmarks.report import table
 from jaxsel import foba
 
-N, D, RIDGE, REPEATS = 100, 500, 0.01, 50
+N, D, RIDGE = 100, 500, 0.01
 VARIANTS = {
     "FoBa, objective": {"rule": "objective", "backward": True},
     "FoBa, gradient": {"rule": "gradient", "backward": True},
@@ -64,9 +66,12 @@ def measures(rows, true, options):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=50, help="draws for each true size")
+    repeats = parser.parse_args().repeats
     rng, rows = np.random.default_rng(0), []
     for sparsity in (5, 8, 11, 14):
-        problems = [draw(sparsity, rng) for _ in range(REPEATS)]
+        problems = [draw(sparsity, rng) for _ in range(repeats)]
         for name, options in VARIANTS.items():
             means = np.mean([measures(*problem, options) for problem in problems], axis=0)
             rows.append([sparsity, name, *means.tolist()])

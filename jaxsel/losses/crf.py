@@ -25,6 +25,7 @@ from jaxsel.linalg.views import rows_view
 from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.chain import expectations, log_partition, log_partition_of
 from jaxsel.losses.objective import Loss, Model, Objective, Restriction, join
+from jaxsel.losses.solvers import Solution
 
 
 class ChainCRF(Loss):
@@ -246,6 +247,10 @@ class CRFRestriction(Restriction):
         weights, free = self.split(theta)
         thetas = jax.vmap(lambda row: join(jnp.where(row[:, None], 0, weights), free))(zeroed)
         return self.objective.values(jax.vmap(self.expand)(thetas)[0], free)
+
+    def trouble(self, solution: Solution) -> jax.Array:
+        certain = (self.objective.ridge == 0) & (solution.value < epsilon(solution.value) ** 0.5)
+        return first_status((certain, Status.SEPARABLE), otherwise=super().trouble(solution))
 
     def independent(self) -> jax.Array:
         source, label = jnp.divmod(self.columns, self.objective.loss.n_labels)

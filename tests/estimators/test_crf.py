@@ -6,7 +6,7 @@ import pandas as pd
 import pycrfsuite
 import pytest
 import scipy.sparse
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from jaxsel import FoBaCRF
 
@@ -89,6 +89,14 @@ def test_a_weight_repeats_a_sequence():
     weighted = FoBaCRF(max_features=3).fit(X, y, sample_weight=[2, 1, 0, 1, 1, 1, 1, 1])
     repeated = FoBaCRF(max_features=3).fit([*X[:2], X[0], *X[3:]], [*y[:2], y[0], *y[3:]])
     np.testing.assert_allclose(weighted.coef_, repeated.coef_, atol=1e-5)
+
+
+def test_sensors_that_give_the_labels_away_need_a_ridge():
+    y = days()[1]
+    X = [np.array(own, str)[:, None] == np.append(ROOMS, "attic") for own in y]
+    with pytest.warns(ConvergenceWarning, match="separable"):
+        model = FoBaCRF(max_features=3, ridge=0).fit(X, y)
+    assert np.isfinite(model.coef_).all()
 
 
 @pytest.mark.parametrize(
