@@ -6,9 +6,10 @@ than the linear one also fit a constant. It is common to all their candidates an
 every F, so the loop carries it as one number.
 """
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record
@@ -43,6 +44,10 @@ class Basis(Record):
         """Return F of shape (k, r, n), with zeros for the padding -1."""
         raise NotImplementedError
 
+    def take_all(self) -> jax.Array:
+        """Return F of every candidate."""
+        return self.take(jnp.arange(len(self.eligible), dtype=jnp.int32))
+
     def correlate(self, vectors: jax.Array) -> jax.Array:
         """Return ``V W F'`` over all candidates, of shape (t, candidates * r), for V of (t, n)."""
         raise NotImplementedError
@@ -56,9 +61,30 @@ class Basis(Record):
         """Return the terms, and the (k, r, f) maps that turn their features into F."""
         raise NotImplementedError
 
-    def restrict(self, view: GramView, candidates: jax.Array) -> Self:
+    def restrict(self, view: GramView, candidates: jax.Array) -> "Basis":
         """Build some candidates again, with a derivative that touches only their columns."""
         raise NotImplementedError
+
+
+class StoredBasis(Basis):
+    """Candidates whose vectors are all held."""
+
+    weights: jax.Array
+    vectors: jax.Array
+    terms: Terms
+    maps: jax.Array
+
+    def take(self, candidates: jax.Array) -> jax.Array:
+        return take_padded(self.vectors, candidates)
+
+    def correlate(self, vectors: jax.Array) -> jax.Array:
+        return (vectors * self.weights[None]) @ self.vectors.reshape(-1, len(self.weights)).T
+
+    def describe(self, candidates: jax.Array) -> tuple[Terms, jax.Array]:
+        return take_records(self.terms, candidates), take_padded(self.maps, candidates)
+
+    def take_all(self) -> jax.Array:
+        return self.vectors
 
 
 class Learner(Record):
@@ -74,6 +100,12 @@ def rows_of(view: GramView, purpose: str = "this learner") -> RowsView:
     if not isinstance(view, LazyGram):
         raise ValueError(f"{purpose} needs the rows of X, which moments do not hold.")
     return view.rows
+
+
+def weights_of(view: GramView) -> jax.Array:
+    """Return W, with a derivative that stays clear of the view's pass over X."""
+    row_weights = rows_of(view).row_weights
+    return row_weights / row_weights.sum()
 
 
 def take_records(record: Terms, index: jax.Array) -> Terms:

@@ -1,12 +1,13 @@
 """The componentwise linear learner, which sees X only through the engine's views."""
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxsel._core.compiling import compiled
-from jaxsel.boosting.learner import Basis, Learner, Terms, rows_of
+from jaxsel._core.numerics import masked_rsqrt, safe_divide
+from jaxsel.boosting.learner import Basis, Learner, StoredBasis, Terms, rows_of, weights_of
 from jaxsel.linalg.scaling import Scaling
 from jaxsel.linalg.views import GramView, LazyGram, RowsView
 
@@ -58,13 +59,31 @@ class Columns(Basis):
         lines = Lines(columns=candidates[:, None], centre=scaling.mean)
         return lines, scaling.inverse_scale[:, None, None]
 
-    def restrict(self, view: GramView, candidates: jax.Array) -> Self:
-        return self.replace(
-            shrinkage=self.shrinkage[candidates],
-            eligible=candidates >= 0,
-            view=view.restrict(candidates),
-            rows=view.rows.restrict(candidates) if isinstance(view, LazyGram) else None,
+    def restrict(self, view: GramView, candidates: jax.Array) -> Basis:
+        shrinkage, picked = self.shrinkage[candidates], candidates >= 0
+        if not isinstance(view, LazyGram):
+            return Columns(shrinkage=shrinkage, eligible=picked, view=view.restrict(candidates))
+        # The known scaling is held fixed and then corrected by a mean of 0 and a spread of 1,
+        # which carry the derivative at the price of two products.
+        known, weights = self.view.scaling.take(candidates), weights_of(view)
+        Z = known.apply(view.rows.matrix.take(candidates)).T
+        mean = Z @ weights if known.fit_intercept else jnp.zeros_like(known.shift)
+        inverse_spread = masked_rsqrt(jnp.square(Z) @ weights - mean**2, picked)
+        centre = known.mean + safe_divide(mean, known.inverse_scale)
+        return StoredColumns(
+            shrinkage=shrinkage,
+            eligible=picked,
+            weights=weights,
+            vectors=((Z - mean[:, None]) * inverse_spread[:, None])[:, None],
+            terms=Lines(columns=candidates[:, None], centre=centre),
+            maps=(known.inverse_scale * inverse_spread)[:, None, None],
         )
+
+
+class StoredColumns(StoredBasis):
+    """A few standardised columns."""
+
+    fits_constant: ClassVar[bool] = False
 
 
 @compiled()

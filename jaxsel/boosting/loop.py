@@ -24,15 +24,28 @@ _SHORTEST_LIST = 16
 _UNPLANNED = -2
 
 
+class Steps(Record):
+    """What each step does, in the units of the standardised response."""
+
+    multiples: jax.Array  # of the rows of its F
+    constant: jax.Array
+    fall: jax.Array  # of the mean squared residual
+    rise: jax.Array  # of the degrees of freedom
+
+
 class History(Record):
-    """The steps of a run, in the units of the standardised response."""
+    """The steps of a run."""
 
     n_steps: jax.Array
     active: jax.Array  # the picked candidates in order of arrival
     slots: jax.Array  # each step's place among them, padded with -1
-    # A row for each step: its multiples of F and of the constant, then its fall in the mean
-    # squared residual and its rise in the degrees of freedom.
-    table: jax.Array
+    table: jax.Array  # the fields of `Steps` side by side, so that a step writes one row
+
+    @property
+    def steps(self) -> Steps:
+        """The table, by name."""
+        constant, fall, rise = self.table[:, -3:].T
+        return Steps(multiples=self.table[:, :-3], constant=constant, fall=fall, rise=rise)
 
 
 class State(Record):

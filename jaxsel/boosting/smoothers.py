@@ -6,7 +6,7 @@ knot at every distinct point this is the exact smoother.
 
 import math
 import numbers
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from jaxsel._core.numerics import (
     take_padded,
 )
 from jaxsel._core.pytree import static
-from jaxsel.boosting.learner import Basis, Learner, Terms, rows_of, take_records
+from jaxsel.boosting.learner import Basis, Learner, StoredBasis, Terms, rows_of
 from jaxsel.linalg.scores import first_best
 from jaxsel.linalg.views import GramView, RowsView, rows_view
 from jaxsel.linalg.whitening import whiten
@@ -117,33 +117,20 @@ class Surfaces(Terms):
         return jnp.concatenate([_plane(points), radial], axis=2)
 
 
-class Smoothers(Basis):
+class Smoothers(StoredBasis):
     """Each column, or each pair, is a candidate."""
 
     rounding: ClassVar[float] = 64.0
 
-    weights: jax.Array
-    vectors: jax.Array
-    surfaces: Surfaces
-    maps: jax.Array
     knot_rows: jax.Array
     df: float = static()
 
-    def take(self, candidates: jax.Array) -> jax.Array:
-        return take_padded(self.vectors, candidates)
-
-    def correlate(self, vectors: jax.Array) -> jax.Array:
-        return (vectors * self.weights[None]) @ self.vectors.reshape(-1, len(self.weights)).T
-
-    def describe(self, candidates: jax.Array) -> tuple[Terms, jax.Array]:
-        return take_records(self.surfaces, candidates), take_padded(self.maps, candidates)
-
-    def restrict(self, view: GramView, candidates: jax.Array) -> Self:
-        columns = take_padded(self.surfaces.columns, candidates, fill=-1)
+    def restrict(self, view: GramView, candidates: jax.Array) -> Basis:
+        columns = take_padded(self.terms.columns, candidates, fill=-1)
         knot_rows = take_padded(self.knot_rows, candidates, fill=-1)
         few = _centred(rows_of(view), columns.ravel())
         own = jnp.arange(columns.size, dtype=jnp.int32).reshape(columns.shape)
-        return _build(few, own, knot_rows, self.df)  # type: ignore[return-value]
+        return _build(few, own, knot_rows, self.df)
 
 
 def _centred(rows: RowsView, columns: jax.Array) -> RowsView:
@@ -193,7 +180,7 @@ def _build(rows: RowsView, columns: jax.Array, knot_rows: jax.Array, df: float) 
         eligible=knot_rows[:, 0] >= 0,
         weights=rows.weights,
         vectors=vectors,
-        surfaces=surfaces,
+        terms=surfaces,
         maps=maps,
         knot_rows=knot_rows,
         df=df,

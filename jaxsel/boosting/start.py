@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxsel._core.pytree import Record
-from jaxsel.boosting.learner import Basis, rows_of
+from jaxsel.boosting.learner import Basis, rows_of, weights_of
 from jaxsel.boosting.linear import Columns, Lines
 from jaxsel.linalg.scaling import standardise_targets
 from jaxsel.linalg.views import GramView, LazyGram
@@ -44,12 +45,26 @@ def start_of(view: GramView, always: jax.Array) -> Start:
     )
 
 
+def differentiable_start(view: GramView, always: jax.Array) -> Start:
+    """Return the same, with a derivative that touches no other column."""
+    start = start_of(view, always)
+    if len(always) or not isinstance(view, LazyGram):
+        return start
+    _, mean, scale = _standardised(view)
+    lines = lax.stop_gradient(start.lines)
+    n, coef = view.rows.row_weights.sum(), start.slopes
+    return start.replace(mean=mean[0], scale=scale, n=n, lines=lines, coef=coef)
+
+
+def _standardised(view: LazyGram) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return standardise_targets(view.y[:, None], weights_of(view), view.scaling.fit_intercept)
+
+
 def residual_of(view: GramView, start: Start) -> jax.Array:
     """Return the standardised residual of every row at step 0."""
     rows = rows_of(view)
     assert isinstance(view, LazyGram)
-    weights = rows.row_weights / rows.row_weights.sum()
-    u = standardise_targets(view.y.reshape(-1, 1), weights, view.scaling.fit_intercept)[0][:, 0]
+    u = _standardised(view)[0][:, 0]
     always = start.lines.columns[:, 0]
     if not len(always):
         return u

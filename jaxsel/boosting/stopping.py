@@ -11,11 +11,11 @@ from jaxsel._core.numerics import take_padded, with_derivative_of
 from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.status import Status, first_status
 from jaxsel.boosting.criteria import Criterion, log_loss
-from jaxsel.boosting.learner import Basis, rows_of
-from jaxsel.boosting.loop import History
+from jaxsel.boosting.learner import Basis, weights_of
+from jaxsel.boosting.loop import History, Steps
 from jaxsel.boosting.path import Path, staged_losses
 from jaxsel.boosting.replay import replay
-from jaxsel.boosting.start import Start, start_of
+from jaxsel.boosting.start import Start, differentiable_start
 from jaxsel.linalg.views import GramView
 
 
@@ -47,7 +47,7 @@ def path_of(
 ) -> Path:
     """Return the model and the criterion of every step; derivatives hold the picks fixed."""
     terms, maps = basis.describe(history.active)
-    known = _in_units(history.table, history.slots, terms, maps, start)
+    known = _in_units(history.steps, history.slots, terms, maps, start)
     if len(history.slots):
         args = view, lax.stop_gradient((basis, history, start.lines.columns[:, 0])), rule.rate
         known = with_derivative_of(_replayed, known, *args)
@@ -94,10 +94,13 @@ def better(sparse: Path, dense: Path) -> Path:
 
 
 def _in_units(
-    table: jax.Array, slots: jax.Array, terms: Any, maps: jax.Array, start: Start
+    steps: Steps, slots: jax.Array, terms: Any, maps: jax.Array, start: Start
 ) -> dict[str, Any]:
-    level, fall, df = jnp.cumsum(jnp.pad(table[:, -3:], ((1, 0), (0, 0))), axis=0).T
-    increments = jnp.sum(table[:, :-3, None] * take_padded(maps, slots), axis=1)
+    def running_sum(changes: jax.Array) -> jax.Array:
+        return jnp.cumsum(jnp.pad(changes, (1, 0)))
+
+    level, fall, df = map(running_sum, (steps.constant, steps.fall, steps.rise))
+    increments = jnp.sum(steps.multiples[:, :, None] * take_padded(maps, slots), axis=1)
     return {
         "start": start,
         "terms": terms,
@@ -110,19 +113,16 @@ def _in_units(
 
 def _replayed(view: GramView, choices: Any, rate: jax.Array) -> dict[str, Any]:
     basis, history, always = choices
-    # Even with no such column, a restricted view keeps the derivative away from the rest of X.
-    start = start_of(view if len(always) else view.restrict(jnp.full(1, -1, jnp.int32)), always)
+    start = differentiable_start(view, always)
     few = basis.restrict(view, history.active)
-    table = replay(view, few, start, history.active, history.slots, rate)
+    steps = replay(view, few, start, history.active, history.slots, rate)
     terms, maps = few.describe(jnp.arange(len(history.active), dtype=jnp.int32))
-    return _in_units(table, history.slots, terms, maps, start)
+    return _in_units(steps, history.slots, terms, maps, start)
 
 
 @jax.checkpoint
 def _log_losses(path: Path, view: Any) -> jax.Array:
-    rows = rows_of(view)
-    weights = rows.row_weights / rows.row_weights.sum()
-    return staged_losses(path, log_loss, rows.matrix, view.y, weights)
+    return staged_losses(path, log_loss, view.rows.matrix, view.y, weights_of(view))
 
 
 def _status(path: Path, best: jax.Array, view: Any, rule: Rule) -> jax.Array:

@@ -1,7 +1,7 @@
 """The stump learner: one cut in one column, scored by histograms."""
 
 import functools
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxsel._core.lanes import map_in_batches
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import epsilon, masked_rsqrt, take_padded
 from jaxsel._core.pytree import static
-from jaxsel.boosting.learner import Basis, Learner, Terms, rows_of
+from jaxsel.boosting.learner import Basis, Learner, Terms, rows_of, weights_of
 from jaxsel.linalg.views import GramView, RowsView
 
 
@@ -81,12 +81,11 @@ class Cuts(Basis):
         )
         return steps, take_padded(self.inverse_norm, candidates)[:, None, None]
 
-    def restrict(self, view: GramView, candidates: jax.Array) -> Self:
+    def restrict(self, view: GramView, candidates: jax.Array) -> Basis:
         column, cut = jnp.divmod(candidates, self.cuts.shape[1])
         bins = (self.bins[column] > cut[:, None]).astype(jnp.int32)
         cuts = take_padded(self.cuts.ravel(), candidates)[:, None]
-        row_weights = rows_of(view).row_weights
-        return _weigh(bins, cuts, row_weights / row_weights.sum(), candidates >= 0)  # type: ignore[return-value]
+        return _weigh(bins, cuts, weights_of(view), candidates >= 0)
 
 
 @compiled("n_bins")

@@ -157,7 +157,7 @@ class RowsTracker(Tracker):
             return RowsBuffers(left=empty, right=empty, hats=None)
         hats = None
         if n <= 2 * r:  # whole hat matrices are then hardly larger than their factors
-            F = basis.take(jnp.arange(count, dtype=jnp.int32))
+            F = basis.take_all()
             hats = jnp.einsum("cra,crb->cab", F, F * self.weights[None, None]).reshape(count, -1)
         return RowsBuffers(left=None, right=jnp.eye(n, dtype=dtype), hats=hats)
 
