@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from tqdm import tqdm
 
 from benchmarks.datasets import load
 from benchmarks.report import table
@@ -92,7 +93,7 @@ def variants(n_classes):
 
 def main(names):
     results = {}
-    for name in names:
+    for name in tqdm(names, unit="data set"):
         X, y = data(name)
         row = {key: cross_validate(model, X, y) for key, model in variants(y.max() + 1).items()}
         results[name] = row | {"fixed subset": fixed_subset(round(row["defaults"][1]), X, y)}
