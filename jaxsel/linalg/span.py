@@ -91,7 +91,9 @@ class Span(Record):
             if block is None:
                 block = remaining[:, :, None]
             elif self.bare is not None:
-                keep = whiten(self.bare_blocks[bucket], r[..., :0], keep=keep)[1] > 0
+                bare_block = self.bare_blocks[bucket]
+                assert bare_block is not None
+                keep = whiten(bare_block, r[..., :0], keep=keep)[1] > 0
             whitened, pivots = whiten(block, r, keep=keep)
             gains.append(jnp.square(whitened).sum(axis=(1, 2)))
             magnifications.append(masked_rsqrt(pivots, pivots > 0).max(axis=1))

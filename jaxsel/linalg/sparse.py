@@ -230,7 +230,9 @@ def _bucket(counts: np.ndarray, n_rows: int) -> tuple[list[Any], tuple[int, ...]
     ordered = counts[order].astype(np.int64)
     # Each bucket is compiled apart, so it reaches down as far as a fair share of padding allows.
     allowance = max(int(ordered.sum()) // 4, _FREE_PADDING)
-    buckets, widths, position, end = [], [], np.empty(len(counts), np.int64), len(counts)
+    buckets: list[np.ndarray] = []
+    widths: list[int] = []
+    position, end = np.empty(len(counts), np.int64), len(counts)
     while end:
         width = min(round_up(max(int(ordered[end - 1]), 1)), n_rows)
         padding = np.cumsum(width - ordered[:end][::-1])
