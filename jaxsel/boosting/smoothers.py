@@ -6,6 +6,7 @@ knot at every distinct point this is the exact smoother.
 
 import math
 import numbers
+import warnings
 from typing import Any, ClassVar
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsel._core.checks import check_count
+from jaxsel._core.checks import check_count, is_traced
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lanes import map_in_batches
 from jaxsel._core.memory import require_memory
@@ -66,7 +67,10 @@ class _Smoother(Learner):
         else:
             columns = np.transpose(np.triu_indices(p, 1)) if p > 1 else np.array([[0, -1]])
         rows = lax.stop_gradient(rows)
-        return _lay_out(rows, columns.astype(np.int32), exclude, float(self.df), n_knots)
+        basis = _lay_out(rows, columns.astype(np.int32), exclude, float(self.df), n_knots)
+        if not is_traced(basis):
+            _warn_if_unresolved(basis)
+        return basis
 
 
 class Spline(_Smoother):
@@ -133,13 +137,27 @@ class Smoothers(StoredBasis):
         return _build(few, own, knot_rows, self.df)
 
 
+def _warn_if_unresolved(basis: Smoothers) -> None:
+    """Warn if rounding left a candidate with less than its df, though it has the points for it."""
+    has_points = np.sum(np.asarray(basis.knot_rows) >= 0, axis=1) > basis.df
+    falls_short = 1 + np.asarray(basis.shrinkage).sum(axis=1) < basis.df - 0.05
+    for candidate in np.flatnonzero(np.asarray(basis.eligible) & has_points & falls_short)[:1]:
+        columns = np.asarray(basis.terms.columns)[candidate].tolist()
+        warnings.warn(
+            f"most values in columns {columns} lie too close together, beside the farthest ones, "
+            f"for a spline in {basis.weights.dtype}, so it is nearly straight there; clip or "
+            "transform the outliers, or use a wider dtype.",
+            stacklevel=4,
+        )
+
+
 def _centred(rows: RowsView, columns: jax.Array) -> RowsView:
     return rows_view(rows.matrix.restrict(columns), weights=rows.row_weights)
 
 
 @compiled("df", "n_knots")
 def _lay_out(
-    rows: RowsView, columns: jax.Array, exclude: jax.Array, df: float, n_knots: int
+    rows: RowsView, columns: Any, exclude: jax.Array, df: float, n_knots: int
 ) -> Smoothers:
     n, p = rows.shape
     if not rows.scaling.fit_intercept:

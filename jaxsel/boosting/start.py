@@ -27,7 +27,7 @@ class Start(Record):
 def start_of(view: GramView, always: jax.Array) -> Start:
     """Fit the columns that are always in, which are padded with -1."""
     scaling, targets = view.scaling.take(always), view.targets
-    slopes, explained = jnp.zeros(0, targets.scale.dtype), 0.0
+    slopes, explained = jnp.zeros(0, targets.scale.dtype), jnp.zeros_like(targets.scale)
     if len(always):
         few = view.restrict(always)
         scaling, targets = few.scaling, few.targets
@@ -38,7 +38,7 @@ def start_of(view: GramView, always: jax.Array) -> Start:
         mean=targets.mean[0],
         scale=targets.scale,
         n=scaling.total_weight,
-        total=jnp.where(targets.scale > 0, jnp.maximum(1 - explained, 0), 0).astype(slopes.dtype),
+        total=jnp.where(targets.scale > 0, jnp.maximum(1 - explained, 0), 0),
         lines=Lines(columns=always[:, None], centre=scaling.mean),
         slopes=slopes,
         coef=slopes * targets.scale * scaling.inverse_scale,

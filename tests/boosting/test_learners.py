@@ -82,6 +82,13 @@ def test_stumps_past_max_bins_cut_at_quantiles():
     np.testing.assert_allclose(cuts, np.quantile(X, [0.25, 0.5, 0.75], axis=0, method="midpoint").T)
 
 
+def test_a_spline_that_rounding_straightens_is_reported():
+    X, y = problem()
+    X[0, 2] = 1e9
+    with pytest.warns(UserWarning, match=r"columns \[2\] lie too close together"):
+        fit(X, y, learner="spline")
+
+
 def test_too_many_pairs_are_refused_with_the_remedy():
     X = np.random.default_rng(0).normal(size=(30, 50_000))
     with pytest.raises(MemoryError, match=r"1249975000 pairs.*keep fewer columns"):
