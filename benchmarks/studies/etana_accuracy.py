@@ -33,16 +33,16 @@ def data(name):
     return arrays["X"], arrays["y"].astype(int)
 
 
-def folds(y, seed=0):
+def folds(y, count=5):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")
-        return list(StratifiedKFold(5, shuffle=True, random_state=seed).split(y, y))
+        return list(StratifiedKFold(count, shuffle=True, random_state=0).split(y, y))
 
 
-def cross_validate(model, X, y):
+def cross_validate(model, X, y, n_folds=5):
     """Return the error, features and their cost over held-out rows, and the least time to fit."""
     totals, seconds = np.zeros(3), []
-    for train, test in folds(y):
+    for train, test in folds(y, n_folds):
         weights = np.isin(np.arange(len(y)), train)  # so that all folds share one program
         start = time.perf_counter()
         with warnings.catch_warnings():

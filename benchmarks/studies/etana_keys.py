@@ -1,4 +1,4 @@
-"""F-ETANA's held-out cost over ETANA's, across ten keys."""
+"""F-ETANA's held-out cost over ETANA's, across ten keys, on two folds."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from jaxsel import ETANAClassifier, FETANAClassifier
 
 
 def held_out_cost(model, X, y):
-    error, _, cost, _ = cross_validate(model, X, y)
+    error, _, cost, _ = cross_validate(model, X, y, n_folds=2)
     return error + cost
 
 
