@@ -22,21 +22,24 @@ RULES = {
 N_SPLITS = {"heart": 20, "thyroid": 20, "mfeat": 5}
 
 
-def group_lasso_curve(X, y, X_test, y_test, groups, costs):
+def group_lasso_curve(X, y, X_test, y_test, groups, costs, limit):
     """Return the cost and held-out loss of each support on a grid of penalties, without a refit.
 
-    A support is scored at the least penalty that gives it, where it is shrunk least.
+    A support is scored at the least penalty that gives it, where it is shrunk least. The grid
+    ends at the first support that costs more than the limit.
     """
     varies = X.any(axis=0)  # skglm divides by each group's norm
     present, groups = np.unique(groups[varies], return_inverse=True)
-    X, X_test, costs = X[:, varies], X_test[:, varies], costs[present]
+    X, X_test, costs = np.asfortranarray(X[:, varies]), X_test[:, varies], costs[present]
     members = [np.flatnonzero(groups == g).tolist() for g in range(len(costs))]
     top = np.max(np.sqrt(np.bincount(groups, (X.T @ y / len(y)) ** 2)) / costs)
-    lasso = GroupLasso(members, weights=costs, fit_intercept=False, warm_start=True, tol=1e-5)
+    lasso = GroupLasso(members, weights=costs, fit_intercept=False, warm_start=True, tol=1e-4)
     points = {0.0: np.mean(y_test**2)}
     for alpha in top * np.geomspace(0.99, 1e-4, 40):
         coef = lasso.set_params(alpha=alpha).fit(X, y).coef_
         points[costs[np.unique(groups[coef != 0])].sum()] = np.mean((y_test - X_test @ coef) ** 2)
+        if max(points) > limit:
+            break
     return tuple(np.array(sorted(points.items())).T)
 
 
@@ -52,7 +55,8 @@ def split_scores(X, y, groups, costs, train, test):
         curves[name] = model.cumulative_cost_, np.array(losses)
         if name == "omp":
             limit = anytime.stopping_cost(model.path_)
-    curves["group lasso"] = group_lasso_curve(X[train], y[train], X[test], y[test], groups, costs)
+    rows = X[train], y[train], X[test], y[test]
+    curves["group lasso"] = group_lasso_curve(*rows, groups, costs, limit)
     return {
         (name, shape): float(anytime.timeliness(*curve, stop_cost=limit, curve=shape))
         for name, curve in curves.items()
