@@ -211,11 +211,15 @@ def _spread_knots(points: jax.Array, counted: jax.Array, n_knots: int) -> jax.Ar
     def distances(point: jax.Array) -> jax.Array:
         return sum(jnp.square(axis - at) for axis, at in zip(points.T, point, strict=True))  # type: ignore[return-value]
 
+    from_centre = distances(jnp.zeros_like(points[0]))
+    # Fused arithmetic can round one point in two ways, which must not make it two points.
+    same_point = (16 * epsilon(points)) ** 2 * from_centre
+
     def farthest(distance: jax.Array) -> jax.Array:
         error = 64 * epsilon(distance) * (distance + jnp.sqrt(distance))
-        return first_best(distance, error, counted & (distance > 0))
+        return first_best(distance, error, counted & (distance > same_point))
 
-    first = farthest(distances(jnp.zeros_like(points[0])))
+    first = farthest(from_centre)
     from_first = distances(points[first])
     priority = jnp.ones_like(from_first)
     if points.shape[1] == 2:
