@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from benchmarks.report import table
-from jaxsel import foba
+from jaxsel import foba, losses
 
 N, D, RIDGE = 100, 500, 0.01
 VARIANTS = {
@@ -19,8 +19,14 @@ VARIANTS = {
 }
 
 
-def loss(params, signed_rows):
-    return jnp.mean(jax.nn.softplus(-signed_rows @ params)) + RIDGE / 2 * params @ params
+class Unscaled(losses.Logistic):
+    """The logistic loss on the columns as they are, since the study's ridge is on raw weights."""
+
+    def bind(self, *data):
+        objective = super().bind(*data)
+        scaling = objective.rows.scaling
+        scaling = scaling.replace(inverse_scale=jnp.ones_like(scaling.inverse_scale))
+        return objective.replace(rows=objective.rows.replace(scaling=scaling))
 
 
 def draw(sparsity, rng):
@@ -54,7 +60,8 @@ def threshold(rows, true, rule):
 
 def measures(rows, true, options):
     tol = 1.001 * threshold(rows, true, options["rule"])
-    path = foba.minimize(loss, D, args=(rows,), tol=tol, buffer_size=24, **options)
+    settings = {"loss": Unscaled(), "ridge": RIDGE, "fit_intercept": False, "buffer_size": 20}
+    path = foba.fit(rows, np.ones(N), tol=tol, **settings, **options)
     found, size = np.asarray(path.support), int(path.size)
     return (
         2 * np.sum(found & (true != 0)) / (size + np.count_nonzero(true)),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from jaxsel._core.checks import all_non_negative
-from jaxsel._core.lanes import map_in_batches, repeat_while, when
+from jaxsel._core.lanes import in_any_lane, map_in_batches, repeat_while, when
 from jaxsel._core.numerics import gain_tolerance, set_padded, take_padded, with_derivative_of
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status, first_status
@@ -17,8 +17,8 @@ from jaxsel.linalg.routes import ColumnCache, empty_cache, fetch_for_greedy, fet
 from jaxsel.linalg.scaling import Scaling
 from jaxsel.linalg.scores import group_blocks, group_whiteners, projection_scores, rounding_error
 from jaxsel.linalg.span import Span, factorise, tile_width, with_ridge
-from jaxsel.linalg.views import GramView, Targets
-from jaxsel.losses.objective import Model, first_few
+from jaxsel.linalg.views import GramView, StoredGram, Targets
+from jaxsel.losses.objective import Model, first_few, positions_in
 
 
 class State(Record):
@@ -166,24 +166,38 @@ class LeastSquaresFitter(Record):
         )
 
     def models(self, snapshots: Snapshot) -> tuple[Model, jax.Array]:
-        def refit(view: GramView, ridge: Any, columns: jax.Array) -> tuple[Model, jax.Array]:
-            def one(columns: jax.Array) -> tuple[Model, jax.Array]:
-                few = view.restrict(columns)
-                triangle, solved = factorise(few, columns >= 0, ridge)
-                snapshot = Snapshot(
-                    columns=columns,
-                    weights=solve_triangular(triangle, solved),
-                    value=_value(solved),
-                )
-                return _model(snapshot, few.scaling, few.targets)
-
-            return map_in_batches(one, columns, item_size=view.shape[0] * columns.shape[1])
-
         view = self.view
         known = jax.vmap(lambda one: _model(one, view.scaling.take(one.columns), view.targets))(
             snapshots
         )
-        return with_derivative_of(refit, known, view, self.ridge, snapshots.columns)
+        return with_derivative_of(_refit, known, view, self.ridge, snapshots.columns)
+
+
+def _refit(view: GramView, ridge: Any, columns: jax.Array) -> tuple[Model, jax.Array]:
+    """Fit each row of columns afresh, in a way that can be differentiated."""
+
+    def one(few: StoredGram, columns: jax.Array) -> tuple[Model, jax.Array]:
+        triangle, solved = factorise(few, columns >= 0, ridge)
+        weights = solve_triangular(triangle, solved)
+        snapshot = Snapshot(columns=columns, weights=weights, value=_value(solved))
+        return _model(snapshot, few.scaling, few.targets)
+
+    (n, p), capacity = view.shape, columns.shape[1]
+    used = set_padded(jnp.zeros(p, bool), columns.ravel(), True)
+
+    def together() -> tuple[Model, jax.Array]:
+        union = first_few(used, capacity)
+        shared = view.restrict(union)
+        return jax.vmap(lambda own: one(shared.restrict(positions_in(union, own)), own))(columns)
+
+    @jax.checkpoint
+    def apart() -> tuple[Model, jax.Array]:
+        return map_in_batches(
+            lambda own: one(view.restrict(own), own), columns, item_size=n * capacity
+        )
+
+    # The models of a path share most of their columns, so one read of X nearly always serves all.
+    return jax.lax.cond(in_any_lane(used.sum() > capacity), apart, together)
 
 
 def _value(solved: jax.Array) -> jax.Array:

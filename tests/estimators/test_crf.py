@@ -94,7 +94,7 @@ def test_a_weight_repeats_a_sequence():
 def test_sensors_that_give_the_labels_away_need_a_ridge():
     y = days()[1]
     X = [np.array(own, str)[:, None] == np.append(ROOMS, "attic") for own in y]
-    with pytest.warns(ConvergenceWarning, match="separable"):
+    with pytest.warns(ConvergenceWarning, match="no minimum.*ridge"):
         model = FoBaCRF(max_features=3, ridge=0).fit(X, y)
     assert np.isfinite(model.coef_).all()
 

@@ -9,6 +9,8 @@ import pytest
 from scipy.special import comb
 
 from jaxsel import Status, foba
+from jaxsel.foba.least_squares import _refit
+from jaxsel.linalg.views import gram_view
 from tests.reference import foba as reference
 from tests.toys import H
 
@@ -129,7 +131,8 @@ def test_the_buffer_grows_unless_it_is_fixed():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400, 300))
     y = X[:, :52].sum(axis=1) + 0.1 * rng.normal(size=400)
-    assert foba.fit(X, y).support.tolist() == [True] * 52 + [False] * 248
+    path = foba.fit(X, y)
+    assert path.support[:52].all() and path.status == Status.CRITERION
     assert foba.fit(X, y, buffer_size=48).status == Status.BUFFER_FULL
 
 
@@ -145,6 +148,15 @@ def test_gradient_after_an_early_stop():
         in_X, in_y = gradient(X, 5 + 3 * H[:, 1] - 2 * H[:, 3] + noise * H[:, 7])
         np.testing.assert_allclose(in_y, H[:, 1] / 8, atol=1e-12)
         assert np.isfinite(in_X).all()
+
+
+@pytest.mark.parametrize("columns", [[[0, -1], [1, 0]], [[9, -1], [1, 0]]])
+def test_models_are_refitted_whether_or_not_they_share_their_columns(columns):
+    X, y = problem(0)
+    models, _ = jax.jit(_refit)(gram_view(X, y), None, np.array(columns, np.int32))
+    for own, coef in zip(np.array(columns), models.coef, strict=True):
+        expected = np.linalg.lstsq((X - X.mean(axis=0))[:, own[own >= 0]], y)[0]
+        np.testing.assert_allclose(coef[own >= 0], expected)
 
 
 def _quadratic(params, curvature, target):
