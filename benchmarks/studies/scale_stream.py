@@ -15,7 +15,7 @@ N_COLUMNS, N_TRUE, CHUNK_ROWS = 200, 20, 2**14
 
 
 def chunks(n_rows, seed=0):
-    """Yield float32 rows of correlated columns, whose means are up to 10000 times their spread."""
+    """Yield float32 rows of correlated columns, with means of up to 10000 and spreads of 0.4."""
     rng = np.random.default_rng(seed)
     mean = (10 ** rng.uniform(0, 4, N_COLUMNS)).astype(np.float32)
     true = rng.choice(N_COLUMNS, N_TRUE, replace=False)
