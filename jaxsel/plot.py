@@ -123,7 +123,7 @@ def _coefficients(model: Any, target: int) -> tuple[str, Any, np.ndarray, np.nda
     if hasattr(model, "best_step_"):
         label, points = "step", np.unique(np.linspace(0, path.n_steps.max(), 200).astype(int))
         with precision(model._encoding.dtype):
-            at = jax.jit(lambda step: path.coefficients(step)[0].reshape(-1, width)[target])
+            at = jax.jit(lambda step: path.coefficients(step).reshape(-1, width)[target])
             rows = [np.asarray(at(step)) for step in points]
         entries = [(np.flatnonzero(row), row[row != 0]) for row in rows]
     else:

@@ -1,4 +1,6 @@
+import gc
 import os
+import pathlib
 
 import hypothesis
 import jax
@@ -32,3 +34,13 @@ def shared_data():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"the real data sets are not in {datasets.FOLDER}")
     return datasets.load
+
+
+@pytest.fixture(autouse=True)
+def _room_for_more_programs():
+    """Drop compiled programs before they use up Linux's 65530 memory maps, which crashes XLA."""
+    yield
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()

@@ -34,7 +34,7 @@ def selections(summary):
         anytime.fit(summary, max_steps=N_TRUE),
         foba.fit(summary, max_features=N_TRUE),
     )
-    boosted = np.asarray(boosting.fit(summary).coefficients()[0])
+    boosted = np.asarray(boosting.fit(summary).coefficients())
     return {
         "anytime (the order)": (ordering.order.tolist(), np.asarray(ordering.coefficients())),
         "FoBa": (np.flatnonzero(subset.support).tolist(), np.asarray(subset.params)),

@@ -67,7 +67,7 @@ def _boost(dtype, method, *, n, p, s, steps):
 
     def answer_of(path):
         step = int(path.best_step)
-        return answer(step, float(path.criterion[step]), np.asarray(path.coefficients()[0]))
+        return answer(step, float(path.criterion[step]), np.asarray(path.coefficients()))
 
     def fit():
         with warnings.catch_warnings():

@@ -75,8 +75,15 @@ class Path(Record):
         """Return the (p,) mask of columns in use at a step, by default the best."""
         return _support(self, self._checked(step))
 
-    def coefficients(self, step: Any = None) -> tuple[jax.Array, jax.Array]:
-        """Return the linear learner's (p,) coefficients and its intercept, on the scale of X."""
+    def coefficients(self, step: Any = None) -> jax.Array:
+        """Return the linear learner's (p,) coefficients on the scale of X, by default the best."""
+        return self._line(step)[0]
+
+    def intercept_at(self, step: Any = None) -> jax.Array:
+        """Return the intercept that goes with them."""
+        return self._line(step)[1]
+
+    def _line(self, step: Any) -> tuple[jax.Array, jax.Array]:
         if not isinstance(self.terms, Lines):
             raise ValueError(
                 "only the linear learner has coefficients; use effects for the others."

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import boosting
 from jaxsel._core.checks import check_count
+from jaxsel._core.sizes import power_of_two
 from jaxsel._core.status import Status
 from jaxsel.estimators.base import Selector
 from jaxsel.estimators.device import by_rows
@@ -100,7 +101,7 @@ class BoostedSelector(Selector):
         self.criterion_path_, self.df_path_ = result.criterion[..., :count], result.df[..., :count]
         self.support_ = self._support_of(_columns_in_use(result, self.step))
         if self._is_linear:
-            coef, intercept = map(np.array, result.coefficients(self.step))
+            coef, intercept = map(np.array, result._line(self.step))
             self.coef_, self.intercept_ = coef, intercept[()]
             if is_classifier(self):
                 self.coef_, self.intercept_ = np.atleast_2d(coef), np.atleast_1d(intercept - 0.5)
@@ -249,9 +250,6 @@ def _columns_in_use(path: Any, step: int | None) -> np.ndarray:
 def _on_columns(path: Any, columns: np.ndarray) -> boosting.Path:
     """Restate a path for X cut down to some columns, and drop its unused slots."""
 
-    def rounded(size: int) -> int:  # so that few programs are compiled
-        return max(16, 1 << (size - 1).bit_length())
-
     def renumbered(terms: Any) -> Any:
         place = np.where(
             np.isin(terms.columns, columns), np.searchsorted(columns, terms.columns), -1
@@ -259,10 +257,10 @@ def _on_columns(path: Any, columns: np.ndarray) -> boosting.Path:
         return terms.replace(columns=place.astype(np.int32))
 
     kept = (slice(None),) * (path.order.ndim - 1) + (
-        slice(rounded(int(path.slots.max(initial=0)) + 1)),
+        slice(power_of_two(path.slots.max(initial=0) + 1, least=16)),
     )
     return path.replace(
         terms=renumbered(jax.tree.map(lambda leaf: leaf[kept], path.terms)),
         always=renumbered(path.always),
-        n_features=rounded(len(columns)),
+        n_features=power_of_two(len(columns), least=16),
     )

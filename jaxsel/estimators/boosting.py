@@ -62,9 +62,9 @@ class SparseBoostRegressor(RegressorMixin, LeastSquaresChunks, BoostedSelector):
     [2]
     """
 
-    def _require_least_squares(self) -> None:
-        if not self._is_linear:
-            raise ValueError("fit_chunks keeps only moments, so it needs learner='linear'.")
+    @property
+    def _needs_only_moments(self) -> bool:
+        return self._is_linear
 
 
 class SparseBoostClassifier(ClassifierMixin, BoostedSelector):

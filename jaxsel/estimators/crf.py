@@ -12,7 +12,8 @@ from jaxsel import foba
 from jaxsel._core.checks import check_weights
 from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
-from jaxsel.estimators.device import check_dtype, precision, round_up
+from jaxsel._core.sizes import padded_rows, power_of_two
+from jaxsel.estimators.device import check_dtype, precision
 from jaxsel.estimators.encoding import Encoding, in_order, take_columns
 from jaxsel.estimators.features import Features
 from jaxsel.estimators.foba import FoBaSelector
@@ -110,7 +111,7 @@ class FoBaCRF(FoBaSelector, auto_wrap_output_keys=None):  # type: ignore[call-ar
             weights = check_weights(given, len(X), dtype, "sample_weight")
             labels = new._learn_labels(_labels_for(y, inputs), weights)
             count, width = len(new.classes_), new._encoding.n_columns
-            length = round_up(max(map(len, inputs)))
+            length = padded_rows(max(map(len, inputs)))
             require_memory(
                 len(X) * length * (4.0 * width + 8 * count),
                 dtype,
@@ -201,7 +202,7 @@ class FoBaCRF(FoBaSelector, auto_wrap_output_keys=None):  # type: ignore[call-ar
         check_is_fitted(self, "support_")
         inputs, model = self._read_sequences(_as_sequences(X, "X")), self._model(size)
         lengths = np.array([len(sequence) for sequence in inputs], np.int32)
-        padded_lengths = np.array([max(64, 1 << int(n - 1).bit_length()) for n in lengths])
+        padded_lengths = np.array([power_of_two(n, least=64) for n in lengths])
         results: list[Any] = [None] * len(inputs)
         with precision(self._encoding.dtype):
             weights = model.dense(self.coef_.size).reshape(self.coef_.T.shape)

@@ -11,6 +11,7 @@ import scipy.sparse
 from tqdm.auto import tqdm
 
 from jaxsel._core.memory import to_device
+from jaxsel._core.sizes import padded_rows
 from jaxsel._core.tuning import block_sizes, default_device
 from jaxsel.linalg.driver import Progress
 
@@ -38,19 +39,11 @@ def precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(dtype == np.float64 and has_float64())
 
 
-def round_up(n_rows: int) -> int:
-    """Return the number of rows to compile for, so that nearby shapes share one program."""
-    if n_rows <= 256:
-        return max(64, 1 << (int(n_rows) - 1).bit_length())
-    step = 1 << ((int(n_rows) - 1).bit_length() - 4)
-    return -(-int(n_rows) // step) * step
-
-
 def with_padding(X: Any, y: Any, weights: np.ndarray) -> tuple[Any, Any, np.ndarray]:
     """Put dense training data on the device, followed by rows of no weight."""
     if scipy.sparse.issparse(X):
         return X, y, weights
-    n_rows, dtype = round_up(len(X)), jax.dtypes.canonicalize_dtype(X.dtype)
+    n_rows, dtype = padded_rows(len(X)), jax.dtypes.canonicalize_dtype(X.dtype)
     y = None if y is None else np.concatenate([y, np.repeat(y[:1], n_rows - len(y), axis=0)])
     return to_device(X, dtype, n_rows), y, np.pad(weights, (0, n_rows - len(weights)))
 
@@ -61,7 +54,7 @@ def by_rows(function: Callable[[Any], Any], X: np.ndarray, *, width: int | None 
     Batches are padded with zeros, to ``width`` columns if that is given.
     """
     width = X.shape[1] if width is None else width
-    size = round_up(min(len(X), max(block_sizes().tile_elements // max(width, 1), 1)))
+    size = padded_rows(min(len(X), max(block_sizes().tile_elements // max(width, 1), 1)))
 
     def batch(rows: np.ndarray) -> np.ndarray:
         padded = np.zeros((size, width), X.dtype)

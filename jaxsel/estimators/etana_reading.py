@@ -9,8 +9,9 @@ import numpy as np
 import scipy.sparse
 
 from jaxsel._core.checks import check_flag
+from jaxsel._core.sizes import padded_rows
 from jaxsel.anytime.path import check_budget, with_slack
-from jaxsel.estimators.device import precision, round_up, to_host
+from jaxsel.estimators.device import precision, to_host
 from jaxsel.estimators.encoding import UNSEEN
 from jaxsel.estimators.on_demand import Dialogue, OnDemand, Turn
 from jaxsel.etana import Decision, Policy, steps
@@ -39,7 +40,7 @@ class _Batch:
     def advance(self, step: Callable[..., Any], rows: np.ndarray, stage: int, values: Any) -> None:
         """Take a compiled step with some rows, filled up to one of a few sizes by decided ones."""
         count = len(rows)
-        index = np.arange(1 if count == 1 else round_up(count)).clip(max=count - 1)
+        index = np.arange(1 if count == 1 else padded_rows(count)).clip(max=count - 1)
         reading = jax.tree.map(lambda part: part[rows[index]], self.reading)
         reading.stage[count:] = -1
         with precision(self.dtype):

@@ -83,7 +83,7 @@ class FoBaSelector(Selector):
 
 
 class _LinearFoBa(FoBaSelector, LinearSelector):
-    _path_parameter = "max_features"
+    _path_parameter = _size_parameter = "max_features"
 
     ridge: float | None
     fit_intercept: bool
@@ -200,9 +200,9 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, LeastSquaresChunks, _Linea
         check_option("loss", self.loss, ("squared", "poisson"))
         return Squared() if self.loss == "squared" else Poisson()
 
-    def _require_least_squares(self) -> None:
-        if type(self._loss()) is not Squared:
-            raise ValueError("fit_chunks needs loss='squared'; other losses read every row.")
+    @property
+    def _needs_only_moments(self) -> bool:
+        return type(self._loss()) is Squared
 
     def predict(self, X: Any, *, size: int | None = None) -> np.ndarray:
         """Predict the mean of y.

@@ -9,6 +9,7 @@ from scipy.special import expit, softmax
 from sklearn.base import is_classifier
 
 from jaxsel._core.compiling import compiled
+from jaxsel._core.sizes import power_of_two
 from jaxsel.estimators.base import Selector
 from jaxsel.estimators.device import by_rows, precision
 from jaxsel.linalg.moments import moments
@@ -62,7 +63,7 @@ def predictor_from(model: Model, values: np.ndarray) -> np.ndarray:
     """Return a linear predictor, given the values of the model's columns."""
     # Widths are rounded up so that a walk along a path compiles few programs.
     width = len(model.columns)
-    extra = max(16, 1 << (width - 1).bit_length()) - width
+    extra = power_of_two(width, least=16) - width
     centre = np.concatenate([model.centre, np.zeros(extra, model.centre.dtype)])
     coef = np.concatenate([model.coef, np.zeros((extra, *model.coef.shape[1:]), model.coef.dtype)])
     return by_rows(lambda X: _affine(X, centre, coef, model.free), values, width=len(centre))
@@ -102,7 +103,10 @@ class LeastSquaresChunks(Selector):
             For a bad chunk, which it names. The error's ``moments`` are those of the chunks
             before it, and any least-squares kernel takes them in place of X and y.
         """
-        self._require_least_squares()
+        if not self._needs_only_moments:
+            raise ValueError(
+                "fit_chunks keeps only moments, so it needs loss='squared' or learner='linear'."
+            )
         with self._refitted() as new:
             total = None
             try:
@@ -119,13 +123,6 @@ class LeastSquaresChunks(Selector):
             new._accept(result)
         return self
 
-    def _require_least_squares(self) -> None:
-        """Raise if this estimator's options need more of the data than its moments."""
-
     @property
     def _needs_only_moments(self) -> bool:
-        try:
-            self._require_least_squares()
-        except ValueError:
-            return False
         return True

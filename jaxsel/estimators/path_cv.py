@@ -20,7 +20,7 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.lanes import map_in_batches
 from jaxsel._core.memory import to_device
 from jaxsel.estimators.base import Data
-from jaxsel.estimators.device import precision, progress_bar, round_up, to_host
+from jaxsel.estimators.device import precision, progress_bar, to_host
 from jaxsel.estimators.resampling import Kernel, Resampler
 from jaxsel.linalg.pooling import block_moments, pool
 
@@ -126,7 +126,7 @@ class PathCV(Resampler):
             if whole is None:
                 whole = to_host(jax.tree.map(lambda leaf: leaf[0], paths))
                 self.points_ = self._reader._path_points(whole)
-            points = np.resize(self.points_, round_up(len(self.points_)))
+            points = np.resize(self.points_(len(self.points_)))
             losses.append(np.asarray(_at_points(paths, step_losses, points)))
         self.losses_ = np.concatenate(losses)[1:, : len(self.points_)]
         return whole
@@ -154,7 +154,7 @@ class PathCV(Resampler):
 
     def _from_moments(self, data: Data, folds: list[Fold]) -> Iterator[Any]:
         sizes = np.array([len(test) for _, test in folds])
-        rows = np.array([np.resize(test, round_up(sizes.max())) for _, test in folds])
+        rows = np.array([np.resize(test(sizes.max())) for _, test in folds])
         weights = data.weights[rows] * (np.arange(rows.shape[1])[None] < sizes[:, None])
         dtype = jax.dtypes.canonicalize_dtype(weights.dtype)
         X = to_device(self._reader._matrix(data.codes)[rows], dtype)

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxsel._core.checks import check_weights, is_traced
 from jaxsel._core.compiling import compiled
+from jaxsel._core.sizes import power_of_two
 from jaxsel._core.status import Status, first_status
 from jaxsel.etana.bins import count_bins
 from jaxsel.etana.problem import Problem, by_class, check_labels
@@ -25,7 +26,7 @@ def recount(problem: Problem, found: Survey, chunks: Iterable[Any]) -> Survey:
         raise ValueError("chunks are read on the host; drop them under jit, vmap or grad.")
     columns, edges = np.asarray(found.plan.columns), found.plan.edges
     # Blocks have one shape, so that chunks of any length share a program.
-    width = min(1 << int(np.count_nonzero(columns >= 0)).bit_length(), len(columns))
+    width = min(power_of_two(int(np.count_nonzero(columns >= 0))), len(columns))
     columns, size = columns[:width], max(_BLOCK_ELEMENTS // width, 1)
     counts, totals = np.zeros(found.counts.shape), np.zeros(problem.n_classes)
     finite = True
@@ -34,7 +35,7 @@ def recount(problem: Problem, found: Survey, chunks: Iterable[Any]) -> Survey:
             X, labels, weights = _check_chunk(chunk, problem)
         except ValueError as error:
             raise ValueError(f"chunk {number}: {error}") from None
-        length = min(size, max(1 << (len(labels) - 1).bit_length(), 256))
+        length = min(size, power_of_two(len(labels), least=256))
         for first in range(0, len(labels), length):
             rows = slice(first, first + length)
             values = X[rows][:, columns.clip(min=0)]

@@ -16,7 +16,7 @@ def map_rows(function: Callable[..., Any], matrix: Matrix, *shared: Any) -> Any:
     """Return ``function(matrix, *shared)``, which treats rows apart; devices exchange nothing."""
     if not isinstance(matrix, Sharded):
         return function(matrix, *shared)
-    return matrix._on_shards(function, (), shared, out=PartitionSpec(matrix.axes))
+    return matrix.on_shards(function, (), shared, out=PartitionSpec(matrix.axes))
 
 
 def everywhere(matrix: Matrix, *by_row: jax.Array) -> tuple[jax.Array, ...]:
@@ -27,7 +27,7 @@ def everywhere(matrix: Matrix, *by_row: jax.Array) -> tuple[jax.Array, ...]:
     def gather(_: Matrix, *parts: jax.Array) -> tuple[jax.Array, ...]:
         return lax.all_gather(parts, matrix.axes, tiled=True)
 
-    return matrix._on_shards(gather, by_row, (), out=PartitionSpec())
+    return matrix.on_shards(gather, by_row, (), out=PartitionSpec())
 
 
 def submatrix(matrix: Matrix, rows: jax.Array | None, columns: jax.Array) -> jax.Array:
@@ -41,4 +41,4 @@ def submatrix(matrix: Matrix, rows: jax.Array | None, columns: jax.Array) -> jax
         return lax.psum(jnp.where(is_own[:, None], local.take(columns)[own], 0), matrix.axes)
 
     rows = jnp.arange(matrix.shape[0], dtype=jnp.int32) if rows is None else rows
-    return matrix._on_shards(contribute, (), (rows, columns), out=PartitionSpec())
+    return matrix.on_shards(contribute, (), (rows, columns), out=PartitionSpec())

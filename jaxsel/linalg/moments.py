@@ -12,10 +12,10 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory, to_device
 from jaxsel._core.numerics import epsilon, safe_divide, safe_sqrt
 from jaxsel._core.pytree import select, static
+from jaxsel._core.sizes import padded_rows
 from jaxsel._core.status import Status, first_status
 from jaxsel.linalg.matrix import Matrix, as_matrix, check_targets
 from jaxsel.linalg.scaling import Scaling, inverse_scale
-from jaxsel.linalg.tiles import round_up
 from jaxsel.linalg.views import RowsView, StoredGram, Summary, Targets, rows_view
 
 _MOST_ROWS = 2**30 - 1  # the count only bounds the rank, so it may stop short of overflow
@@ -58,7 +58,7 @@ class Moments(Summary):
     @property
     def covariance(self) -> jax.Array:
         """Their (p + t, p + t) covariance, with the total weight as the divisor."""
-        return _rescale(safe_divide(self.scatter[0], self.total_weight), _divisor(self.unit))
+        return _rescale(safe_divide(self.scatter[0], self.total_weight), divisor_of(self.unit))
 
     def merge(self, other: "Moments") -> "Moments":
         """Return the moments of both sets of rows. Differentiable; either may have no weight."""
@@ -140,7 +140,7 @@ def _on_device(
     dtype = None if earlier is None else earlier.unit.dtype
     if _are_plain_rows(X, y, weights):
         # Rows of no weight fill the chunk up, so that ragged chunks share a few programs.
-        dtype, size = as_floats(X[:1], "X", dtype).dtype, round_up(max(len(X), 64))
+        dtype, size = as_floats(X[:1], "X", dtype).dtype, padded_rows(len(X))
         weights = np.pad(_row_weights(weights, len(X), dtype), (0, size - len(X)))
         X, y = to_device(X, dtype, size), np.pad(y, [(0, size - len(X))] + [(0, 0)] * (y.ndim - 1))
     matrix = as_matrix(X, dtype=dtype)
@@ -179,7 +179,7 @@ def _summarise(matrix: Matrix, y: jax.Array, weights: jax.Array) -> Moments:
     scatter = total * jnp.block([[rows.gram(), cross.T], [cross, (U.T * rows.weights[None]) @ U]])
     return Moments(
         weight=(total, jnp.zeros_like(total)),
-        centre=_two_sum(
+        centre=two_sum(
             jnp.concatenate([rows.scaling.shift, targets.scaling.shift]),
             jnp.concatenate([rows.scaling.offset, targets.scaling.offset]),
         ),
@@ -200,8 +200,8 @@ def _in_units(matrix: Matrix, weights: jax.Array) -> tuple[RowsView, jax.Array]:
     """Centre columns and divide them by powers of two. One that is constant here may vary later."""
     rows = rows_view(matrix, weights=weights)
     spread, mean = safe_divide(1, rows.scaling.inverse_scale), rows.scaling.mean
-    unit = _power_of_two(jnp.maximum(spread, epsilon(mean) * jnp.abs(mean)))
-    return rows.replace(scaling=rows.scaling.replace(inverse_scale=1 / _divisor(unit))), unit
+    unit = unit_of(jnp.maximum(spread, epsilon(mean) * jnp.abs(mean)))
+    return rows.replace(scaling=rows.scaling.replace(inverse_scale=1 / divisor_of(unit))), unit
 
 
 @compiled()
@@ -212,16 +212,16 @@ def _merge(first: Moments, second: Moments) -> Moments:
     weight = _add_pairs(heavy.weight, light.weight)
     share = safe_divide(light.total_weight, weight[0])
     gap = (light.centre[0] - heavy.centre[0]) + (light.centre[1] - heavy.centre[1])
-    gap_unit = _power_of_two(jnp.abs(gap) * safe_sqrt(share))
+    gap_unit = unit_of(jnp.abs(gap) * safe_sqrt(share))
     unit = jnp.maximum(jnp.maximum(heavy.unit, light.unit), gap_unit)
 
-    scaled_gap = gap / _divisor(unit)
+    scaled_gap = gap / divisor_of(unit)
     between = jnp.outer(scaled_gap * share, scaled_gap) * heavy.total_weight
-    added, lost = _scatter_in(light, unit)
+    added, lost = scatter_in(light, unit)
     return first.replace(
         weight=weight,
-        centre=_two_sum(heavy.centre[0], heavy.centre[1] + share * gap),
-        scatter=_add_pairs(_scatter_in(heavy, unit), (added + between, lost)),
+        centre=two_sum(heavy.centre[0], heavy.centre[1] + share * gap),
+        scatter=_add_pairs(scatter_in(heavy, unit), (added + between, lost)),
         unit=unit,
         n_rows=jnp.minimum(first.n_rows + second.n_rows, _MOST_ROWS),
         n_chunks=first.n_chunks + second.n_chunks,
@@ -233,9 +233,9 @@ def _merge(first: Moments, second: Moments) -> Moments:
 def _standardise(moments: Moments, centre: bool) -> StoredGram:
     p, (shift, offset), unit = moments.n_features, moments.centre, moments.unit
     if not centre:
-        unit = jnp.maximum(unit, _power_of_two(jnp.abs(shift)))
-    products = safe_divide(_scatter_in(moments, unit)[0], moments.total_weight)
-    divisor = _divisor(unit)
+        unit = jnp.maximum(unit, unit_of(jnp.abs(shift)))
+    products = safe_divide(scatter_in(moments, unit)[0], moments.total_weight)
+    divisor = divisor_of(unit)
     if not centre:
         products += jnp.outer(shift / divisor, shift / divisor)
         shift = offset = jnp.zeros_like(shift)
@@ -266,7 +266,7 @@ def _standardise(moments: Moments, centre: bool) -> StoredGram:
     return StoredGram(gram=standardised[:p, :p], scaling=scaling, targets=targets, n_rows=p + 1)
 
 
-def _power_of_two(size: jax.Array) -> jax.Array:
+def unit_of(size: jax.Array) -> jax.Array:
     """Return the largest power of two that is at most the size, or 0, by clearing its mantissa."""
     return lax.bitcast_convert_type(
         _bits(lax.stop_gradient(size)) & _bits(jnp.full_like(size, jnp.inf)), size.dtype
@@ -277,7 +277,8 @@ def _bits(values: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(values, jnp.dtype(f"int{8 * values.dtype.itemsize}"))
 
 
-def _divisor(unit: jax.Array) -> jax.Array:
+def divisor_of(unit: jax.Array) -> jax.Array:
+    """Return the units, with 1 for a column of zeros."""
     return jnp.where(unit > 0, unit, 1)
 
 
@@ -285,12 +286,13 @@ def _rescale(products: jax.Array, factor: jax.Array) -> jax.Array:
     return products * factor[:, None] * factor[None]
 
 
-def _scatter_in(moments: Moments, unit: jax.Array) -> tuple[jax.Array, jax.Array]:
-    ratio = _divisor(moments.unit) / _divisor(unit)
+def scatter_in(moments: Moments, unit: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Restate the scatter in other units."""
+    ratio = divisor_of(moments.unit) / divisor_of(unit)
     return _rescale(moments.scatter[0], ratio), _rescale(moments.scatter[1], ratio)
 
 
-def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+def two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return the rounded sum, and exactly what the rounding lost (Knuth)."""
     total = a + b
     b_part = total - a
@@ -300,5 +302,5 @@ def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _add_pairs(
     a: tuple[jax.Array, jax.Array], b: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    total, lost = _two_sum(a[0], b[0])
-    return _two_sum(total, lost + a[1] + b[1])
+    total, lost = two_sum(a[0], b[0])
+    return two_sum(total, lost + a[1] + b[1])

@@ -49,7 +49,7 @@ class Sharded(Record):
         return self._sum(of_fullest_shard, (weights,))
 
     def take(self, columns: jax.Array) -> jax.Array:
-        return self._on_shards(Dense.take, (), (columns,), out=PartitionSpec(self.axes))
+        return self.on_shards(Dense.take, (), (columns,), out=PartitionSpec(self.axes))
 
     def restrict(self, columns: jax.Array) -> "Sharded":
         return self.replace(values=self.take(columns))
@@ -96,17 +96,17 @@ class Sharded(Record):
 
         @compiled()
         def whole(matrix: Sharded, mass: jax.Array, per_column: Any) -> Any:
-            return matrix._on_shards(over_columns, (mass,), (per_column,), out=PartitionSpec())
+            return matrix.on_shards(over_columns, (mass,), (per_column,), out=PartitionSpec())
 
         return whole(self, mass, per_column)
 
     def _sum(self, term: Callable[..., Any], by_row: tuple[jax.Array, ...], *shared: Any) -> Any:
         """Add up ``term(local rows, *by_row, *shared)`` over the devices."""
-        return self._on_shards(
+        return self.on_shards(
             lambda *args: lax.psum(term(*args), self.axes), by_row, shared, out=PartitionSpec()
         )
 
-    def _on_shards(
+    def on_shards(
         self,
         function: Callable[..., Any],
         by_row: tuple[jax.Array, ...],

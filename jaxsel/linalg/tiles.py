@@ -8,12 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 
 
-def round_up(size: int) -> int:
-    """Round up by less than a quarter to one of a few sizes, so that programs are reused."""
-    step = 1 << max(size.bit_length() - 3, 0)
-    return -(-size // step) * step
-
-
 def _split(length: int, most: int) -> tuple[int, int]:
     count = -(-length // max(most, 1))
     return count, -(-length // count)

@@ -156,7 +156,7 @@ class TestOrthonormalDesign:
     def test_l2_boosting_is_soft_thresholding(self, threshold):
         counts = self.count(threshold / np.abs(self.Z))
         path = self.run(method="l2")
-        coef = np.asarray(path.coefficients(counts.sum())[0])
+        coef = np.asarray(path.coefficients(counts.sum()))
         np.testing.assert_allclose(coef, (1 - 0.7**counts) * self.Z, atol=1e-12)
         assert path.df[counts.sum()] == pytest.approx(np.sum(1 - 0.7**counts))
         soft = np.sign(self.Z) * np.maximum(np.abs(self.Z) - threshold, 0)
@@ -166,7 +166,7 @@ class TestOrthonormalDesign:
     def test_small_step_fpe_is_the_garrote(self, gamma):
         counts = self.count(gamma / ((2 - self.rate) * self.Z**2))
         path = self.run(criterion="fpe", gamma=gamma, full_step=False)
-        coef = np.asarray(path.coefficients()[0])
+        coef = np.asarray(path.coefficients())
         assert path.best_step == counts.sum()
         np.testing.assert_allclose(coef, (1 - 0.7**counts) * self.Z, atol=1e-12)
         garrote = np.maximum(1 - gamma / 2 / self.Z**2, 0) * self.Z
@@ -183,7 +183,9 @@ def test_l2_boosting_ends_at_least_squares_and_says_so():
     X, y = problem()
     path = fit(X, y, method="l2", learning_rate=1.0)
     expected = np.linalg.lstsq(np.column_stack([X, np.ones(30)]), y)[0]
-    np.testing.assert_allclose(np.hstack(path.coefficients(STEPS)), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        np.append(path.coefficients(STEPS), path.intercept_at(STEPS)), expected, atol=1e-6
+    )
     assert path.n_steps < STEPS and path.order[-1] == -1 and path.df[-1] == path.df[path.n_steps]
 
 

@@ -51,7 +51,7 @@ def test_chunks_give_the_whole_fit():
     chunks = [(X[:25], y[:25]), (X[25:], y[25:])]
     model = SparseBoostRegressor(**QUICK).fit_chunks(chunks)
     np.testing.assert_allclose(model.coef_, SparseBoostRegressor(**QUICK).fit(X, y).coef_)
-    with pytest.raises(ValueError, match="needs learner='linear'"):
+    with pytest.raises(ValueError, match="learner='linear'"):
         SparseBoostRegressor(learner="stump").fit_chunks(chunks)
 
 
