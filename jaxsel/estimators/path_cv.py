@@ -126,7 +126,7 @@ class PathCV(Resampler):
             if whole is None:
                 whole = to_host(jax.tree.map(lambda leaf: leaf[0], paths))
                 self.points_ = self._reader._path_points(whole)
-            points = np.resize(self.points_(len(self.points_)))
+            points = np.resize(self.points_, padded_rows(len(self.points_)))
             losses.append(np.asarray(_at_points(paths, step_losses, points)))
         self.losses_ = np.concatenate(losses)[1:, : len(self.points_)]
         return whole
@@ -154,7 +154,7 @@ class PathCV(Resampler):
 
     def _from_moments(self, data: Data, folds: list[Fold]) -> Iterator[Any]:
         sizes = np.array([len(test) for _, test in folds])
-        rows = np.array([np.resize(test(sizes.max())) for _, test in folds])
+        rows = np.array([np.resize(test, padded_rows(sizes.max())) for _, test in folds])
         weights = data.weights[rows] * (np.arange(rows.shape[1])[None] < sizes[:, None])
         dtype = jax.dtypes.canonicalize_dtype(weights.dtype)
         X = to_device(self._reader._matrix(data.codes)[rows], dtype)
