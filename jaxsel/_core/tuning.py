@@ -10,6 +10,7 @@ class BlockSizes:
     """How much work to take at a time."""
 
     tile_elements: int  # of X, shifted and multiplied in one go
+    squared_tile_elements: int  # the same while taking sums of squares
     gram_tile_elements: int  # the same while forming the whole Gram matrix
     fetch_columns: int  # Gram columns that a pass over X yields almost for free
     shortlist_columns: int  # columns on which the next picks are drafted
@@ -20,8 +21,8 @@ class BlockSizes:
 
 # A CPU wants tiles that stay in its cache. An accelerator wants few large launches and few
 # predicates sent to the host; its sizes are reasoned from that, not measured.
-_CPU = BlockSizes(2**19, 2**21, 32, 256, 2**20, 32, 2)
-_ACCELERATOR = BlockSizes(2**26, 2**26, 64, 512, 2**26, 64, 16)
+_CPU = BlockSizes(2**19, 2**17, 2**21, 32, 256, 2**20, 32, 2)
+_ACCELERATOR = BlockSizes(2**26, 2**26, 2**26, 64, 512, 2**26, 64, 16)
 
 
 def default_device() -> jax.Device:  # type: ignore[name-defined]

@@ -107,7 +107,7 @@ class LeastSquaresOrdering(Method[State]):
         if market.rule == "doubling":
             within_reach = 4 * jnp.maximum(state.ledger.spent, market.costs.min())
             value = jnp.where(market.costs <= within_reach, value, 0)
-        needed = self._waiting(state, len(state.cache.columns))
+        needed = self._waiting(state, state.cache.batch)
         # The run stalled on the best column, so a draft must start with it again.
         value = jnp.where(
             set_padded(self._usable(state), needed, True), market.groups.spread(value), 0

@@ -145,7 +145,9 @@ class Boosting(Method[State]):
             wanted = lax.top_k(set_padded(priority, state.pick, jnp.inf), basis.fetch_count)[1]
         rows = basis.gram_rows(wanted).reshape(state.buffers.cache.rows.shape)
         return state.replace(
-            buffers=state.buffers.replace(cache=ColumnCache(columns=wanted, rows=rows))
+            buffers=state.buffers.replace(
+                cache=ColumnCache(columns=wanted, rows=rows, batch=len(wanted))
+            )
         )
 
     def step(self, state: State) -> State:

@@ -97,6 +97,7 @@ class GramTracker(Tracker):
             cache = ColumnCache(
                 columns=jnp.full(basis.fetch_count, -1, jnp.int32),
                 rows=jnp.zeros((basis.fetch_count, r, count * r), dtype),
+                batch=basis.fetch_count,
             )
         return GramBuffers(
             rows=jnp.zeros((slots, r, count * r), dtype),

@@ -19,6 +19,7 @@ from jaxsel._core.checks import check_option
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lanes import map_in_batches
 from jaxsel._core.memory import to_device
+from jaxsel._core.sizes import padded_rows
 from jaxsel.estimators.base import Data
 from jaxsel.estimators.device import precision, progress_bar, to_host
 from jaxsel.estimators.resampling import Kernel, Resampler

@@ -77,7 +77,15 @@ class Dense(Record):
         def term(w: jax.Array, V: jax.Array, S: jax.Array) -> list[jax.Array]:
             return [(V.T * w[None]) @ S, w @ S, *(w @ square for square in ranged_squares(S))]
 
-        return self._reduce(term, weights, vectors, shift)
+        # Three arrays of a tile's size are alive at once, so these tiles are the smallest.
+        size = block_sizes().squared_tile_elements // max(self.shape[1], _LEAST_BREADTH // 4)
+        if size < 4:
+            return self._reduce(term, weights, vectors, shift)
+        return sum_over_tiles(
+            lambda w, V, X: term(w, V, X - shift[None]),
+            *(weights, vectors, self.values),
+            size=max(size, 16),
+        )
 
     def gram(self, weights: jax.Array, scaling: Scaling) -> jax.Array:
         p = self.shape[1]

@@ -9,7 +9,7 @@ from jaxsel._core.checks import check_option
 from jaxsel._core.lanes import in_lane_batches
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import set_padded, take_padded
-from jaxsel._core.pytree import Record
+from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status
 from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_start
@@ -49,10 +49,11 @@ def fetching_size(view: GramView) -> int:
 
 
 class ColumnCache(Record):
-    """The Gram rows of a few columns."""
+    """The Gram rows of a few columns: the latest batch, then the best of the earlier ones."""
 
     columns: jax.Array
     rows: jax.Array
+    batch: int = static()
 
     def holds(self, columns: jax.Array) -> jax.Array:
         """Tell whether all the given columns, padding aside, are here."""
@@ -69,8 +70,9 @@ def empty_cache(view: GramView, tile: int = 1) -> ColumnCache | None:
         return None
     p, cheap = view.shape[1], view.rows.matrix.fetch_columns
     size = min(max(cheap, min(6 * tile, 4 * cheap, 128) if tile > 1 else 1, tile), p)
+    room = 2 * size if cheap > 1 and 2 * size <= p else size
     return ColumnCache(
-        columns=jnp.full(size, -1, jnp.int32), rows=jnp.zeros((size, p), view.y.dtype)
+        columns=jnp.full(room, -1, jnp.int32), rows=jnp.zeros((room, p), view.y.dtype), batch=size
     )
 
 
@@ -81,8 +83,13 @@ def fetch(
     priority = jnp.nan_to_num(priority).astype(jnp.float32)  # the only dtype with a fast top_k
     priority = jnp.minimum(priority, jnp.finfo(jnp.float32).max)
     priority = priority.at[needed].set(jnp.inf, mode="drop", wrap_negative_indices=False)
-    columns = lax.top_k(priority, len(cache.columns))[1]
-    return ColumnCache(columns=columns, rows=view.columns(columns))
+    held = take_padded(priority, cache.columns, fill=-jnp.inf)
+    kept = lax.top_k(held, len(held) - cache.batch)[1]
+    columns = lax.top_k(set_padded(priority, cache.columns[kept], -jnp.inf), cache.batch)[1]
+    return cache.replace(
+        columns=jnp.concatenate([columns, cache.columns[kept]]),
+        rows=jnp.concatenate([view.columns(columns), cache.rows[kept]]),
+    )
 
 
 def fetch_for_greedy(
@@ -101,9 +108,10 @@ def fetch_for_greedy(
     """
     is_wide = view.shape[1] >= 8 * block_sizes().shortlist_columns
     # A draft pays only where one pass yields many columns, which it does not on sparse data.
-    if groups.widest == 1 and is_wide and len(cache.columns) >= block_sizes().fetch_columns:
+    if groups.widest == 1 and is_wide and cache.batch >= block_sizes().fetch_columns:
         guesses = _draft(view, span.fit, value, len(cache.columns), refitting=refitting)
-        return fetch(view, cache, set_padded(jnp.zeros_like(value), guesses, 1), needed)
+        soonest_first = jnp.arange(len(guesses), 0, -1, dtype=value.dtype)
+        return fetch(view, cache, set_padded(jnp.zeros_like(value), guesses, soonest_first), needed)
     squares = jnp.square(span.fit.correlation).sum(axis=0)
     gains = span.column_gains(value > 0) if refitting else squares
     return fetch(view, cache, groups.spread(groups.sum(gains * value)), needed)
