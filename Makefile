@@ -1,21 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint notebooks bench
+.PHONY: demo test test-slow lint bench
 
 demo: .venv/.core
 	$(BIN)/python -m jaxsel
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q -n logical --maxprocesses 4
+	$(BIN)/python -m pytest -q -n logical --maxprocesses 4 -m "not slow"
+
+test-slow: .venv/.test
+	$(BIN)/python -m pytest -q -n logical --maxprocesses 4 -m slow tests notebooks
 
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-
-notebooks: .venv/.test
-	$(BIN)/python -m pytest -q -n 2 notebooks
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

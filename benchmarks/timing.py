@@ -17,7 +17,7 @@ def timed(run):
     return time.perf_counter() - start, result
 
 
-def warm_time(run, *, repeats=9, patience=15.0, seconds=None):
+def warm_time(run, *, repeats=9, patience=8.0, seconds=None):
     """Return the median time of repeated calls, stopping early once patience has run out."""
     times, end = [], time.perf_counter() + patience
     while len(times) < repeats and (not times or time.perf_counter() < end):

@@ -13,6 +13,7 @@ matplotlib.use("agg")
 @pytest.mark.parametrize(
     "file", sorted(pathlib.Path(__file__).parent.glob("*.ipynb")), ids=lambda f: f.stem
 )
+@pytest.mark.slow
 def test_notebook_runs_and_draws(file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pyplot.close("all")

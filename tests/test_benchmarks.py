@@ -1,9 +1,12 @@
 import json
 
+import pytest
+
 from benchmarks import compare
 from benchmarks.__main__ import main
 
 
+@pytest.mark.slow
 def test_a_small_run_checks_its_answers_and_becomes_a_table(tmp_path, capsys):
     file, picture = tmp_path / "run.json", tmp_path / "run.png"
     assert main(["omp-tall", "--size", "small", "--dtype", "float32", "--out", str(file)]) == 0

@@ -41,6 +41,7 @@ def assert_same(found, expected, tolerance=1e-6):
 
 
 @every_estimator
+@pytest.mark.slow
 def test_scikit_learn_conventions(make):
     excused = {
         f"check_sample_weight_equivalence_on_{kind}_data": "rows are drawn at random"
@@ -174,6 +175,7 @@ def test_a_constant_target_is_predicted(make):
 
 
 @every_estimator
+@pytest.mark.slow
 def test_very_wide(make):
     X = np.random.default_rng(0).normal(size=(40, 100_000))
     X[:, 7] += 4 * np.sign(X[:, 7])

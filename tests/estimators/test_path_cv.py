@@ -111,6 +111,7 @@ def test_bad_arguments():
         PathCV(AnytimeRegressor(), cv=[([], [1])]).fit(X, y)
 
 
+@pytest.mark.slow
 def test_scikit_learn_conventions():
     with warnings.catch_warnings(), jax.enable_x64(False):
         warnings.simplefilter("ignore")
