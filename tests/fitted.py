@@ -27,7 +27,11 @@ RECIPES = {
     "FoBaCRF": ({"max_features": 2}, *SEQUENCES),
     "FoBaCovariance": ({"max_features": 2}, X.cumsum(axis=1), None),
     "SparseBoostRegressor": ({"n_steps": 200}, X, REAL),
-    "SparseBoostRegressor-spline": ({"n_steps": 20, "learner": "spline"}, X, REAL),
+    "SparseBoostRegressor-spline": (
+        {"n_steps": 20, "learner": jaxsel.boosting.Spline(df=5)},
+        X,
+        REAL,
+    ),
     "SparseBoostRegressor-thin_plate": ({"n_steps": 10, "learner": "thin_plate"}, X, REAL),
     "SparseBoostRegressor-stump": ({"n_steps": 20, "learner": "stump"}, X, REAL),
     "SparseBoostClassifier": ({"n_steps": 200}, X, BINARY),

@@ -7,7 +7,7 @@ fields are part of the stored format: renaming one needs a new version and a mig
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,36 +15,50 @@ import numpy as np
 from sklearn import clone, model_selection
 
 import jaxsel
-from jaxsel._core.pytree import Record
+from jaxsel import anytime, boosting, etana, foba, losses
+from jaxsel.boosting import linear, smoothers, stumps
 from jaxsel.estimators.base import Estimator
 from jaxsel.estimators.encoding import Encoding
 from jaxsel.estimators.features import Features
+from jaxsel.etana import adaptive, grid, plan, points, solvers, thresholds
+from jaxsel.losses.objective import Model
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _OF_THE_PIPELINE = ("_metadata_request", "_parent_callback_ctx")
 
 
+_RECORDS: dict[str, list[type]] = {
+    "anytime": [anytime.Path],
+    "foba": [foba.Path],
+    "boosting": [
+        *(boosting.Path, linear.Lines, smoothers.Surfaces, stumps.Steps),
+        *(boosting.Linear, boosting.Spline, boosting.ThinPlate, boosting.Stump),
+    ],
+    "etana": [
+        *(etana.Policy, plan.Plan, grid.GridRule, points.PointRule, solvers.EitherRule),
+        *(adaptive.AdaptiveRule, thresholds.ThresholdRule),
+    ],
+    "losses": [
+        *(Model, losses.Squared, losses.Logistic, losses.Multinomial, losses.Poisson),
+        *(losses.LogDet, losses.ChainCRF),
+    ],
+}
+
+
 @functools.cache
 def _classes() -> dict[str, Any]:
     """Return all that a file may ask to be built, by stored name."""
-    public = [getattr(jaxsel, name) for name in jaxsel.__all__]  # this imports every Record too
+    public = [getattr(jaxsel, name) for name in jaxsel.__all__]
     estimators = [kind for kind in public if isinstance(kind, type) and issubclass(kind, Estimator)]
     splitters = [getattr(model_selection, name) for name in dir(model_selection) if _splits(name)]
-    records = [kind for kind in _subclasses(Record) if kind.__module__.startswith("jaxsel.")]
     return {
         **{kind.__name__: kind for kind in (*estimators, *splitters, Encoding, Features)},
-        **{f"{kind.__module__.split('.')[1]}.{kind.__name__}": kind for kind in records},
+        **{f"{home}.{kind.__name__}": kind for home, kinds in _RECORDS.items() for kind in kinds},
     }
 
 
 def _splits(name: str) -> bool:
     return name.endswith(("Fold", "Split", "Out")) and not name.startswith(("Base", "_"))
-
-
-def _subclasses(base: type) -> Iterator[type]:
-    for kind in type.__subclasses__(base):
-        yield kind
-        yield from _subclasses(kind)
 
 
 def encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
