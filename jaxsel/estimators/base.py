@@ -22,6 +22,12 @@ from jaxsel.estimators.device import check_dtype, precision, progress_bar, to_ho
 from jaxsel.estimators.encoding import Encoding, take_columns
 from jaxsel.estimators.features import Features
 
+_LARGE_INPUT = 2**16
+
+
+def _silently(done: int, total: int) -> None:
+    """Take a report of progress, and show nothing."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Data:
@@ -145,6 +151,9 @@ class Selector(ColumnFilter):
 
     def _run(self, kernel: Any, X: Any, y: Any, weights: Any) -> Any:
         with progress_bar(type(self).__name__, getattr(self, "verbose", False)) as progress:
+            # Ctrl-C is heard only between compiled calls, so a long fit is run in chunks.
+            if progress is None and getattr(X, "size", 0) >= _LARGE_INPUT:
+                progress = _silently
             return to_host(kernel(X, y, weights=weights, progress=progress))
 
     def _require_usable(self, status: Any, data: Data) -> None:

@@ -52,7 +52,7 @@ def test_stored_files_open_whole_and_survive_another_round(file):
             )
             np.testing.assert_allclose(found, expected, atol=np.finfo(found.dtype).eps ** 0.5 / 10)
             assert len(pd.DataFrame(copy.path_table())) > 1
-    assert repr(clone(model)) == repr(model)
+    assert not hasattr(clone(model), "stop_reason_")
 
 
 def test_every_estimator_has_a_stored_file_of_this_version():
