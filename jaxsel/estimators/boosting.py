@@ -8,7 +8,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 
 from jaxsel.boosting.criteria import LEAST_PROBABILITY
 from jaxsel.estimators.base import Data
-from jaxsel.estimators.boosted import BoostedSelector
+from jaxsel.estimators.boosting_base import BoostedSelector
 from jaxsel.estimators.linear import LeastSquaresChunks
 
 

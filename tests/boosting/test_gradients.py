@@ -31,6 +31,6 @@ def test_fit_and_criterion_against_finite_differences(shape, options):
         direction = rng.normal(size=np.shape(point[index]))
         above, below = (
             function(*point[:index], point[index] + step * direction, *point[index + 1 :])[0]
-            for step in (1e-7, -1e-7)
+            for step in (1e-6, -1e-6)
         )
-        assert np.vdot(found, direction) == pytest.approx(float(above - below) / 2e-7, rel=1e-5)
+        assert np.vdot(found, direction) == pytest.approx(float(above - below) / 2e-6, rel=1e-5)
