@@ -28,6 +28,7 @@ def parse(argv, names):
     parser.add_argument("--growth", action="store_true", help="also ten times the rows and columns")
     parser.add_argument("--minutes", type=float, help="a limit; at accelerator size, 7.5")
     parser.add_argument("--out", type=pathlib.Path, help="default: benchmarks/results/*.json")
+    parser.add_argument("--update", action="store_true", help="keep that file's other workloads")
     options = parser.parse_args(argv)
     for name in set(options.workloads) - set(names):
         parser.error(f"no workload is called {name}; choose from {', '.join(names)}")
@@ -93,6 +94,11 @@ def main(argv=None):
     options = parse(argv, list(workloads))
     names = options.workloads or list(workloads)
     results = {"machine": machine(options.device), "size": options.size, "workloads": {}}
+    if options.update:
+        earlier = json.loads(options.out.read_text())
+        if (earlier["machine"], earlier["size"]) != (results["machine"], results["size"]):
+            sys.exit(f"{options.out} is of another machine, other versions or another size.")
+        results = earlier
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for done, name in enumerate(names):
         print(f"{name} ...", file=sys.stderr, flush=True)

@@ -21,7 +21,7 @@ class BlockSizes:
 
 # A CPU wants tiles that stay in its cache. An accelerator wants few large launches and few
 # predicates sent to the host; its sizes are reasoned from that, not measured.
-_CPU = BlockSizes(2**19, 2**17, 2**21, 32, 256, 2**20, 32, 2)
+_CPU = BlockSizes(2**19, 2**17, 2**21, 32, 256, 2**19, 32, 2)
 _ACCELERATOR = BlockSizes(2**26, 2**26, 2**26, 64, 512, 2**26, 64, 16)
 
 

@@ -1,6 +1,7 @@
 """The one loop that runs every method."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +17,8 @@ from jaxsel._core.tuning import block_sizes
 
 State = TypeVar("State")
 Progress = Callable[[int, int], None]
+
+_QUICK_SECONDS = 0.1  # after a call as short as this, more chunks pass before the next report
 
 
 class Method(Record, Generic[State]):
@@ -82,8 +85,8 @@ def run(method: Method, *, progress: Progress | None = None) -> Any:
     ----------
     method : Method
     progress : callable, optional
-        Called with the work done and its total after each chunk of steps. The chunks are then
-        launched from Python, so Ctrl-C works between them. Not for use under ``jit`` or ``vmap``.
+        Called with the work done and its total a few times a second. The steps are then
+        launched from Python, so Ctrl-C works in between. Not for use under ``jit`` or ``vmap``.
 
     Returns
     -------
@@ -97,10 +100,13 @@ def run(method: Method, *, progress: Progress | None = None) -> Any:
         raise ValueError("progress needs the loop on the host; drop it under jit, vmap or grad.")
     if _fits_one_chunk(method):
         return _run_whole(method)
-    state, running = _init(method), True
+    state, running, n_chunks = _init(method), True, 1
     while running:
-        state, report = _advance_and_report(method, state)
+        start = time.monotonic()
+        state, report = _advance_and_report(method, state, n_chunks)
         running, done, total = jax.device_get(report)
+        quick = time.monotonic() - start < _QUICK_SECONDS
+        n_chunks = 4 * n_chunks if quick else max(n_chunks // 2, 1)
         progress(int(done), int(total))
     return _finish(method, state)
 
@@ -142,8 +148,14 @@ def _init(method: Method[State]) -> State:
 
 
 @compiled(donate="state")
-def _advance_and_report(method: Method[State], state: State) -> tuple[State, tuple[jax.Array, ...]]:
-    state = _advance(method, state)
+def _advance_and_report(
+    method: Method[State], state: State, n_chunks: int
+) -> tuple[State, tuple[jax.Array, ...]]:
+    state, _ = lax.while_loop(
+        lambda turn: method.running(turn[0]) & (turn[1] < n_chunks),
+        lambda turn: (_advance(method, turn[0]), turn[1] + 1),
+        (state, 0),
+    )
     return state, (method.running(state), *map(jnp.asarray, method.progress(state)))
 
 
