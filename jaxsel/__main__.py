@@ -45,7 +45,8 @@ def main() -> None:
     X, X_test, y, y_test = train_test_split(*load_breast_cancer(return_X_y=True), random_state=1)
     decision = jaxsel.ETANAClassifier().fit(X, y).decide(X_test)
     read, accuracy = decision.n_features, np.mean(decision.label == y_test)
-    print(f"  {read.mean():.2f} on average, {read.max()} at most; held-out accuracy {accuracy:.3f}")
+    print(f"  {read.mean():.2f} read on average, and {read.max()} at most", end="; ")
+    print(f"held-out accuracy {accuracy:.3f}")
 
 
 if __name__ == "__main__":
