@@ -43,7 +43,7 @@ class PathCV(Resampler):
 
     Parameters
     ----------
-    estimator : an anytime, FoBa or boosting regressor or classifier
+    estimator : a jaxsel regressor or classifier
         Its ``max_steps``, ``budget``, ``max_features`` or ``n_steps`` bounds the search.
     cv : int, splitter, or iterable of (train, test) indices
         As in scikit-learn.
@@ -61,7 +61,7 @@ class PathCV(Resampler):
     best_params_ : dict
     best_estimator_ : estimator
         Fitted on all rows, at the chosen point. It predicts and transforms.
-    support_, path_, stop_reason_
+    support_, path_ or policy_, stop_reason_
         Those of ``best_estimator_``.
 
     Examples
@@ -196,6 +196,11 @@ class PathCV(Resampler):
     def path_(self) -> Any:
         check_is_fitted(self, "support_")
         return self.best_estimator_.path_
+
+    @property
+    def policy_(self) -> Any:
+        check_is_fitted(self, "support_")
+        return self.best_estimator_.policy_
 
     def _best_for(self, X: Any) -> Any:
         # Which gaps are allowed must not depend on the point that happened to be chosen.

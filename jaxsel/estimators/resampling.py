@@ -33,18 +33,25 @@ class Kernel(Record):
 
     @classmethod
     def of(cls, kernel: "functools.partial[Any]") -> Self:
-        """Make real arrays data, and everything else part of the program."""
+        """Make real arrays and random keys data, and everything else part of the program."""
         given = kernel.keywords.items()
-        arrays = {k: v for k, v in given if isinstance(v, np.ndarray) and v.dtype.kind == "f"}
-        options = tuple(
-            (k, tuple(v.tolist()) if isinstance(v, np.ndarray) else v)
-            for k, v in given
-            if k not in arrays
-        )
+        arrays = {k: v for k, v in given if _is_data(v)}
+        options = tuple((k, _frozen(v)) for k, v in given if k not in arrays)
         return cls(function=kernel.func, options=options, arrays=arrays)
 
     def __call__(self, X: Any, y: Any, weights: Any) -> Any:
         return self.function(X, y, weights=weights, **dict(self.options), **self.arrays)
+
+
+def _is_data(option: Any) -> bool:
+    return isinstance(option, jax.Array) or (
+        isinstance(option, np.ndarray) and option.dtype.kind == "f"
+    )
+
+
+def _frozen(option: Any) -> Any:
+    option = option.tolist() if isinstance(option, np.ndarray) else option
+    return tuple(map(_frozen, option)) if isinstance(option, list) else option
 
 
 @compiled("summarise")

@@ -116,3 +116,23 @@ def test_scikit_learn_conventions():
     with warnings.catch_warnings(), jax.enable_x64(False):
         warnings.simplefilter("ignore")
         check_estimator(PathCV(AnytimeRegressor(), cv=3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "options"), [("ETANAClassifier", {}), ("FETANAClassifier", {"random_state": 0})]
+)
+def test_a_policy_is_scored_by_the_cost_of_its_features_and_errors(kind, options):
+    estimator = getattr(jaxsel, kind)(misclassification=[[0, 1], [1, 0]], **options)
+    labels, folds = y > np.median(y), list(SHUFFLED.split(X))
+    search = PathCV(estimator, cv=folds).fit(X, labels)
+    assert 1 <= search.policy_.n_steps <= search.best_params_["max_features"]
+    compared = 0
+    for (train, test), losses in zip(folds, search.losses_, strict=True):
+        model = clone(estimator).fit(X, labels, sample_weight=np.isin(np.arange(60), train) * 1.0)
+        decision = model.decide(X[test])
+        if decision.n_features.max() <= search.points_[-1]:
+            expected = np.mean(decision.cost + (decision.label != labels[test]))
+            assert losses[-1] == pytest.approx(expected)
+            compared += 1
+    assert compared
