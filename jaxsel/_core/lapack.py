@@ -33,24 +33,29 @@ def _one_at_a_time(function: Returning[Result]) -> Returning[Result]:
     return wrapped
 
 
-@functools.partial(jax.jit, static_argnames="lower")
+@functools.partial(jax.jit, static_argnames=("lower", "transpose"))
 @full_precision
-def solve_triangular(matrix: jax.Array, b: jax.Array, *, lower: bool = False) -> jax.Array:
-    """Solve ``matrix @ x = b`` for a vector or a matrix b, reading only one triangle."""
+def solve_triangular(
+    matrix: jax.Array, b: jax.Array, *, lower: bool = False, transpose: bool = False
+) -> jax.Array:
+    """Solve ``A x = b``, or ``A' x = b``, for a vector or a matrix b, reading one triangle of A."""
 
     def solver(trans: str) -> Returning[jax.Array]:
         solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=lower, trans=trans)
         return lambda _, b: _one_at_a_time(solve)(matrix, b)
 
     triangle = jnp.tril(matrix) if lower else jnp.triu(matrix)
-    columns = b.reshape(len(b), -1)
-    x = lax.custom_linear_solve(lambda x: triangle @ x, columns, solver("N"), solver("T"))
+    triangle, solvers = (triangle.T, "TN") if transpose else (triangle, "NT")
+    x = lax.custom_linear_solve(
+        lambda x: triangle @ x, b.reshape(len(b), -1), *map(solver, solvers)
+    )
     return x.reshape(b.shape)
 
 
 def cho_solve(lower: jax.Array, b: jax.Array) -> jax.Array:
-    """Solve ``L L' x = b``."""
-    return solve_triangular(lower.T, solve_triangular(lower, b, lower=True))
+    """Solve ``L L' x = b``. Both solves read L as it lies, so that neither needs a copy."""
+    half = solve_triangular(lower, b, lower=True)
+    return solve_triangular(lower, half, lower=True, transpose=True)
 
 
 @jax.custom_jvp
