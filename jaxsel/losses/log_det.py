@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.branching import loop_while, when
+from jaxsel._core.branching import when
 from jaxsel._core.checks import is_traced
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lapack import cholesky, solve_triangular
@@ -29,12 +29,10 @@ from jaxsel.losses.objective import (
     Restriction,
     SolverTuning,
 )
+from jaxsel.losses.solvers.anderson import anderson
 from jaxsel.losses.solvers.descent import Point, Solution
 
 _FEW_PARAMETERS, _MOST_PARAMETERS = 128, 4096  # for which Newton's method is quick, and possible
-_QUICK = 0.1  # the most that a step may leave of the promised fall, if it is to be repeated
-
-_Point = Point[jax.Array]  # with its W
 
 
 class LogDet(Loss):
@@ -129,10 +127,15 @@ def _log_det_from(lower: jax.Array) -> jax.Array:
     return 2 * jnp.log(diagonal(lower)).sum()
 
 
+def _root_of_inverse(lower: jax.Array) -> jax.Array:
+    """Return R with ``R R' = inv(L L')``."""
+    return transposed(solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True))
+
+
 def _inverse_from(lower: jax.Array) -> jax.Array:
     """Return the inverse of ``L L'``."""
-    root = solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype), lower=True)
-    return transposed(root) @ root
+    root = _root_of_inverse(lower)
+    return root @ root.T
 
 
 class LogDetObjective(Objective):
@@ -208,34 +211,25 @@ class LogDetRestriction(Restriction):
     ) -> tuple[Solution, "_Fitted"] | None:
         """Repeat ``Theta += F(S) - F(W)``, for F the `tree_precision`, until W matches S.
 
-        On a forest one step is exact, and long or weak cycles take a few more. A step costs p^3,
-        where Newton's costs (p + edges)^3; so that is kept for when these converge slowly.
+        On a forest one step is exact, and cycles take several, which `anderson` combines. A step
+        costs p^3, where Newton's costs (p + edges)^3; so that is kept for when these fail.
         """
         if self.kept is None:
             return None
-        S, present = self.objective.correlation, self.columns >= 0
-        goal = tree_precision(S, self.pairs, present)
+        S = self.objective.correlation
+        goal = self.tree_precision(*self._on_graph(S))
 
-        def step_from(W: jax.Array) -> jax.Array:
-            return goal - tree_precision(W, self.pairs, present)
+        def visit(params: jax.Array) -> Point[jax.Array]:
+            value, root = self._value_and_root(params)
+            entries = self._on_graph_from(root)
+            step = goal - self.tree_precision(*entries)
+            return Point(params, value, step, -self._gradient_from(*entries) @ step, memory=root)
 
-        def turn(state: tuple[_Point, jax.Array]) -> tuple[_Point, jax.Array]:
-            params = state[0].params + state[0].step
-            value, gradient, W = self._first_order(params)
-            step = step_from(W)
-            after = Point(params, value, step, decrement=-gradient @ step, memory=W)
-            return after, jnp.abs(after.decrement) < _QUICK * jnp.abs(state[0].decrement)
-
-        def is_exact(point: _Point) -> jax.Array:
-            # No last Newton step follows, so W itself must have 70% of the digits. On cycles F need
-            # not be convex, and the decrement can have either sign.
-            return jnp.abs(point.decrement) <= len(S) * epsilon(S) ** 1.4
-
-        # After a removal the kept W proposes no step, and so promises nothing of the next.
-        infinity = jnp.full((), jnp.inf, S.dtype)
-        first = Point(start, infinity, step_from(self.kept), infinity, self.kept)
-        last, _ = loop_while(lambda now: now[1] & ~is_exact(now[0]), turn, (first, jnp.array(True)))
-        quick = last.as_solution(is_exact(last))
+        first = start + (goal - self.tree_precision(*self._on_graph(self.kept)))
+        # No last Newton step follows, so W itself must have 70% of the digits. On cycles F need
+        # not be convex, and the decrement can have either sign.
+        last, is_exact = anderson(visit, first, self.kept, tolerance=len(S) * epsilon(S) ** 1.4)
+        quick = last.as_solution(is_exact), last.memory
 
         def by_newton(_: object) -> tuple[Solution, jax.Array]:
             # These steps move every parameter. Where the Hessian, whose condition is the square of
@@ -243,28 +237,56 @@ class LogDetRestriction(Restriction):
             is_resolved = jnp.abs(last.params).max() ** 2 * dependence_tolerance(S) < 0.01
             is_closer = is_resolved & (last.value < self.value(start))
             found = self.by_newton(jnp.where(is_closer, last.params, start), moving, magnitude)
-            return select(
-                quick.converged, (quick, last.memory), (found, self._covariance(found.params))
-            )
+            return select(is_exact, quick, (found, self._value_and_root(found.params)[1]))
 
-        solution, W = when(~quick.converged, by_newton, (quick, last.memory))
-        return solution, _Fitted(self.objective, self.columns, W)
+        solution, root = when(~is_exact, by_newton, quick)
+        return solution, _Fitted(self.objective, self.columns, root @ root.T)
+
+    def tree_precision(self, variance: jax.Array, w: jax.Array) -> jax.Array:
+        """Return ``sum_e inv(W_ee) - sum_v (degree(v) - 1) / W_vv`` as theta, from W on the graph.
+
+        On a forest, this is the precision matrix whose covariance equals W on the nodes and edges.
+
+        References
+        ----------
+        Lauritzen (1996), "Graphical Models", on decomposable graphs.
+        """
+        i, j = self.pairs.T
+        odds = w / jnp.where(self.columns >= 0, variance[i] * variance[j] - w**2, 1)
+        explained = jnp.ones_like(variance).at[i].add(odds * w).at[j].add(odds * w)
+        return jnp.concatenate([explained / variance, -odds])
+
+    def _on_graph(self, W: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return a matrix's entries on the nodes and on the edges."""
+        i, j = self.pairs.T
+        return diagonal(W), jnp.where(self.columns >= 0, W[i, j], 0)
+
+    def _on_graph_from(self, root: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the same of ``W = R R'``, at p operations an entry, without forming W."""
+        i, j = self.pairs.T
+        w = (root[i] * root[j]) @ jnp.ones_like(root[0])  # on a CPU, twice as fast as a sum
+        return jnp.square(root).sum(axis=1), jnp.where(self.columns >= 0, w, 0)
+
+    def _value_and_root(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the value, and R with ``R R' = W``."""
+        (i, j), (weights, free) = self.pairs.T, self.split(theta)
+        weights, s = (
+            jnp.where(self.columns >= 0, weights[:, 0], 0),
+            self.objective.correlation[i, j],
+        )
+        lower = cholesky(jnp.diag(free).at[i, j].add(weights).T)  # which reads one triangle
+        return free.sum() + 2 * weights @ s - _log_det_from(lower), _root_of_inverse(lower)
+
+    def _gradient_from(self, variance: jax.Array, w: jax.Array) -> jax.Array:
+        _, s = self._on_graph(self.objective.correlation)
+        return jnp.concatenate([1 - variance, 2 * (s - w)])
 
     def value(self, theta: jax.Array) -> jax.Array:
         return self.objective.at(self._precision(theta))
 
-    def _first_order(self, theta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Return the value, its gradient and W."""
-        (i, j), (weights, free), present = self.pairs.T, self.split(theta), self.columns >= 0
-        weights, s = jnp.where(present, weights[:, 0], 0), self.objective.correlation[i, j]
-        lower = cholesky(jnp.diag(free).at[i, j].add(weights).T)  # which reads one triangle
-        W = _inverse_from(lower)
-        value = free.sum() + 2 * weights @ s - _log_det_from(lower)
-        on_edges = jnp.where(present, 2 * (s - W[i, j]), 0)
-        return value, jnp.concatenate([1 - diagonal(W), on_edges]), W
-
     def value_and_gradient(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self._first_order(theta)[:2]
+        value, root = self._value_and_root(theta)
+        return value, self._gradient_from(*self._on_graph_from(root))
 
     def hessian(self, theta: jax.Array) -> jax.Array:
         W = self._covariance(theta)
@@ -307,22 +329,6 @@ class _Fitted(LogDetRestriction):
 
     def _covariance(self, theta: jax.Array) -> jax.Array:
         return self.kept
-
-
-def tree_precision(W: jax.Array, pairs: jax.Array, present: jax.Array) -> jax.Array:
-    """Return the diagonal and the edges of ``sum_e inv(W_ee) - sum_v (degree(v) - 1) / W_vv``.
-
-    On a forest, this is the precision matrix whose covariance equals W on the nodes and edges.
-
-    References
-    ----------
-    Lauritzen (1996), "Graphical Models", on decomposable graphs.
-    """
-    (i, j), variance = pairs.T, diagonal(W)
-    w = jnp.where(present, W[i, j], 0)
-    odds = w / jnp.where(present, variance[i] * variance[j] - w**2, 1)
-    explained = jnp.ones_like(variance).at[i].add(odds * w).at[j].add(odds * w)
-    return jnp.concatenate([explained / variance, -odds])
 
 
 def _drop(step: jax.Array, s: jax.Array, w: jax.Array, d: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import linprog
 from scipy.special import expit
 
-from benchmarks.datasets import grid_rows, synthetic
+from benchmarks.datasets import grid_precision, grid_rows, synthetic
 from jaxsel import (
     AnytimeClassifier,
     FoBaClassifier,
@@ -20,6 +20,7 @@ from jaxsel import (
 from jaxsel._core.numerics import take_padded
 from jaxsel.losses import log_det
 from jaxsel.losses.refit import empty_fit, refit
+from jaxsel.losses.solvers.descent import Point
 from jaxsel.losses.solvers.roots import InverseRoot
 
 
@@ -75,6 +76,18 @@ def test_a_large_graph_takes_the_steps_of_plain_newton(monkeypatch):
     assert (expected.actions < 0).any()
     np.testing.assert_array_equal(found.moved, expected.moved)
     np.testing.assert_allclose(found.values, expected.values, atol=1e-10)
+
+
+def test_a_grid_is_refitted_without_newton(monkeypatch):
+    def fails(self, start, *_):
+        return Point(start, np.nan, start, 0.0, None).as_solution(False)
+
+    monkeypatch.setattr(log_det.LogDetRestriction, "by_newton", fails)
+    X = grid_rows(2000, 40, 4)
+    with device_settings(signals=9):  # a setting of its own, so that it is traced again
+        path = foba.fit(X, loss="log_det", max_features=66)
+    assert path.status == Status.SIZE_REACHED
+    np.testing.assert_array_equal(path.params != 0, grid_precision(40, 4) != 0)
 
 
 def test_a_design_moved_to_other_columns_equals_one_read_anew():
