@@ -126,6 +126,7 @@ class Search(Record):
     values: jax.Array
     n_steps: jax.Array
     best: Best
+    best_rows: jax.Array  # by size: the row of `best` with its model, which sizes share in a run
 
     @property
     def size(self) -> jax.Array:
@@ -185,6 +186,11 @@ class FoBa(Method[tuple[State, Search]]):
     def scratch_size(self) -> int:
         return self.fitter.scratch_size
 
+    @property
+    def work(self) -> int:
+        # A graph of a few dozen columns can have hundreds of edges, and a Hessian to match.
+        return 2 * self.n_slots**2
+
     def init(self) -> tuple[State, Search]:
         fit, search = self._empty()
         if self.start is not None:
@@ -219,6 +225,7 @@ class FoBa(Method[tuple[State, Search]]):
             values=jnp.zeros(n_moves + 1, dtype),
             n_steps=zero,
             best=jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (n_sizes, *leaf.shape)), empty),
+            best_rows=jnp.arange(n_sizes, dtype=jnp.int32),
         )
 
     def running(self, state: tuple[State, Search]) -> jax.Array:
@@ -228,7 +235,10 @@ class FoBa(Method[tuple[State, Search]]):
         return state[1].size, self.size_limit
 
     def finish(self, state: tuple[State, Search]) -> tuple[State | None, Search]:
-        return state[0] if self.may_grow else None, state[1]
+        (fit, search), rows = state, state[1].best_rows
+        best = jax.tree.map(lambda leaf: leaf[rows], search.best)
+        search = search.replace(best=best, best_rows=jnp.arange(len(rows), dtype=jnp.int32))
+        return fit if self.may_grow else None, search
 
     def step(self, state: tuple[State, Search]) -> tuple[State, Search]:
         fit, search = state
@@ -241,8 +251,10 @@ class FoBa(Method[tuple[State, Search]]):
         redundant = adding & (stats.rank <= search.rank)
         futile = adding & ~(search.value - stats.value > stats.noise)
         unusable = (stats.status == Status.SINGULAR) | (stats.status >= Status.NON_FINITE)
+        counts = self.running(state) & ~(redundant | futile | unusable)
+        search = self._keep_model(search, slots, stats, counts)
         skipped = search.replace(redundant=set_padded(search.redundant, search.group, True))
-        after = select(redundant | futile | unusable, skipped, self._record(search, slots, stats))
+        after = select(counts, self._record(search, slots, stats), skipped)
         after = self._plan(after, self._charged(stats))
         status = first_status(
             (stats.status != Status.RUNNING, stats.status),
@@ -251,16 +263,30 @@ class FoBa(Method[tuple[State, Search]]):
         )
         return fit, select(self.running(state), after.replace(status=status), search)
 
+    def _keep_model(
+        self, search: Search, slots: jax.Array, stats: FitStatistics, counts: jax.Array
+    ) -> Search:
+        """Make a fit the best of its size and of all larger ones, but write only one copy of it."""
+        size, best = jnp.sum(slots >= 0, dtype=jnp.int32), search.best
+        # A run with max_features=k ends on reaching size 2k, so the best model of size k is not
+        # updated after that. One run then gives the answer for every smaller max_features.
+        first = jnp.where(search.action == 0, size, jnp.maximum(size, search.largest_size // 2 + 1))
+        updated = counts & (jnp.arange(len(best.criterion), dtype=jnp.int32) >= first)
+        row = jnp.where(counts, first, -1)
+        best = Best(
+            slots=set_padded(best.slots, row, slots),
+            snapshot=jax.tree.map(
+                lambda rows, new: set_padded(rows, row, new), best.snapshot, stats.snapshot
+            ),
+            criterion=jnp.where(updated, self._criterion(size, stats), best.criterion),
+        )
+        return search.replace(best=best, best_rows=jnp.where(updated, first, search.best_rows))
+
     def _record(self, search: Search, slots: jax.Array, stats: FitStatistics) -> Search:
         size, action = jnp.sum(slots >= 0, dtype=jnp.int32), search.action
         gain = search.value - stats.value
         step = jnp.where(action != 0, search.n_steps, -1)
         later = jnp.arange(len(search.values), dtype=jnp.int32) > step
-        # A run with max_features=k ends on reaching size 2k, so the best model of size k is not
-        # updated after that. One run then gives the answer for every smaller max_features.
-        sizes = jnp.arange(len(search.best.criterion), dtype=jnp.int32)
-        updated = (size <= sizes) & ((search.largest_size < 2 * sizes) | (action == 0))
-        latest = Best(slots=slots, snapshot=stats.snapshot, criterion=self._criterion(size, stats))
         return search.replace(
             slots=slots,
             gains=set_padded(search.gains, jnp.where(action > 0, size, -1), gain),
@@ -271,7 +297,6 @@ class FoBa(Method[tuple[State, Search]]):
             moved=set_padded(search.moved, step, search.group),
             values=jnp.where(later, stats.value, search.values),
             n_steps=step + 1,
-            best=jax.vmap(select, (0, None, 0))(updated, latest, search.best),
         )
 
     def _criterion(self, size: jax.Array, stats: FitStatistics) -> jax.Array:
