@@ -97,6 +97,10 @@ class Dense(OneArray):
         size = block_sizes().squared_tile_elements // max(self.shape[1], _LEAST_BREADTH // 4)
         return self._reduce(term, weights, vectors, shift, max(size, 16) if size >= 4 else 0)
 
+    def mean_deviations(self, weights: jax.Array, centre: jax.Array) -> jax.Array:
+        """Return the weighted sum of ``|x - centre|`` down each column."""
+        return self._reduce(lambda w, _, S: w @ jnp.abs(S), weights, weights[:, None], centre)
+
     def gram(self, weights: jax.Array, scaling: Scaling) -> jax.Array:
         p = self.shape[1]
 

@@ -16,6 +16,7 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide, safe_sqrt
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import PyTree, Result, Returning
+from jaxsel._data.dense import Dense
 from jaxsel._data.sharded import Sharded
 from jaxsel._data.views import RowsView
 
@@ -81,14 +82,17 @@ def _measure(rows: RowsView) -> tuple[Tails, jax.Array]:
     rows = lax.stop_gradient(rows)
 
     def measure(
-        axes: _Axes, x: jax.Array, mass: jax.Array, mean: jax.Array, inverse_scale: jax.Array
+        axes: _Axes,
+        x: jax.Array,
+        mass: jax.Array,
+        plain: Tails,
+        inverse_scale: jax.Array,
+        suspect: jax.Array,
     ) -> Tails:
         w = mass[:, 0]
-        deviation = lax.psum(jnp.abs(x - mean) @ w, axes)
-        suspect = (inverse_scale > 0) & (deviation * inverse_scale < _LIGHT_TAILED)
 
-        def of_bulk(plain: Tails) -> Tails:
-            centre = _middle(x, w, axes) if rows.scaling.fit_intercept else mean
+        def of_bulk(_: Tails) -> Tails:
+            centre = _middle(x, w, axes) if rows.scaling.fit_intercept else plain.centre
             spread = _REACH * _robust_deviation((x - centre) * inverse_scale, w, axes)
             heavy = suspect & (spread > 0) & (spread < 1)
             reach = safe_divide(spread, inverse_scale)
@@ -102,15 +106,27 @@ def _measure(rows: RowsView) -> tuple[Tails, jax.Array]:
                 clipped_scale=reach * safe_sqrt(u_square - u_mean**2 * rows.scaling.fit_intercept),
             )
 
-        zero = 0 * mean
-        plain = Tails(
-            centre=mean, reach=zero, spread=1 + zero, clipped_mean=zero, clipped_scale=zero
-        )
         return when(suspect, of_bulk, plain)
 
-    mean, inverse_scale = rows.scaling.mean, rows.scaling.inverse_scale
-    tails = _by_column(rows, measure, rows.weights[:, None], mean, inverse_scale)
+    def of_all(plain: Tails) -> Tails:
+        return _by_column(rows, measure, rows.weights[:, None], plain, inverse_scale, suspects)
+
+    mean, inverse_scale, zero = rows.scaling.mean, rows.scaling.inverse_scale, 0 * rows.scaling.mean
+    suspects = (inverse_scale > 0) & (_mean_deviations(rows) * inverse_scale < _LIGHT_TAILED)
+    plain = Tails(centre=mean, reach=zero, spread=1 + zero, clipped_mean=zero, clipped_scale=zero)
+    tails = when(suspects.any(), of_all, plain)
     return tails, tails.heavy.any()
+
+
+def _mean_deviations(rows: RowsView) -> jax.Array:
+    """Return each column's mean distance from its mean."""
+    if isinstance(rows.matrix, Dense):  # which is many times quicker to read by rows
+        return rows.matrix.mean_deviations(rows.weights, rows.scaling.mean)
+
+    def of_column(axes: _Axes, x: jax.Array, mass: jax.Array, mean: jax.Array) -> jax.Array:
+        return lax.psum(jnp.abs(x - mean) @ mass[:, 0], axes)
+
+    return _by_column(rows, of_column, rows.weights[:, None], rows.scaling.mean)
 
 
 def _by_column(
