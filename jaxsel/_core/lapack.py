@@ -38,17 +38,15 @@ def _one_at_a_time(function: Returning[Result]) -> Returning[Result]:
 def solve_triangular(
     matrix: jax.Array, b: jax.Array, *, lower: bool = False, transpose: bool = False
 ) -> jax.Array:
-    """Solve ``A x = b``, or ``A' x = b``, for a vector or a matrix b, reading one triangle of A."""
+    """Solve ``matrix @ x = b``, or with its transpose, from one triangle; b may be a matrix."""
 
-    def solver(trans: str) -> Returning[jax.Array]:
-        solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=lower, trans=trans)
+    def solver(trans: bool) -> Returning[jax.Array]:
+        solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=lower, trans=int(trans))
         return lambda _, b: _one_at_a_time(solve)(matrix, b)
 
     triangle = jnp.tril(matrix) if lower else jnp.triu(matrix)
-    triangle, solvers = (triangle.T, "TN") if transpose else (triangle, "NT")
-    x = lax.custom_linear_solve(
-        lambda x: triangle @ x, b.reshape(len(b), -1), *map(solver, solvers)
-    )
+    A, columns = triangle.T if transpose else triangle, b.reshape(len(b), -1)
+    x = lax.custom_linear_solve(lambda x: A @ x, columns, solver(transpose), solver(not transpose))
     return x.reshape(b.shape)
 
 

@@ -101,7 +101,10 @@ class Fitter(Record, Generic[State, Snapshot]):
 
 
 class Best(Record):
-    """For each size, the last model with at most that many groups."""
+    """For each size, the last model with at most that many groups.
+
+    While `FoBa` runs, the slots and the snapshot of size s lie in row ``Search.best_rows[s]``.
+    """
 
     slots: jax.Array
     snapshot: Any
@@ -126,7 +129,7 @@ class Search(Record):
     values: jax.Array
     n_steps: jax.Array
     best: Best
-    best_rows: jax.Array  # by size: the row of `best` with its model, which sizes share in a run
+    best_rows: jax.Array  # 0, 1, 2, ... before and after a run
 
     @property
     def size(self) -> jax.Array:
@@ -188,7 +191,8 @@ class FoBa(Method[tuple[State, Search]]):
 
     @property
     def work(self) -> int:
-        # A graph of a few dozen columns can have hundreds of edges, and a Hessian to match.
+        # A model may have far more slots than X has columns, as the edges of a graph do. Its
+        # Hessian and the factor of that then outweigh the data, and are worth optimised code.
         return 2 * self.n_slots**2
 
     def init(self) -> tuple[State, Search]:
@@ -251,10 +255,10 @@ class FoBa(Method[tuple[State, Search]]):
         redundant = adding & (stats.rank <= search.rank)
         futile = adding & ~(search.value - stats.value > stats.noise)
         unusable = (stats.status == Status.SINGULAR) | (stats.status >= Status.NON_FINITE)
-        counts = self.running(state) & ~(redundant | futile | unusable)
-        search = self._keep_model(search, slots, stats, counts)
+        accepted = self.running(state) & ~(redundant | futile | unusable)
+        search = self._keep_model(search, slots, stats, accepted)
         skipped = search.replace(redundant=set_padded(search.redundant, search.group, True))
-        after = select(counts, self._record(search, slots, stats), skipped)
+        after = select(accepted, self._record(search, slots, stats), skipped)
         after = self._plan(after, self._charged(stats))
         status = first_status(
             (stats.status != Status.RUNNING, stats.status),
@@ -264,15 +268,16 @@ class FoBa(Method[tuple[State, Search]]):
         return fit, select(self.running(state), after.replace(status=status), search)
 
     def _keep_model(
-        self, search: Search, slots: jax.Array, stats: FitStatistics, counts: jax.Array
+        self, search: Search, slots: jax.Array, stats: FitStatistics, accepted: jax.Array
     ) -> Search:
         """Make a fit the best of its size and of all larger ones, but write only one copy of it."""
         size, best = jnp.sum(slots >= 0, dtype=jnp.int32), search.best
         # A run with max_features=k ends on reaching size 2k, so the best model of size k is not
         # updated after that. One run then gives the answer for every smaller max_features.
         first = jnp.where(search.action == 0, size, jnp.maximum(size, search.largest_size // 2 + 1))
-        updated = counts & (jnp.arange(len(best.criterion), dtype=jnp.int32) >= first)
-        row = jnp.where(counts, first, -1)
+        updated = accepted & (jnp.arange(len(best.criterion), dtype=jnp.int32) >= first)
+        # No smaller size has its model in that row, so nothing that is still needed is lost.
+        row = jnp.where(accepted, first, -1)
         best = Best(
             slots=set_padded(best.slots, row, slots),
             snapshot=jax.tree.map(

@@ -209,7 +209,7 @@ class LogDetRestriction(Restriction):
     def resumed(
         self, start: jax.Array, moving: jax.Array, magnitude: Scalar
     ) -> tuple[Solution, "_Fitted"] | None:
-        """Repeat ``Theta += F(S) - F(W)``, for F the `tree_precision`, until W matches S.
+        """Repeat ``Theta += F(S) - F(W)``, for F the `_tree_precision`, until W matches S.
 
         On a forest one step is exact, and cycles take several, which `anderson` combines. A step
         costs p^3, where Newton's costs (p + edges)^3; so that is kept for when these fail.
@@ -217,15 +217,15 @@ class LogDetRestriction(Restriction):
         if self.kept is None:
             return None
         S = self.objective.correlation
-        goal = self.tree_precision(*self._on_graph(S))
+        goal = self._tree_precision(*self._on_graph(S))
 
         def visit(params: jax.Array) -> Point[jax.Array]:
             value, root = self._value_and_root(params)
-            entries = self._on_graph_from(root)
-            step = goal - self.tree_precision(*entries)
+            entries = self._square_on_graph(root)
+            step = goal - self._tree_precision(*entries)
             return Point(params, value, step, -self._gradient_from(*entries) @ step, memory=root)
 
-        first = start + (goal - self.tree_precision(*self._on_graph(self.kept)))
+        first = start + (goal - self._tree_precision(*self._on_graph(self.kept)))
         # No last Newton step follows, so W itself must have 70% of the digits. On cycles F need
         # not be convex, and the decrement can have either sign.
         last, is_exact = anderson(visit, first, self.kept, tolerance=len(S) * epsilon(S) ** 1.4)
@@ -242,7 +242,7 @@ class LogDetRestriction(Restriction):
         solution, root = when(~is_exact, by_newton, quick)
         return solution, _Fitted(self.objective, self.columns, root @ root.T)
 
-    def tree_precision(self, variance: jax.Array, w: jax.Array) -> jax.Array:
+    def _tree_precision(self, variance: jax.Array, w: jax.Array) -> jax.Array:
         """Return ``sum_e inv(W_ee) - sum_v (degree(v) - 1) / W_vv`` as theta, from W on the graph.
 
         On a forest, this is the precision matrix whose covariance equals W on the nodes and edges.
@@ -261,8 +261,8 @@ class LogDetRestriction(Restriction):
         i, j = self.pairs.T
         return diagonal(W), jnp.where(self.columns >= 0, W[i, j], 0)
 
-    def _on_graph_from(self, root: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return the same of ``W = R R'``, at p operations an entry, without forming W."""
+    def _square_on_graph(self, root: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return ``W = R R'`` on the nodes and on the edges, without forming the rest of it."""
         i, j = self.pairs.T
         w = (root[i] * root[j]) @ jnp.ones_like(root[0])  # on a CPU, twice as fast as a sum
         return jnp.square(root).sum(axis=1), jnp.where(self.columns >= 0, w, 0)
@@ -286,7 +286,7 @@ class LogDetRestriction(Restriction):
 
     def value_and_gradient(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
         value, root = self._value_and_root(theta)
-        return value, self._gradient_from(*self._on_graph_from(root))
+        return value, self._gradient_from(*self._square_on_graph(root))
 
     def hessian(self, theta: jax.Array) -> jax.Array:
         W = self._covariance(theta)

@@ -32,6 +32,10 @@ def test_it_finds_where_the_cosine_equals_its_argument():
     np.testing.assert_allclose(last.params, 0.7390851332151607, atol=1e-11)
 
 
-@pytest.mark.parametrize("step_at", [jnp.ones_like, jnp.log], ids=["no fixed point", "NaN"])
+@pytest.mark.parametrize(
+    "step_at",
+    [jnp.ones_like, jnp.log, lambda x: jnp.full_like(x, 1e200)],
+    ids=["no fixed point", "NaN", "overflow"],
+)
 def test_it_gives_up(step_at):
     assert not iterate(step_at, [0.5, 0.1])[1]

@@ -21,6 +21,7 @@ from jaxsel._core.numerics import take_padded
 from jaxsel.losses import log_det
 from jaxsel.losses.refit import empty_fit, refit
 from jaxsel.losses.solvers.descent import Point
+from jaxsel.losses.solvers.newton import newton
 from jaxsel.losses.solvers.roots import InverseRoot
 
 
@@ -88,6 +89,15 @@ def test_a_grid_is_refitted_without_newton(monkeypatch):
         path = foba.fit(X, loss="log_det", max_features=66)
     assert path.status == Status.SIZE_REACHED
     np.testing.assert_array_equal(path.params != 0, grid_precision(40, 4) != 0)
+
+
+def test_newton_ends_where_unusable_data_leave_no_magnitude():
+    def value(x):
+        return jax.numpy.cosh(x - 1).sum()
+
+    found = newton(value, jax.hessian(value), jax.numpy.zeros(2), np.ones(2, bool), np.nan)
+    assert found.converged
+    np.testing.assert_allclose(found.params, 1)
 
 
 def test_a_design_moved_to_other_columns_equals_one_read_anew():

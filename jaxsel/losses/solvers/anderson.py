@@ -28,8 +28,10 @@ _PROGRESS = 0.5  # the most that two steps may leave of the decrement, if they a
 class _State(NamedTuple, Generic[Memory]):
     point: Point[Memory]
     following: jax.Array  # the parameters to visit next
-    differences: jax.Array  # (2, depth, parameters): dF and dX + dF, the latest first
-    decrements: jax.Array  # the sizes of the last three, the latest first
+    # The rest hold the latest first.
+    dX: jax.Array
+    dF: jax.Array
+    decrements: jax.Array  # the sizes of the last three
 
 
 def anderson(
@@ -38,17 +40,18 @@ def anderson(
     """Return the last point, and whether its decrement is within the tolerance, of either sign.
 
     There is no line search. A run that slows down or leaves the function's domain just ends.
+    The given ``memory`` only shows the shape of the one that each visit returns.
     """
 
     def turn(state: _State[Memory]) -> _State[Memory]:
         before, now = state.point, visit(state.following)
-        change = now.step - before.step
-        latest = jnp.stack([change, now.params - before.params + change])
-        latest = jnp.where(jnp.isfinite(before.value), latest, 0)  # the first has none before it
-        dF, moves = differences = jnp.hstack([latest[:, None], state.differences[:, :-1]])
+        is_first = jnp.isinf(before.value)
+        dX = _pushed(jnp.where(is_first, 0, now.params - before.params), state.dX)
+        dF = _pushed(jnp.where(is_first, 0, now.step - before.step), state.dF)
         gamma = solve_curvature(dF @ dF.T, jnp.ones(_DEPTH, bool), dF @ now.step)
-        decrements = jnp.append(jnp.abs(now.decrement), state.decrements[:-1])
-        return _State(now, now.params + now.step - gamma @ moves, differences, decrements)
+        size = jnp.where(jnp.isinf(now.decrement), jnp.nan, jnp.abs(now.decrement))  # NaN ends it
+        following = now.params + now.step - gamma @ (dX + dF)
+        return _State(now, following, dX, dF, _pushed(size, state.decrements))
 
     def goes_on(state: _State[Memory]) -> jax.Array:
         latest, _, earliest = state.decrements
@@ -56,6 +59,10 @@ def anderson(
 
     unknown = jnp.full(3, jnp.inf, start.dtype)
     nowhere = Point(start, unknown[0], step=0 * start, decrement=unknown[0], memory=memory)
-    differences = jnp.zeros((2, _DEPTH, len(start)), start.dtype)
-    last = loop_while(goes_on, turn, _State(nowhere, start, differences, unknown)).point
+    zeros = jnp.zeros((_DEPTH, len(start)), start.dtype)
+    last = loop_while(goes_on, turn, _State(nowhere, start, zeros, zeros, unknown)).point
     return last, jnp.abs(last.decrement) <= tolerance
+
+
+def _pushed(latest: jax.Array, earlier: jax.Array) -> jax.Array:
+    return jnp.concatenate([latest[None], earlier[:-1]])

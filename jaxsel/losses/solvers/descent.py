@@ -83,7 +83,8 @@ def descend(
         enough = now.value - _SUFFICIENT_DECREASE * promised + 4 * eps * size
         accepted = first | (finite & (trial.value <= enough))
         after = select(accepted, trial, now)
-        size = jnp.maximum(size, jnp.abs(after.value))
+        # Unusable data in one element of a vmap give a size of NaN, which no test could pass.
+        size = jnp.fmax(size, jnp.abs(after.value))
 
         stalled = jnp.where(accepted, trial.value >= now.value, promised <= eps * size)
         settled = count >= trials.start

@@ -118,7 +118,7 @@ def newton(
     last, converged = descend(visit, start, memory, magnitude, tolerance=tolerance, trials=trials)
     # Damping shortens steps at the edge of the function's domain too, where a slope is left.
     slope_left = jnp.abs(last.memory.damping * last.step) @ jnp.abs(last.params)
-    converged &= slope_left <= _LEVEL_SHARE * jnp.maximum(magnitude, jnp.abs(last.value))
+    converged &= slope_left <= _LEVEL_SHARE * jnp.fmax(magnitude, jnp.abs(last.value))
     return last.as_solution(converged).with_last_step()
 
 
