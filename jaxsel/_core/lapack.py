@@ -33,27 +33,24 @@ def _one_at_a_time(function: Returning[Result]) -> Returning[Result]:
     return wrapped
 
 
-@functools.partial(jax.jit, static_argnames=("lower", "transpose"))
+@functools.partial(jax.jit, static_argnames="lower")
 @full_precision
-def solve_triangular(
-    matrix: jax.Array, b: jax.Array, *, lower: bool = False, transpose: bool = False
-) -> jax.Array:
-    """Solve ``matrix @ x = b``, or with its transpose, from one triangle; b may be a matrix."""
+def solve_triangular(matrix: jax.Array, b: jax.Array, *, lower: bool = False) -> jax.Array:
+    """Solve ``matrix @ x = b`` for a vector or a matrix b, reading only one triangle."""
 
-    def solver(trans: bool) -> Returning[jax.Array]:
-        solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=lower, trans=int(trans))
+    def solver(trans: str) -> Returning[jax.Array]:
+        solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=lower, trans=trans)
         return lambda _, b: _one_at_a_time(solve)(matrix, b)
 
     triangle = jnp.tril(matrix) if lower else jnp.triu(matrix)
-    A, columns = triangle.T if transpose else triangle, b.reshape(len(b), -1)
-    x = lax.custom_linear_solve(lambda x: A @ x, columns, solver(transpose), solver(not transpose))
+    columns = b.reshape(len(b), -1)
+    x = lax.custom_linear_solve(lambda x: triangle @ x, columns, solver("N"), solver("T"))
     return x.reshape(b.shape)
 
 
 def cho_solve(lower: jax.Array, b: jax.Array) -> jax.Array:
-    """Solve ``L L' x = b``. Both solves read L as it lies, so that neither needs a copy."""
-    half = solve_triangular(lower, b, lower=True)
-    return solve_triangular(lower, half, lower=True, transpose=True)
+    """Solve ``L L' x = b``."""
+    return solve_triangular(lower.T, solve_triangular(lower, b, lower=True))
 
 
 @jax.custom_jvp

@@ -22,8 +22,8 @@ _LEVEL_SHARE = 0.01  # of the objective's size: slope times distance from zero, 
 class _Memory(NamedTuple):
     """What one Newton step hands to the next."""
 
-    scale: jax.Array  # with `upper`, a factor of the Hessian
-    upper: jax.Array
+    scale: jax.Array  # with `lower`, a factor of the Hessian
+    lower: jax.Array
     age: jax.Array  # how many steps have reused that factor
     damping: jax.Array
 
@@ -32,29 +32,26 @@ _Point = Point[_Memory]
 
 
 def _factor(hessian: jax.Array, moving: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Return s and U with ``diag(s) H diag(s) = U'U``, or with U = I if that fails.
-
-    LAPACK stores by columns and XLA by rows, so U passes to and from it as U' with no copy.
-    """
+    """Return s and L with ``diag(s) H diag(s) = L L'``, or with L = I if that fails."""
     curved = moving & (diagonal(hessian) > 0)
     scale = lax.rsqrt(jnp.where(curved, diagonal(hessian), 1))
     unit = jnp.where(curved[:, None] & curved[None], scale[:, None] * hessian * scale[None], 0)
     damping = jnp.where(curved, dependence_tolerance(unit), 1).astype(unit.dtype)
-    upper = cholesky((unit + jnp.diag(damping)).T).T
-    upper = jnp.where(jnp.isfinite(upper[-1, -1]), upper, jnp.eye(len(unit), dtype=unit.dtype))
-    return jnp.where(moving, scale, 0), upper
+    lower = cholesky((unit + jnp.diag(damping)).T)  # LAPACK's order, which so needs no copy
+    lower = jnp.where(jnp.isfinite(lower[-1, -1]), lower, jnp.eye(len(unit), dtype=unit.dtype))
+    return jnp.where(moving, scale, 0), lower
 
 
 def solve_curvature(hessian: jax.Array, moving: jax.Array, vector: jax.Array) -> jax.Array:
     """Solve ``H x = vector`` on the moving coordinates."""
-    scale, upper = _factor(hessian, moving)
-    return scale * cho_solve(upper.T, scale * vector)
+    scale, lower = _factor(hessian, moving)
+    return scale * cho_solve(lower, scale * vector)
 
 
 def inverse_root(hessian: jax.Array, moving: jax.Array) -> jax.Array:
     """Return P with ``P P' = inv(H)`` on the moving coordinates."""
-    scale, upper = _factor(hessian, moving)
-    return solve_triangular(upper.T, jnp.diag(scale), lower=True).T
+    scale, lower = _factor(hessian, moving)
+    return solve_triangular(lower, jnp.diag(scale), lower=True).T
 
 
 def _damping(
@@ -108,7 +105,7 @@ def newton(
             )
         else:
             new = renewed()
-        step = -new.scale * cho_solve(new.upper.T, new.scale * gradient)
+        step = -new.scale * cho_solve(new.lower, new.scale * gradient)
         memory = new if may_reuse else old._replace(damping=new.damping)
         return Point(params, level, step, decrement=-gradient @ step, memory=memory)
 
