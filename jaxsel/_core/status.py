@@ -60,6 +60,11 @@ class Status(enum.IntEnum):
         "an argument is out of range: costs must be positive, ridge and weights non-negative, "
         "some weight positive, targets valid for the loss, and always and exclude disjoint"
     )
+    AMBIGUOUS_WEIGHTS = 22, (
+        "the weights are whole and nearly all large, so they may be numbers of rows or only "
+        "relative, as survey weights are, and the evidence for a feature depends on which; set "
+        "weighting='counts' or weighting='relative'"
+    )
     # fmt: on
 
     @property

@@ -113,6 +113,8 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
     always: Columns = None
     exclude: Columns = None
     missing: str = "error"
+    outliers: str = "auto"
+    weighting: str = "auto"
     dtype: DTypeLike | None = None
     verbose: bool = False
 
@@ -124,6 +126,8 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             always=self.always,
             exclude=self.exclude,
             missing=self.missing,
+            outliers=self.outliers,
+            weighting=self.weighting,
             dtype=self.dtype,
             curved=self.model != "linear",
         )
@@ -162,7 +166,7 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             limit = padding.limit("max_steps", max_steps, "groups", small=room)
         ridge: Scalar | None = self.ridge
         if table.curves is not None and (ridge is None or np.array_equal(ridge, 0)):
-            ridge = smoothing_ridge(data.weights)
+            ridge = smoothing_ridge(data.sample_size)
         if ridge is not None:
             ridge = check_scalar("ridge", ridge, table.dtype)
             if not (ridge or table.n_classes):

@@ -59,6 +59,8 @@ class BoostedSelector(Selector[boosting.Path]):
     always: Columns = None
     exclude: Columns = None
     missing: str = "error"
+    outliers: str = "auto"
+    weighting: str = "auto"
     dtype: DTypeLike | None = None
     verbose: bool = False
 
@@ -68,8 +70,10 @@ class BoostedSelector(Selector[boosting.Path]):
             always=self.always,
             exclude=self.exclude,
             missing=self.missing,
+            outliers=self.outliers,
+            weighting=self.weighting,
             dtype=self.dtype,
-            weights_are_counts=self.method != "l2" or stops_itself,
+            needs_size=self.method != "l2" or stops_itself,
         )
 
     @property

@@ -55,10 +55,15 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
     """
 
     missing: str = "error"
+    outliers: str = "auto"
 
     def _table_options(self) -> TableOptions:
         return TableOptions(
-            missing=self.missing, dtype=self.dtype, weights_are_counts=self._uses_criterion
+            missing=self.missing,
+            outliers=self.outliers,
+            weighting=self.weighting,
+            dtype=self.dtype,
+            needs_size=self._uses_criterion,
         )
 
     def plan_fit(self, data: Data) -> FitPlan[foba.Path]:

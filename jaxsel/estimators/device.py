@@ -70,6 +70,14 @@ def kernel_inputs(
     return X, y, np.pad(weights, (0, n_rows - len(weights)))
 
 
+def kernel_weighting(data: Data, sizes: SizeClass | None = None) -> str | np.ndarray:
+    """Return a kernel's ``weighting``, for the rows of `kernel_inputs`."""
+    if data.factors is None:
+        return "counts"
+    n_rows = padded_rows(len(data.weights)) if sizes is None else sizes.rows
+    return np.pad(data.factors, (0, n_rows - len(data.factors))) if data.is_dense else data.factors
+
+
 def run_kernel(
     estimator: Verbose,
     kernel: Callable[..., Tree],

@@ -37,6 +37,7 @@ def widened(data: Data) -> Data:
         table=dataclasses.replace(data.table, encoding=encoding),
         stored=data.stored.astype(np.float64),
         weights=data.weights.astype(np.float64),
+        factors=None if data.factors is None else data.factors.astype(np.float64),
     )
 
 

@@ -76,6 +76,8 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
     n_candidates: int = 200
     always: Columns = None
     exclude: Columns = None
+    outliers: str = "auto"
+    weighting: str = "auto"
     dtype: DTypeLike | None = None
     verbose: bool = False
 
@@ -91,7 +93,9 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
             dtype=self.dtype,
             class_weight=self.class_weight,
             coded=True,
-            weights_are_counts=True,  # add-one smoothing adds a weight of 1 to every bin
+            outliers=self.outliers,
+            weighting=self.weighting,
+            needs_size=True,  # add-one smoothing adds a weight of 1 to every bin
         )
 
     def plan_fit(self, data: Data) -> FitPlan[Policy]:

@@ -65,6 +65,7 @@ class FoBaOptions:
     rule: str = "gradient"
     backward: bool = True
     tol: float | None = None
+    weighting: str = "auto"
     dtype: DTypeLike | None = None
     verbose: bool = False
 
@@ -155,6 +156,7 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
     always: Columns = None
     exclude: Columns = None
     missing: str = "error"
+    outliers: str = "auto"
     costs: ByLabel | None = None
     setups: Setups | None = None
     setup_costs: SetupCosts | None = None
@@ -178,8 +180,10 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
             always=self.always,
             exclude=self.exclude,
             missing=self.missing,
+            outliers=self.outliers,
+            weighting=self.weighting,
             dtype=self.dtype,
-            weights_are_counts=self._uses_criterion,
+            needs_size=self._uses_criterion,
         )
 
     def plan_fit(self, data: Data) -> FitPlan[foba.Path]:
@@ -424,11 +428,8 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, LinearFoBa):
         return Squared() if self.loss == "squared" else Poisson()
 
     def _table_options(self) -> TableOptions:
-        options = super()._table_options()
-        if self.loss == "squared" or type(self.loss) is Squared:
-            return options
-        # Other losses estimate their dispersion, and take large weights for exposures.
-        return dataclasses.replace(options, weights_are_counts=False)
+        takes_rates = self.loss == "poisson" or isinstance(self.loss, Poisson)
+        return dataclasses.replace(super()._table_options(), takes_rates=takes_rates)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

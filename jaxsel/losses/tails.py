@@ -14,7 +14,7 @@ from jaxsel._core.branching import repeat_while, when
 from jaxsel._core.checks import is_traced
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide, safe_sqrt
-from jaxsel._core.pytree import Record
+from jaxsel._core.pytree import Record, select
 from jaxsel._core.types import PyTree, Result, Returning
 from jaxsel._data.dense import Dense
 from jaxsel._data.sharded import Sharded
@@ -25,6 +25,7 @@ _LIGHT_TAILED = 0.65
 _NORMAL_GEOMETRIC_MEAN = 0.53  # of |z|
 _REACH = 3.0  # of the bulk, in robust standard deviations
 _MIDDLE_MASS = 0.11
+_MOST_PIVOTS = 256
 
 _Bracket = tuple[jax.Array, jax.Array]  # the least and the greatest value in it
 _Axes = tuple[str, ...]  # of the mesh, if the rows are spread over devices
@@ -145,6 +146,8 @@ def _middle(x: jax.Array, w: jax.Array, axes: _Axes) -> jax.Array:
 
     This is quickselect with the mean for a pivot, which needs a few passes and no sort.
     """
+    # A column that holds NaN is refused later, but shares this loop with its neighbours.
+    x = jnp.where(jnp.isfinite(x), x, 0)
 
     def ends(inside: jax.Array) -> _Bracket:
         inside &= w > 0
@@ -164,13 +167,17 @@ def _middle(x: jax.Array, w: jax.Array, axes: _Axes) -> jax.Array:
     def is_wide(bracket: _Bracket) -> jax.Array:
         return (bracket[0] < bracket[1]) & (total(mass_in(bracket)) > _MIDDLE_MASS)
 
-    def narrowed(bracket: _Bracket) -> _Bracket:
+    def goes_on(state: tuple[_Bracket, jax.Array]) -> jax.Array:
+        return is_wide(state[0]) & (state[1] < _MOST_PIVOTS)
+
+    def narrowed(state: tuple[_Bracket, jax.Array]) -> tuple[_Bracket, jax.Array]:
+        bracket, count = state
         below = (x <= mean_in(bracket)) & (x < bracket[1])
         low, high = ends((mass_in(bracket) > 0) & (below == (total(jnp.where(below, w, 0)) > 0.5)))
         wanted = is_wide(bracket)
-        return jnp.where(wanted, low, bracket[0]), jnp.where(wanted, high, bracket[1])
+        return select(wanted, (low, high), bracket), count + 1
 
-    return mean_in(repeat_while(is_wide, narrowed, ends(jnp.isfinite(x))))
+    return mean_in(repeat_while(goes_on, narrowed, (ends(w > 0), jnp.int32(0)))[0])
 
 
 def _robust_deviation(z: jax.Array, w: jax.Array, axes: _Axes) -> jax.Array:

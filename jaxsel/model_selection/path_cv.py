@@ -348,7 +348,7 @@ def _can_pool(data: Data, folds: list[Fold]) -> bool:
     """Tell whether the folds cut dense rows into blocks whose moments are cheap and suffice."""
     n, p = len(data.weights), len(data.table.source)
     cheap = p <= n and len(folds) * p * p <= _MOST_POOLED_ELEMENTS and len(folds) <= 32
-    if not (cheap and data.sizes is not None):
+    if not (cheap and data.sizes is not None and data.factors is None):
         return False
     tests = [test for _, test in folds]
     parts = [*map(np.concatenate, folds), np.concatenate(tests)]

@@ -53,6 +53,11 @@ class Kernel(Record):
         options = tuple((k, _frozen(v)) for k, v in given if k not in arrays)
         return cls(function=kernel.func, options=options, arrays=arrays)
 
+    def on(self, rows: jax.Array) -> Self:
+        """Return the kernel for some of the rows."""
+        own = {k: v[rows] if k == "weighting" else v for k, v in self.arrays.items()}
+        return self.replace(arrays=own)
+
     def runs_like(self, other: Self) -> bool:
         """Tell whether another kernel of the same estimator has the same options and limits."""
         return self._static_parts_and_limits() == other._static_parts_and_limits()
@@ -90,10 +95,11 @@ def _refit_all(
 
     def refit(own: tuple[jax.Array, ...]) -> tuple[jax.Array, Summary]:
         training: tuple[Matrix, Array | None, jax.Array] = X, y, own[0]
+        fit = kernel
         if n_rows:
             rows = jnp.argsort(own[0] == 0, stable=True)[:n_rows]
-            training = jax.tree.map(lambda values: values[rows], training)
-        path = kernel(*training)
+            training, fit = jax.tree.map(lambda values: values[rows], training), kernel.on(rows)
+        path = fit(*training)
         return path.status, summarise(path, X, y, *own[1:])
 
     return map_in_batches(refit, weights, item_size=32 * sum(X.shape) + n_rows * X.shape[1])

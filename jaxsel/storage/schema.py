@@ -30,7 +30,7 @@ from jaxsel.linalg.prices import Prices
 from jaxsel.losses.objective import Model
 from jaxsel.storage.layouts import EstimatorLayout, Layout, SplitterLayout
 
-VERSION = 2
+VERSION = 3
 
 _ANYTIME = """
     path_ order_ cumulative_cost_ coef_ intercept_

@@ -70,4 +70,9 @@ def _from_1(name: str, arguments: Fields, state: Fields) -> Node:
     return ["object", name, arguments, fitted]
 
 
-UPGRADES: dict[int, Upgrade] = {1: _from_1}
+def _from_2(name: str, arguments: Fields, state: Fields) -> Node:
+    """Keep an object as it is: what format 3 adds to it has a default."""
+    return ["object", name, arguments, state]
+
+
+UPGRADES: dict[int, Upgrade] = {1: _from_1, 2: _from_2}

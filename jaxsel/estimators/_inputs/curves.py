@@ -32,14 +32,9 @@ _LARGEST_VALUE = 1e290  # so that no slope between two quantiles overflows
 _RIDGE_ROWS = 4.0  # more would suit noisy curves, but shrinks the categories of a small table too
 
 
-def smoothing_ridge(weights: np.ndarray) -> float:
+def smoothing_ridge(sample_size: float) -> float:
     """Return the default ridge: a fixed prior on the curves, which more rows outweigh."""
-    return _RIDGE_ROWS / _sample_size(weights)
-
-
-def _sample_size(weights: np.ndarray) -> float:
-    """Return the sum of the weights, or the number of rows if the weights were scaled down."""
-    return max(float(weights.sum(dtype=float)), int(np.count_nonzero(weights)))
+    return _RIDGE_ROWS / sample_size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +46,9 @@ class Curves:
     fill: np.ndarray  # (p, widest): each basis function's mean, or NaN if gaps are not taken
 
     @classmethod
-    def learn(cls, encoding: Encoding, codes: Codes, weights: np.ndarray) -> Self:
+    def learn(
+        cls, encoding: Encoding, codes: Codes, weights: np.ndarray, sample_size: float
+    ) -> Self:
         """Lay a basis over each numeric column. One with d values gets at most d - 1 functions."""
         if not isinstance(codes, np.ndarray):
             raise TypeError(
@@ -67,7 +64,7 @@ class Curves:
             quantiles=np.zeros((p, len(_POSITIONS))),
             fill=np.full((p, _WIDEST), np.nan),
         )
-        widest = int(np.clip(_sample_size(weights) // _ROWS_A_FUNCTION, 1, _WIDEST))
+        widest = int(np.clip(sample_size // _ROWS_A_FUNCTION, 1, _WIDEST))
         for column in numeric:
             x = codes[:, column].astype(float).clip(-_LARGEST_VALUE, _LARGEST_VALUE)
             rows = (weights > 0) & ~np.isnan(x)

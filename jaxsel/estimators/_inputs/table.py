@@ -17,6 +17,7 @@ from jaxsel._core.memory import to_device
 from jaxsel._core.sizes import SizeClass, size_class
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, SparseMatrix
 from jaxsel._data.chunks import Chunk, read_chunks
+from jaxsel._data.weighting import Tally, relative_factors
 from jaxsel.estimators._inputs import targets
 from jaxsel.estimators._inputs.containers import as_frame, as_table, shape_of, take_columns
 from jaxsel.estimators._inputs.curves import Curves
@@ -51,7 +52,10 @@ class TableOptions:
     class_weight: ClassWeight = None
     coded: bool = False  # see `Table`
     curved: bool = False  # whether numeric columns enter through a spline basis
-    weights_are_counts: bool = False  # whether the fit takes their sum as the sample size
+    outliers: str = "auto"
+    weighting: str = "auto"
+    needs_size: bool = False  # whether the fit depends on the number of observations
+    takes_rates: bool = False  # whether fractional targets are rates, weighted by their exposures
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -227,7 +231,17 @@ class Data:
     stored: Codes | Resident  # the codes, wherever they are; the rest is on the host
     y: np.ndarray | None
     weights: np.ndarray
+    # The relative factor in each weight, if they are not all counts: see `jaxsel._data.weighting`.
+    factors: np.ndarray | None = None
     is_chunk: bool = False
+
+    @property
+    def sample_size(self) -> float:
+        """Kish's effective number of observations, which for counts is their sum."""
+        total = float(self.weights.sum(dtype=float))
+        if self.factors is None:
+            return total
+        return total / float(self.weights / total @ self.factors.astype(float))
 
     @functools.cached_property
     def codes(self) -> Codes:
@@ -253,16 +267,23 @@ class Data:
         return to_device(X, jax.dtypes.canonicalize_dtype(X.dtype), n_rows, n_columns)
 
     @property
+    def is_dense(self) -> bool:
+        """Whether the kernel's X is dense."""
+        table = self.table
+        return not self.is_sparse and (table.coded or table.encoding.is_dense(len(self.weights)))
+
+    @property
     def sizes(self) -> SizeClass | None:
         """The shape to pad the kernel's X to. Sparse data and chunks keep their columns."""
-        n, table = len(self.weights), self.table
-        is_dense = not self.is_sparse and (table.coded or table.encoding.is_dense(n))
-        return size_class(n, len(table.source)) if is_dense and not self.is_chunk else None
+        shape = len(self.weights), len(self.table.source)
+        return size_class(*shape) if self.is_dense and not self.is_chunk else None
 
     def take(self, rows: np.ndarray) -> "Data":
         """Return some of the rows, under the same table."""
-        y = None if self.y is None else self.y[rows]
-        return dataclasses.replace(self, stored=self.stored[rows], y=y, weights=self.weights[rows])
+        y, factors = (None if own is None else own[rows] for own in (self.y, self.factors))
+        return dataclasses.replace(
+            self, stored=self.stored[rows], y=y, weights=self.weights[rows], factors=factors
+        )
 
 
 def learn_table(
@@ -291,13 +312,11 @@ def read_training(
     """Learn the table and the classes, and return the rows as numbers."""
     data = _read_first(estimator, options, X, y, sample_weight)
     # The charge on a category's levels, or on a curve, is set against the sample size too.
-    if options.weights_are_counts or options.curved or data.table.encoding.levels:
-        (tally := targets.WeightTally()).add(data.weights)
-        tally.warn_unless_counts()
-    data = _with_class_weights(data, options.class_weight)
+    needs_size = options.needs_size or options.curved or data.table.categories is not None
+    data = _weighed(data, options, needs_size=needs_size)
     if not options.curved:
         return data
-    curves = Curves.learn(data.table.encoding, data.codes, data.weights)
+    curves = Curves.learn(data.table.encoding, data.codes, data.weights, data.sample_size)
     return dataclasses.replace(data, table=dataclasses.replace(data.table, curves=curves))
 
 
@@ -336,21 +355,27 @@ def read_stream(
         table.require_finite(data.stored)
         return dataclasses.replace(data, is_chunk=True)
 
-    tally = targets.WeightTally()
+    tally = Tally.of(np.zeros(0))
     for data in filter(None, read_chunks(chunks, read)):
-        tally.add(data.weights)
-        yield _with_class_weights(data, options.class_weight)
+        tally = tally.plus(Tally.of(data.weights.astype(float)))
+        yield _weighed(data, options, needs_size=False)
     if not tally.n_rows:
         raise ValueError("no chunk holds a row of positive weight.")
-    if options.weights_are_counts:
-        tally.warn_unless_counts()
+    if options.needs_size and options.weighting == "auto":
+        tally.require_clear()
 
 
-def _with_class_weights(data: Data, class_weight: ClassWeight) -> Data:
-    if class_weight is None or data.table.classes is None or data.y is None:
-        return data
-    factors = targets.class_weights(class_weight, data.table.classes, data.y, data.weights)
-    return dataclasses.replace(data, weights=data.weights * factors[data.y])
+def _weighed(data: Data, options: TableOptions, *, needs_size: bool) -> Data:
+    """Settle what the sample weights mean, and multiply the class weights into them."""
+    y, weights, classes = data.y, data.weights, data.table.classes
+    are_rates = options.takes_rates and y is not None and np.any((y != y.round())[weights > 0])
+    factors = relative_factors(
+        weights, options.weighting, are_exposures=bool(are_rates), needs_size=needs_size
+    )
+    if options.class_weight is not None and classes is not None and y is not None:
+        by_row = targets.class_weights(options.class_weight, classes, y, weights)[y]
+        weights, factors = weights * by_row, by_row if factors is None else factors * by_row
+    return dataclasses.replace(data, weights=weights, factors=factors)
 
 
 def _read_first(

@@ -1,6 +1,5 @@
 """Targets, classes and row weights."""
 
-import dataclasses
 import warnings
 from typing import Any
 
@@ -21,37 +20,6 @@ def read_weights(sample_weight: ArrayLike | None, n_rows: int, dtype: DTypeLike)
     """Return one checked weight a row."""
     given = None if sample_weight is None else np.asarray(unmasked(sample_weight))
     return np.asarray(check_weights(given, n_rows, dtype, "sample_weight"))
-
-
-@dataclasses.dataclass
-class WeightTally:
-    """Sums up row weights, over chunks too, to tell whether they can be numbers of rows."""
-
-    total: float = 0.0
-    n_rows: int = 0
-    least: float = np.inf  # among those above 0
-    largest: float = 0.0
-    are_whole: bool = True
-
-    def add(self, weights: np.ndarray) -> None:
-        """Count more weights."""
-        self.total += float(weights.sum(dtype=float))
-        self.n_rows += int(np.count_nonzero(weights))
-        self.least = min(self.least, float(weights.min(where=weights > 0, initial=np.inf)))
-        self.largest = max(self.largest, float(weights.max()))
-        self.are_whole &= bool(np.all(weights == weights.round()))
-
-    def warn_unless_counts(self) -> None:
-        """Warn of weights far from mean 1, unless they look like a table of frequencies."""
-        mean = self.total / self.n_rows
-        # Such a table has rare rows too; survey weights and exposures have none.
-        are_frequencies = self.are_whole and self.largest > mean and self.least <= 10
-        if mean < 1 / 4 or (mean > 4 and not are_frequencies):
-            warnings.warn(
-                f"sample_weight sums to {self.total:.3g} over {self.n_rows} rows, and the "
-                "fit takes that sum as the sample size; scale the weights to mean 1.",
-                stacklevel=5,
-            )
 
 
 def read_targets(estimator: BaseEstimator, y: ArrayLike | None, n_rows: int) -> np.ndarray:

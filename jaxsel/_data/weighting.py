@@ -1,0 +1,141 @@
+"""What a row weight means, and so how many observations the rows amount to.
+
+A weight w is the product of a count c, the number of observations that the row stands for, and a
+relative factor, whose scale means nothing. Survey weights, precisions, exposures and class weights
+are such factors.
+
+References
+----------
+Kish (1965), "Survey Sampling", on the effective sample size.
+"""
+
+from typing import NamedTuple, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsel._core.checks import check_option, check_weights
+from jaxsel._core.compiling import compiled
+from jaxsel._core.numerics import safe_divide
+from jaxsel._core.pytree import Record
+from jaxsel._core.status import Status, first_status
+from jaxsel._core.types import Array, ArrayLike, DTypeLike
+
+WEIGHTINGS = ("auto", "counts", "relative")
+# One of those words, or the (n,) relative factor in each weight: what is left of it is a count.
+Weighting: TypeAlias = str | ArrayLike
+
+# A table of frequencies has rare rows too. Survey weights that were rounded have hardly any.
+_SMALL_COUNT = 5
+_LEAST_SHARE_OF_SMALL = 0.1
+
+
+class Tally(NamedTuple):
+    """What tells counts from relative weights. The tallies of chunks add up."""
+
+    n_rows: Array  # with any weight
+    n_small: Array
+    n_fractional: Array
+
+    @classmethod
+    def of(cls, weights: Array) -> Self:
+        """Tally (n,) weights, in NumPy or in JAX."""
+        masks = weights > 0, (weights > 0) & (weights <= _SMALL_COUNT), weights != weights.round()
+        return cls(*(mask.sum().astype(weights.dtype) for mask in masks))
+
+    def plus(self, other: "Tally") -> Self:
+        """Return the tally of both sets of rows."""
+        return type(self)(*(a + b for a, b in zip(self, other, strict=True)))
+
+    @property
+    def are_counts(self) -> Array:
+        """Whether ``weighting="auto"`` takes the weights for counts."""
+        return (self.n_fractional == 0) & (self.n_small >= _LEAST_SHARE_OF_SMALL * self.n_rows)
+
+    @property
+    def is_ambiguous(self) -> Array:
+        """Whether they are whole but nearly all large, and so may be either."""
+        return (self.n_fractional == 0) & ~self.are_counts
+
+    def require_clear(self) -> None:
+        """Refuse ambiguous weights, on the host."""
+        if self.is_ambiguous:
+            raise ValueError(f"{Status.AMBIGUOUS_WEIGHTS.message}.")
+
+
+class Sample(Record):
+    """The observations behind weighted rows. No scale of the relative factors changes it."""
+
+    n: jax.Array  # the sum of the counts
+    # Kish's (sum of w)^2 / (sum of w^2 / c): so many equal observations give a mean as precise.
+    effective_size: jax.Array
+    # The (n,) share of the total weight that one observation of each row holds. None stands for
+    # equal shares of 1 / n, as when all weights are known to be counts.
+    shares: jax.Array | None
+    status: jax.Array  # RUNNING, or AMBIGUOUS_WEIGHTS
+
+
+def relative_factors(
+    weights: np.ndarray, weighting: str, *, are_exposures: bool = False, needs_size: bool = True
+) -> np.ndarray | None:
+    """Return the relative factor in each of some weights on the host, or None if they are counts.
+
+    Ambiguous weights are refused if the fit ``needs_size``, the number of observations.
+    """
+    check_option("weighting", weighting, WEIGHTINGS)
+    if weighting == "counts" or np.all((weights == 0) | (weights == 1)):
+        return None
+    if weighting == "auto" and not are_exposures:
+        if (tally := Tally.of(weights)).are_counts:
+            return None
+        if needs_size:
+            tally.require_clear()
+    return weights
+
+
+def check_sample(
+    weights: ArrayLike | None,
+    weighting: Weighting,
+    n_rows: int,
+    dtype: DTypeLike,
+    *,
+    are_exposures: Array | bool = False,
+) -> Sample:
+    """Return the sample that a kernel's ``weights`` and ``weighting`` describe.
+
+    The weights of rates and proportions ``are_exposures``, which "auto" takes for relative.
+    """
+    given = check_weights(weights, n_rows, dtype)
+    if not isinstance(weighting, str):
+        return _sample(given, check_weights(weighting, n_rows, dtype, "weighting"))
+    check_option("weighting", weighting, WEIGHTINGS)
+    if weighting == "counts" or weights is None:
+        return _sample(given, None)
+    if isinstance(given, np.ndarray) and not isinstance(are_exposures, jax.Array):
+        return _sample(given, relative_factors(given, weighting, are_exposures=bool(are_exposures)))
+    return _sample(given, given) if weighting == "relative" else _sample_of(given, are_exposures)
+
+
+@compiled()
+def _sample(weights: Array, factors: Array | None) -> Sample:
+    weights, status = jnp.asarray(weights), jnp.int32(Status.RUNNING)
+    total = weights.sum()
+    if factors is None:
+        return Sample(n=total, effective_size=total, shares=None, status=status)
+    shares = jnp.where(weights > 0, factors / total, 0)
+    return Sample(
+        n=safe_divide(weights, jnp.asarray(factors)).sum(),
+        effective_size=safe_divide(1, (weights / total) @ shares),
+        shares=shares,
+        status=status,
+    )
+
+
+@compiled()
+def _sample_of(weights: Array, are_exposures: Array | bool) -> Sample:
+    """Apply the rule of "auto" to weights that the host cannot see."""
+    tally, may_count = Tally.of(weights), ~jnp.asarray(are_exposures)
+    sample = _sample(weights, jnp.where(tally.are_counts & may_count, 1, weights))
+    ambiguous = jnp.asarray(tally.is_ambiguous & may_count), Status.AMBIGUOUS_WEIGHTS
+    return sample.replace(status=first_status(ambiguous, otherwise=Status.RUNNING))
