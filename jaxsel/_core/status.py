@@ -45,6 +45,7 @@ class Status(enum.IntEnum):
         "the fit stopped before adding it; drop duplicate columns, or select fewer edges"
     )
     BUFFER_FULL = 14, "more features are worth selecting than buffer_size has room for; raise it"
+    # No fit ends with this, but a stored model may hold it.
     OVERCONFIDENT = 15, (
         "the classes were separated (predicted perfectly), as they can be by chance with more "
         "columns than rows, so the probabilities may be far too sure; set a ridge, such as "

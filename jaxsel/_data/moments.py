@@ -21,6 +21,7 @@ from jaxsel._data.chunks import naming
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_targets, rounding_remainder
 from jaxsel._data.scaling import Scaling, inverse_scale
 from jaxsel._data.views import RowsView, StoredGram, Summary, Targets, rows_view
+from jaxsel._data.weighting import Sample, Tally, Weighting, summary_sample
 
 _Pair = tuple[jax.Array, jax.Array]
 _MOST_ROWS = 2**30 - 1  # the count only bounds the rank, so it may stop short of overflow
@@ -46,6 +47,8 @@ class Moments(Summary):
     scatter: _Pair  # of the centred columns, each divided by its unit
     unit: jax.Array  # powers of two that keep the squares in range; 0 for a column of zeros
     n_rows: jax.Array
+    tally: Tally
+    concentration: jax.Array  # the sum of the squared shares of the weight: one over Kish's size
     n_chunks: jax.Array
     status: jax.Array
     n_features: int = static()
@@ -81,6 +84,10 @@ class Moments(Summary):
 
     def gram_view(self, fit_intercept: bool) -> StoredGram:
         return _standardise(self, fit_intercept)
+
+    def sample(self, weighting: Weighting, *, needs_size: bool = True) -> Sample:
+        kish = safe_divide(1, self.concentration)
+        return summary_sample(self.total_weight, kish, self.tally, weighting, needs_size)
 
 
 def moments(X: MatrixLike, y: ArrayLike, *, weights: ArrayLike | None = None) -> Moments:
@@ -194,6 +201,8 @@ def _summarise(
         scatter=(scatter, jnp.zeros_like(scatter)),
         unit=jnp.where(total > 0, jnp.concatenate([x_unit, y_unit]), 0),
         n_rows=jnp.sum(weights > 0, dtype=jnp.int32),
+        tally=Tally.of(weights),
+        concentration=jnp.square(safe_divide(weights, total)).sum(),
         n_chunks=jnp.ones((), jnp.int32),
         status=first_status(
             (~all_non_negative(weights), Status.INVALID_INPUT),
@@ -240,6 +249,8 @@ def _merge(first: Moments, second: Moments) -> Moments:
         scatter=_add_pairs(scatter_in(heavy, unit), (added + between, lost)),
         unit=unit,
         n_rows=jnp.minimum(first.n_rows + second.n_rows, _MOST_ROWS),
+        tally=first.tally.plus(second.tally),
+        concentration=heavy.concentration * (1 - share) ** 2 + light.concentration * share**2,
         n_chunks=first.n_chunks + second.n_chunks,
         status=jnp.maximum(first.status, second.status),
     )

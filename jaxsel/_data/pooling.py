@@ -37,6 +37,8 @@ def pool(parts: Moments, included: jax.Array) -> Moments:
         scatter=(scatter, jnp.zeros_like(scatter)),
         unit=unit,
         n_rows=jnp.sum(jnp.where(included, parts.n_rows, 0), dtype=jnp.int32),
+        tally=jax.tree.map(lambda counts: jnp.where(included, counts, 0).sum(), parts.tally),
+        concentration=parts.concentration @ jnp.square(safe_divide(weights, total)),
         n_chunks=jnp.sum(included, dtype=jnp.int32),
         status=parts.status.max(),
     )

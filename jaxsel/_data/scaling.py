@@ -19,7 +19,7 @@ class Scaling(Record):
     inverse_scale : Array of shape (p,)
         One over the root mean square about ``mean``; 0 for a constant column.
     total_weight : Array of shape ()
-        The sum of the row weights: the n of information criteria.
+        The sum of the row weights.
     max_rank : Array of shape ()
         Rows of positive weight, less one for the intercept.
     status : Array of shape ()

@@ -14,6 +14,7 @@ from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_targets, rounding_remainder
 from jaxsel._data.scaling import Scaling, inverse_scale, standardise_targets
+from jaxsel._data.weighting import Sample, Weighting, check_sample
 
 
 class RowsView(Record):
@@ -187,6 +188,10 @@ class Summary(Record):
         """Standardise the problem."""
         raise NotImplementedError
 
+    def sample(self, weighting: Weighting, *, needs_size: bool = True) -> Sample:
+        """Return the observations that its rows amount to."""
+        raise NotImplementedError
+
 
 DataLike: TypeAlias = MatrixLike | Summary
 
@@ -241,6 +246,16 @@ def gram_view(
     matrix = as_matrix(X)
     rounded = check_targets(y, matrix)
     return _lazy_gram(matrix, rounded, rounding_remainder(y, matrix.dtype), weights, fit_intercept)
+
+
+def sample_of(
+    X: DataLike, view: GramView, weights: ArrayLike | None, weighting: Weighting, needs_size: bool
+) -> Sample:
+    """Return the observations behind the arguments of `gram_view`."""
+    if isinstance(X, Summary):
+        return X.sample(weighting, needs_size=needs_size)
+    dtype = view.targets.mean.dtype
+    return check_sample(weights, weighting, view.shape[0], dtype, needs_size=needs_size)
 
 
 def _lazy_gram(

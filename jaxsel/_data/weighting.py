@@ -67,13 +67,18 @@ class Tally(NamedTuple):
 class Sample(Record):
     """The observations behind weighted rows. No scale of the relative factors changes it."""
 
+    total_weight: jax.Array
     n: jax.Array  # the sum of the counts
     # Kish's (sum of w)^2 / (sum of w^2 / c): so many equal observations give a mean as precise.
     effective_size: jax.Array
-    # The (n,) share of the total weight that one observation of each row holds. None stands for
-    # equal shares of 1 / n, as when all weights are known to be counts.
+    # The (n,) share of the total weight that one observation of each row holds. It is None if all
+    # weights are known to be counts, or if the rows are gone.
     shares: jax.Array | None
     status: jax.Array  # RUNNING, or AMBIGUOUS_WEIGHTS
+
+    def checked(self, status: jax.Array) -> jax.Array:
+        """Return the status of some data, or this sample's if they have no fault of their own."""
+        return first_status((status != Status.RUNNING, status), otherwise=self.status)
 
 
 def relative_factors(
@@ -101,10 +106,12 @@ def check_sample(
     dtype: DTypeLike,
     *,
     are_exposures: Array | bool = False,
+    needs_size: bool = True,
 ) -> Sample:
     """Return the sample that a kernel's ``weights`` and ``weighting`` describe.
 
     The weights of rates and proportions ``are_exposures``, which "auto" takes for relative.
+    So it takes ambiguous ones, unless the fit ``needs_size``.
     """
     given = check_weights(weights, n_rows, dtype)
     if not isinstance(weighting, str):
@@ -113,18 +120,56 @@ def check_sample(
     if weighting == "counts" or weights is None:
         return _sample(given, None)
     if isinstance(given, np.ndarray) and not isinstance(are_exposures, jax.Array):
-        return _sample(given, relative_factors(given, weighting, are_exposures=bool(are_exposures)))
-    return _sample(given, given) if weighting == "relative" else _sample_of(given, are_exposures)
+        options = {"are_exposures": bool(are_exposures), "needs_size": needs_size}
+        return _sample(given, relative_factors(given, weighting, **options))
+    if weighting == "relative":
+        return _sample(given, given)
+    return _sample_of(given, are_exposures, needs_size)
+
+
+def summary_sample(
+    total: jax.Array, kish: jax.Array, tally: Tally, weighting: Weighting, needs_size: bool
+) -> Sample:
+    """Return the sample of rows that are gone, given their total weight and Kish's size."""
+    if not isinstance(weighting, str):
+        raise ValueError(f"with moments, weighting must be one of {WEIGHTINGS}.")
+    check_option("weighting", weighting, WEIGHTINGS)
+    is_auto, counts = weighting == "auto", weighting == "counts"
+    return _summary_sample(
+        *jax.lax.stop_gradient((total, kish)), tally, is_auto, counts, needs_size
+    )
+
+
+@compiled()
+def _summary_sample(
+    total: jax.Array, kish: jax.Array, tally: Tally, is_auto: bool, counts: bool, needs_size: bool
+) -> Sample:
+    are_counts = jnp.where(is_auto, tally.are_counts, counts)
+    return Sample(
+        total_weight=total,
+        n=jnp.where(are_counts, total, tally.n_rows),
+        effective_size=jnp.where(are_counts, total, kish),
+        shares=None,
+        status=_status(tally.is_ambiguous & is_auto & needs_size),
+    )
+
+
+def _status(is_ambiguous: Array) -> jax.Array:
+    return first_status(
+        (jnp.asarray(is_ambiguous), Status.AMBIGUOUS_WEIGHTS), otherwise=Status.RUNNING
+    )
 
 
 @compiled()
 def _sample(weights: Array, factors: Array | None) -> Sample:
-    weights, status = jnp.asarray(weights), jnp.int32(Status.RUNNING)
+    weights, factors = jax.lax.stop_gradient((jnp.asarray(weights), factors))
+    status = jnp.int32(Status.RUNNING)
     total = weights.sum()
     if factors is None:
-        return Sample(n=total, effective_size=total, shares=None, status=status)
+        return Sample(total_weight=total, n=total, effective_size=total, shares=None, status=status)
     shares = jnp.where(weights > 0, factors / total, 0)
     return Sample(
+        total_weight=total,
         n=safe_divide(weights, jnp.asarray(factors)).sum(),
         effective_size=safe_divide(1, (weights / total) @ shares),
         shares=shares,
@@ -133,9 +178,8 @@ def _sample(weights: Array, factors: Array | None) -> Sample:
 
 
 @compiled()
-def _sample_of(weights: Array, are_exposures: Array | bool) -> Sample:
+def _sample_of(weights: Array, are_exposures: Array | bool, needs_size: bool) -> Sample:
     """Apply the rule of "auto" to weights that the host cannot see."""
     tally, may_count = Tally.of(weights), ~jnp.asarray(are_exposures)
     sample = _sample(weights, jnp.where(tally.are_counts & may_count, 1, weights))
-    ambiguous = jnp.asarray(tally.is_ambiguous & may_count), Status.AMBIGUOUS_WEIGHTS
-    return sample.replace(status=first_status(ambiguous, otherwise=Status.RUNNING))
+    return sample.replace(status=_status(tally.is_ambiguous & may_count & needs_size))

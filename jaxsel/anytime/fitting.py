@@ -8,12 +8,14 @@ from jaxsel._core.memory import require_memory
 from jaxsel._core.meshes import kernel
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
-from jaxsel._data.views import DataLike, gram_view
+from jaxsel._data.views import DataLike, gram_view, sample_of
+from jaxsel._data.weighting import Weighting
 from jaxsel.anytime import glm, least_squares
 from jaxsel.anytime.ordering import Problem, check_problem
 from jaxsel.anytime.path import Path
 from jaxsel.linalg.candidates import check_candidates
 from jaxsel.linalg.categories import Categories
+from jaxsel.linalg.evidence import Residuals
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.routes import ROUTES, take_route
 from jaxsel.losses.defaults import bind_with_defaults
@@ -36,11 +38,13 @@ def fit(
     setups: ArrayLike | None = None,
     setup_costs: ArrayLike | None = None,
     rule: str = "fr",
+    criterion: str | None = None,
     loss: str | GLM = "squared",
     max_steps: int | Bounded | None = None,
     ridge: Scalar | None = None,
     fit_intercept: bool = True,
     weights: ArrayLike | None = None,
+    weighting: Weighting = "auto",
     always: ArrayLike | Bounded | None = None,
     exclude: ArrayLike | None = None,
     cost_exponent: Scalar = 1.0,
@@ -75,6 +79,9 @@ def fit(
         projection on it ("omp"), or the sum ("no_whiten") or largest ("single") of its squared
         gradients. "doubling" is "fr" among the groups that cost at most what is already spent.
         "auto" is "fr" for least squares, and else refits only a shortlist.
+    criterion : {None, "fdr", "ebic"}, static
+        With one, prices choose only among the groups that the evidence supports, and the order
+        ends at the prefix of least criterion: see `jaxsel.linalg.criteria`. None orders them all.
     loss : str or `jaxsel.losses.GLM`, static
         "squared", "logistic", "multinomial" or "poisson". Beyond least squares, "fr" and
         "doubling" refit once for each candidate, so "omp" is far cheaper.
@@ -82,10 +89,12 @@ def fit(
         By default the smaller of n and g.
     ridge : float, optional
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
-        for least squares, and otherwise 1e-4 adapted to the unit of y, the rarity of events and
-        the tails of the columns.
+        for least squares, and otherwise 1e-4 adapted to the unit of y, the rarity of events,
+        the tails of the columns and their number beside the rows.
     fit_intercept : bool, static
     weights : array of shape (n,), optional
+    weighting : {"auto", "counts", "relative"}, static, or array of shape (n,)
+        What the weights mean as evidence: see `jaxsel.foba.fit`.
     always, exclude : masks of shape (p,), or static indices, optional
         Columns that are in from step 0 for free, and those that never enter.
     cost_exponent : float
@@ -134,14 +143,27 @@ def fit(
             max_steps=max_steps,
             cost_exponent=cost_exponent,
             first_cost=first_cost,
+            criterion=criterion,
         )
 
     if type(family) is not Squared:
-        bound, tails = bind_with_defaults(family, X, y, weights, ridge, fit_intercept, rule)
+        bound, sample, tails = bind_with_defaults(
+            family,
+            X,
+            y,
+            weights,
+            weighting=weighting,
+            needs_size=criterion is not None,
+            ridge=ridge,
+            fit_intercept=fit_intercept,
+            rule=rule,
+        )
         objective = cast(LinearObjective, bound)
         problem = problem_for(objective.rows.shape, objective.dtype)
         require_room(objective, problem.capacity, problem.max_steps, _REMEDY)
-        glm_method = glm.GLMOrdering(objective=objective, problem=problem, tails=tails)
+        glm_method = glm.GLMOrdering(
+            objective=objective, problem=problem, sample=sample, tails=tails
+        )
         ordering, fits = run(glm_method, progress=progress)
         return glm.path_of(ordering, fits, objective, problem.prices)
 
@@ -154,7 +176,12 @@ def fit(
     n_elements = capacity * (p * (1.0 + (ridge is not None)) + 3.0 * n_models)
     job = f"A path of {problem.max_steps} steps over {p} columns"
     require_memory(n_elements, dtype, job, _REMEDY)
+    sample = sample_of(X, view, weights, weighting, needs_size=criterion is not None)
     method = least_squares.LeastSquaresOrdering(
-        view=take_route(view, route, capacity), problem=problem, ridge=ridge, capacity=capacity
+        view=take_route(view, route, capacity),
+        problem=problem,
+        ridge=ridge,
+        residuals=Residuals.of(view, sample, problem.weighs_evidence),
+        capacity=capacity,
     )
     return least_squares.path_of(run(method, progress=progress), method, view)

@@ -13,17 +13,21 @@ from jaxsel._core.driver import Method
 from jaxsel._core.numerics import epsilon, gain_tolerance, safe_divide, set_padded
 from jaxsel._core.pytree import Record, select
 from jaxsel._core.status import Status, first_status
+from jaxsel._data.weighting import Sample
 from jaxsel.anytime.ordering import OrderingState, Problem, Scores
 from jaxsel.anytime.path import Path
 from jaxsel.anytime.scores import no_whiten_gain
 from jaxsel.anytime.shortlist import Shortlist
 from jaxsel.linalg.bundles import Overlaps, column_overlaps
-from jaxsel.linalg.categories import sample_size
+from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.prices import Prices
+from jaxsel.linalg.rounding import is_lost_in_rounding
 from jaxsel.linalg.scores import difference_error, group_blocks, group_whiteners, rounding_error
 from jaxsel.linalg.span import tile_width
+from jaxsel.losses.dispersion import glm_evidence
 from jaxsel.losses.glm import GLM
 from jaxsel.losses.linear import LinearObjective, LinearRestriction
+from jaxsel.losses.lookahead import beyond_the_model
 from jaxsel.losses.refit import Fit, empty_fit, models_of, refit
 from jaxsel.losses.shortlist import CONTENDING_SHARE
 from jaxsel.losses.tails import Tails
@@ -54,6 +58,7 @@ class GLMOrdering(Method[State]):
 
     objective: LinearObjective
     problem: Problem
+    sample: Sample
     tails: Tails | None = None
 
     @property
@@ -67,7 +72,7 @@ class GLMOrdering(Method[State]):
     def init(self) -> State:
         objective, problem, groups = self.objective, self.problem, self.problem.groups
         fit = empty_fit(objective, problem.capacity)
-        ordering = problem.start(fit.status, objective.ridge)
+        ordering = problem.start(self.sample.checked(fit.status), objective.ridge)
         whiteners: tuple[jax.Array | None, ...] = ()
         if problem.whitens or problem.has_curves:
             whiteners = group_whiteners(
@@ -77,7 +82,7 @@ class GLMOrdering(Method[State]):
             ordering=ordering,
             planned=ordering,
             probe=jnp.full((), -1, jnp.int32),
-            shortlist=Shortlist.empty(groups.count, objective.dtype)
+            shortlist=Shortlist.empty(groups.count, objective.dtype, problem.criterion is not None)
             if problem.rule == "auto"
             else None,
             fit=fit,
@@ -98,14 +103,23 @@ class GLMOrdering(Method[State]):
         return state.ordering.n_steps, jnp.asarray(self.problem.limit.value)
 
     def finish(self, state: State) -> tuple[OrderingState, Fit]:
-        return state.ordering.replace(status=self.problem.final_status(state.ordering)), state.fits
+        ordering = self.problem.finished(state.ordering)
+        steps = jnp.arange(self.problem.max_steps + 1, dtype=jnp.int32).clip(max=ordering.n_steps)
+        fits = jax.tree.map(lambda leaf: leaf[steps], state.fits)
+        is_lost = is_lost_in_rounding(self._evidence(state, None), state.magnitude)
+        stopped_itself = (ordering.status == Status.NO_GAIN) | (ordering.status == Status.CRITERION)
+        status = first_status(
+            (stopped_itself & is_lost, Status.ROUNDING), otherwise=ordering.status
+        )
+        return ordering.replace(status=status), fits
 
     def step(self, state: State) -> State:
         problem, planned = self.problem, state.planned
         trial, restriction = self._refit(state, planned.order)
         gain, useful = self._gains(state.fit, trial, state.magnitude)
         counts = self.running(state) & (state.probe < 0)
-        accepted = counts & (useful | ~state.started)
+        # The first fit has nothing to gain on, and a retreat gives up gains on purpose.
+        accepted = counts & (useful | ~state.started | (planned.n_steps <= state.ordering.n_steps))
         steps = jnp.arange(problem.max_steps + 1, dtype=jnp.int32)
         state = state.replace(
             ordering=select(accepted, planned, state.ordering),
@@ -117,6 +131,10 @@ class GLMOrdering(Method[State]):
             started=jnp.array(True),
             useless=state.useless | (counts & ~accepted & ~planned.remaining),
         )
+        if problem.criterion is not None:
+            fit, varies = self._evidence(state, restriction), self.objective.limits.usable
+            judged = problem.judged(state.ordering, fit, state.fit.columns, varies)
+            state = state.replace(ordering=select(accepted, judged, state.ordering))
         ordering, can_select = state.ordering, problem.can_select(state.ordering)
         overlaps_of = functools.partial(self._overlaps, state, restriction)
         if state.shortlist is None:
@@ -129,7 +147,7 @@ class GLMOrdering(Method[State]):
                 counts & can_select,
                 lambda old: select(counts, self._shortlist(state, restriction), old),
                 state.shortlist,
-            ).with_gain(state.probe, jnp.where(useful, gain, 0))
+            ).with_gain(state.probe, jnp.where(useful, gain, 0), state.magnitude)
             probe = jnp.where(can_select, shortlist.next_group, -1)
             planned, _ = problem.select_group(
                 ordering, shortlist.scores, can_select & (probe < 0), overlaps_of
@@ -156,11 +174,17 @@ class GLMOrdering(Method[State]):
         gain = safe_divide(jnp.maximum(before.value - after.value, 0), magnitude)
         return gain, (after.rank > before.rank) & (gain > gain_tolerance(gain))
 
+    def _evidence(self, state: State, restriction: LinearRestriction | None) -> Evidence:
+        restriction = restriction or LinearRestriction(self.objective, state.fit.kept)
+        return glm_evidence(restriction, state.fit, self.sample)
+
     def _scores(self, state: State, restriction: LinearRestriction) -> Scores:
         problem = self.problem
         if not problem.refits_candidates:
             gradient = restriction.gradient(state.fit.theta)
-            return self._charged(self._by_gradient(state, gradient), state, restriction, gradient)
+            scores = self._by_gradient(state, gradient)
+            fall = scores.gain * self._gain_of_unit_score(state, restriction) * state.magnitude
+            return self._charged(scores, fall, state, restriction, gradient)
         wanted = problem.groups.max(self._usable(state)) & ~state.useless & state.ordering.remaining
 
         def gain_of(group: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -175,29 +199,43 @@ class GLMOrdering(Method[State]):
         groups = jnp.arange(problem.groups.count, dtype=jnp.int32)
         gain, useful = map_in_batches(gain_of, groups, item_size=16 * self.scratch_size)
         scores = Scores(gain=gain, useful=useful, error=difference_error(jnp.sqrt(gain), 1.0))
-        if problem.candidates.categories is None:
+        if not problem.weighs_evidence:
             return scores
-        return self._charged(scores, state, restriction, restriction.gradient(state.fit.theta))
+        gradient = restriction.gradient(state.fit.theta)
+        return self._charged(scores, gain * state.magnitude, state, restriction, gradient)
+
+    def _gain_of_unit_score(self, state: State, restriction: LinearRestriction) -> jax.Array:
+        """Return what turns a score by the gradient into a share of the initial loss."""
+        curvature = restriction.mean_curvature(state.fit.theta)
+        unit = state.gradient_size / (2 * curvature) * (state.gradient_size / state.magnitude)
+        return jnp.where((unit > 0) & jnp.isfinite(unit), unit, 1)
 
     def _shortlist(self, state: State, restriction: LinearRestriction) -> Shortlist:
         """Turn scores by the gradient into gains, and mark those that a refit should check."""
         problem, groups, rows = self.problem, self.problem.groups, self.objective.rows
         theta, optional = state.fit.theta, problem.candidates.optional
-        gradient = restriction.gradient(theta)
+        assert state.shortlist is not None
+        gradient, remaining = restriction.gradient(theta), state.ordering.remaining
         scores = self._by_gradient(state, gradient)
-        squares, heavy = scores.gain, jnp.zeros_like(scores.useful)
+        estimates = beyond_the_model(
+            restriction,
+            state.fit,
+            groups,
+            self._in_units(state, gradient),
+            jnp.where(remaining, scores.gain, 0),
+            state.shortlist.scores.gain,
+        )
+        squares, heavy = estimates, jnp.zeros_like(scores.useful)
         if self.tails is not None:
             clipped = self.tails.clipped_gradient(rows, restriction.slopes(theta))
-            clipped = safe_divide(jnp.where(optional[None], clipped, 0), state.gradient_size)
-            squares = jnp.maximum(squares, no_whiten_gain(groups, clipped))
+            squares = jnp.maximum(squares, no_whiten_gain(groups, self._in_units(state, clipped)))
             heavy = groups.max(self.tails.heavy & optional)
-        curvature = restriction.mean_curvature(theta)
-        unit = state.gradient_size / (2 * curvature) * (state.gradient_size / state.magnitude)
-        unit = jnp.where((unit > 0) & jnp.isfinite(unit), unit, 1)
+        unit = self._gain_of_unit_score(state, restriction)
+        hoped_fall = squares * unit * state.magnitude
 
         whole = scores.replace(gain=jnp.ones_like(squares))
-        charged = self._charged(whole, state, restriction, gradient)
-        eligible = charged.useful & state.ordering.remaining
+        charged = self._charged(whole, hoped_fall, state, restriction, gradient)
+        eligible = charged.on_offer(charged.useful & remaining)
         costs = problem.weighed_costs(
             state.ordering,
             jnp.where(eligible, squares * charged.gain, 0),
@@ -207,14 +245,15 @@ class GLMOrdering(Method[State]):
         merit = squares * unit * worth
 
         # A refit is wasted on a clear winner, and on what BIC could not tell from noise.
-        n = sample_size(rows.scaling)
+        fit = self._evidence(state, restriction)
         contested = jnp.sum(merit >= CONTENDING_SHARE * merit.max()) > 1
-        size = safe_divide(state.gradient_size, restriction.slope_size(theta))
-        evident = n * squares * jnp.square(size) > jnp.log(n)
+        evident = 2 * hoped_fall > fit.noise * jnp.log(fit.n) * fit.n_predictors
         return Shortlist(
             # Without the clipped gradient: an estimate that only it raised must not win unchecked.
             scores=charged.replace(
-                gain=scores.gain * unit * charged.gain, error=charged.error * jnp.sqrt(unit)
+                gain=estimates * unit * charged.gain,
+                error=charged.error * jnp.sqrt(unit),
+                fall=None if charged.fall is None else estimates * unit * state.magnitude,
             ),
             retained=charged.gain,
             worth=worth,
@@ -228,17 +267,18 @@ class GLMOrdering(Method[State]):
         self, state: State, restriction: LinearRestriction, members: jax.Array
     ) -> Overlaps:
         """Judge overlap by plain correlation, as no factor of the model is at hand."""
-        gradient = safe_divide(restriction.gradient(state.fit.theta), state.gradient_size)
-        gradient = jnp.where(self._usable(state)[None], gradient, 0)
+        gradient = self._in_units(state, restriction.gradient(state.fit.theta))
         return column_overlaps(self.problem.groups, gradient, self.objective.rows.blocks, members)
 
     def _usable(self, state: State) -> jax.Array:
         limits = self.objective.limits
         return limits.usable & self.problem.candidates.optional & (state.fit.rank < limits.max_rank)
 
+    def _in_units(self, state: State, gradient: jax.Array) -> jax.Array:
+        return jnp.where(self._usable(state)[None], safe_divide(gradient, state.gradient_size), 0)
+
     def _by_gradient(self, state: State, gradient: jax.Array) -> Scores:
-        usable = self._usable(state)
-        gradient = jnp.where(usable[None], safe_divide(gradient, state.gradient_size), 0)
+        usable, gradient = self._usable(state), self._in_units(state, gradient)
         gain = self.problem.gradient_gains(gradient, state.whiteners)
         available = self.problem.groups.max(usable) & ~state.useless
         return Scores(
@@ -248,15 +288,21 @@ class GLMOrdering(Method[State]):
         )
 
     def _charged(
-        self, scores: Scores, state: State, restriction: LinearRestriction, gradient: jax.Array
+        self,
+        scores: Scores,
+        fall: jax.Array,
+        state: State,
+        restriction: LinearRestriction,
+        gradient: jax.Array,
     ) -> Scores:
-        problem = self.problem
-        if problem.candidates.categories is None:
+        problem, varies = self.problem, self.objective.limits.usable
+        if not problem.weighs_evidence:
             return scores
+        fit = self._evidence(state, restriction)
         gradient = safe_divide(gradient, restriction.slope_size(state.fit.theta))
         gradient = jnp.where(problem.candidates.optional[None], gradient, 0)
-        explained = problem.explained(gradient, state.whiteners)
-        return problem.charged(scores, explained, self.objective.rows.scaling)
+        scores = problem.charged(scores, problem.explained(gradient, state.whiteners), fit, varies)
+        return problem.with_charges(scores, fall, fit, state.ordering.n_steps, varies)
 
 
 @compiled()
@@ -267,7 +313,7 @@ def path_of(ordering: OrderingState, fits: Fit, objective: LinearObjective, pric
     return Path(
         order=ordering.order,
         n_steps=ordering.n_steps,
-        status=objective.final_status(ordering.status, fits.columns[-1], fits.theta[-1]),
+        status=ordering.status,
         cumulative_cost=prices.cumulative(ordering.order),
         loss=values,
         forced=ordering.forced,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.branching import when
 from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Method
 from jaxsel._core.jax_internals import is_traced
@@ -18,7 +19,7 @@ from jaxsel._core.numerics import (
     take_padded,
     with_derivative_of,
 )
-from jaxsel._core.pytree import Record, static
+from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.status import Status
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, LazyGram, Targets
@@ -26,6 +27,7 @@ from jaxsel.anytime.ordering import OrderingState, Problem, Scores
 from jaxsel.anytime.path import Path
 from jaxsel.anytime.scores import Whiteners, forward_regression_gain
 from jaxsel.linalg.bundles import Overlaps, column_overlaps
+from jaxsel.linalg.evidence import Evidence, Residuals
 from jaxsel.linalg.prices import Prices
 from jaxsel.linalg.rounding import may_be_at_floor, status_at_floor
 from jaxsel.linalg.routes import ColumnCache, empty_cache, fetch_for_greedy, fetching_size
@@ -57,6 +59,7 @@ class LeastSquaresOrdering(Method[State]):
     view: GramView
     problem: Problem
     ridge: jax.Array | None
+    residuals: Residuals
     capacity: int = static()
 
     @property
@@ -68,7 +71,9 @@ class LeastSquaresOrdering(Method[State]):
         return isinstance(self.view, LazyGram)
 
     @property
-    def most_steps(self) -> int:
+    def most_steps(self) -> int | None:
+        if self.problem.criterion is not None:  # it may retreat, and take steps again
+            return None
         tiles_a_group = math.ceil(self.problem.groups.widest / self.tile)
         first_tiles = math.ceil(self.problem.candidates.max_always / self.tile)
         return first_tiles + self.problem.max_steps * tiles_a_group
@@ -89,7 +94,9 @@ class LeastSquaresOrdering(Method[State]):
         blocks = group_blocks(self.view, groups) if problem.refits_candidates or whitens else ()
         always, p = problem.candidates.always_columns, jnp.int32(len(groups.members))
         return State(
-            ordering=problem.start(self.view.scaling.status, self.ridge),
+            ordering=problem.start(
+                self.residuals.sample.checked(self.view.scaling.status), self.ridge
+            ),
             span=Span.start(
                 self.view, self.capacity, self.ridge, blocks if problem.refits_candidates else ()
             ),
@@ -135,14 +142,26 @@ class LeastSquaresOrdering(Method[State]):
         return state.replace(cache=cache)
 
     def finish(self, state: State) -> "Selection":
-        fit = state.span.fit
+        fit, ordering = state.span.fit, state.ordering
+        if self.problem.criterion is not None:
+            ordering = self._judged(state, self._evidence(state))
+        ordering = self.problem.finished(ordering)
+        n_columns = lax.cummax(state.n_columns)
+        rank = n_columns[ordering.n_steps]
+        # The factor of a prefix is a corner of the whole one.
+        stays = jnp.arange(self.capacity, dtype=jnp.int32) < rank
+        fit = fit.replace(
+            columns=jnp.where(stays, fit.columns, -1),
+            solved=jnp.where(stays[:, None], fit.solved, 0),
+        )
         return Selection(
-            ordering=state.ordering.replace(status=self.problem.final_status(state.ordering)),
+            ordering=ordering,
             columns=fit.columns,
-            n_columns=lax.cummax(state.n_columns),
+            n_columns=jnp.minimum(n_columns, rank),
             factor=(fit.triangle, fit.solved),
             unexplained=1 - jnp.square(fit.solved).sum(),
             optional=self.problem.candidates.optional,
+            effective_size=self.residuals.sample.effective_size,
         )
 
     def _usable(self, state: State) -> jax.Array:
@@ -150,22 +169,34 @@ class LeastSquaresOrdering(Method[State]):
         remaining = problem.groups.spread(state.ordering.remaining) & problem.candidates.optional
         return remaining & span.independent & (span.fit.rank < self.view.scaling.max_rank)
 
-    def _scores(self, state: State) -> Scores:
+    def _evidence(self, state: State) -> Evidence:
+        span = state.span
+        weights = span.fit.coefficients()  # XLA drops this solve unless a ridge or shares need it
+        return self.residuals.evidence(span.fit.columns, weights, span.unexplained(weights))
+
+    def _judged(self, state: State, fit: Evidence) -> OrderingState:
+        columns, varies = state.span.fit.columns, self.view.scaling.varies
+        judged = self.problem.judged(state.ordering, fit, columns, varies)
+        return select(state.cursor == state.end, judged, state.ordering)
+
+    def _scores(self, state: State, fit: Evidence | None) -> Scores:
         problem, span, usable = self.problem, state.span, self._usable(state)
-        unexplained, scaling = 1 - jnp.square(span.fit.solved).sum(), self.view.scaling
         if problem.refits_candidates:
             gain, magnification = forward_regression_gain(problem.groups, span, usable)
-            error = rounding_error(jnp.sqrt(gain), magnification)
-            scores = Scores(gain=gain, useful=gain > gain_tolerance(gain), error=error)
-            return problem.charged(scores, safe_divide(gain, unexplained), scaling)
-        gradient = jnp.where(usable[None], span.fit.correlation, 0)
-        gain = problem.gradient_gains(gradient, state.whiteners)
-        # A column that is nearly explained has a small gradient, yet may gain much.
-        assured = jnp.maximum(gain, problem.groups.max(span.column_gains(usable)))
-        useful = assured > gain_tolerance(gain)
-        scores = Scores(gain=gain, useful=useful, error=rounding_error(jnp.sqrt(gain)))
-        explained = safe_divide(problem.explained(gradient, state.whiteners), unexplained)
-        return problem.charged(scores, explained, scaling)
+            assured, projected, error = gain, gain, rounding_error(jnp.sqrt(gain), magnification)
+        else:
+            gradient = jnp.where(usable[None], span.fit.correlation, 0)
+            gain = problem.gradient_gains(gradient, state.whiteners)
+            # A column that is nearly explained has a small gradient, yet may gain much.
+            assured = jnp.maximum(gain, problem.groups.max(span.column_gains(usable)))
+            projected = problem.explained(gradient, state.whiteners)
+            error = rounding_error(jnp.sqrt(gain))
+        scores = Scores(gain=gain, useful=assured > gain_tolerance(gain), error=error)
+        if fit is None:
+            return scores
+        unexplained, varies = 1 - jnp.square(span.fit.solved).sum(), self.view.scaling.varies
+        scores = problem.charged(scores, safe_divide(projected, unexplained), fit, varies)
+        return problem.with_charges(scores, assured / 2, fit, state.ordering.n_steps, varies)
 
     def _overlaps(self, state: State, members: jax.Array) -> Overlaps:
         fit = state.span.fit
@@ -181,16 +212,36 @@ class LeastSquaresOrdering(Method[State]):
         return column_overlaps(self.problem.groups, gradient, given_model, members)
 
     def _select_group(self, state: State) -> State:
+        fit = self._evidence(state) if self.problem.weighs_evidence else None
+        if fit is not None:
+            state = state.replace(ordering=self._judged(state, fit))
         wanted = self.problem.can_select(state.ordering) & (state.cursor == state.end)
         ordering, pick = self.problem.select_group(
-            state.ordering, self._scores(state), wanted, functools.partial(self._overlaps, state)
+            state.ordering,
+            self._scores(state, fit),
+            wanted,
+            functools.partial(self._overlaps, state),
         )
+        if self.problem.criterion is not None:
+            state = self._follow_retreat(state, ordering.n_steps - (pick >= 0))
         start = self.problem.groups.start
         return state.replace(
             ordering=ordering,
             cursor=jnp.where(pick >= 0, start[pick], state.cursor),
             end=jnp.where(pick >= 0, start[pick + 1], state.end),
         )
+
+    def _follow_retreat(self, state: State, n_steps: jax.Array) -> State:
+        """Take the columns of all later steps out of the model."""
+        steps = jnp.arange(len(state.n_columns), dtype=jnp.int32)
+        n_columns = jnp.where(steps <= n_steps, state.n_columns, 0)
+        position = jnp.arange(self.capacity, dtype=jnp.int32)
+        leaving = (position >= n_columns.max()) & (state.span.fit.columns >= 0)
+
+        def without(span: Span) -> Span:
+            return span.remove(leaving, self.problem.groups)
+
+        return state.replace(span=when(leaving.any(), without, state.span), n_columns=n_columns)
 
     def _queued(self, state: State, count: int) -> jax.Array:
         """Return the next queued columns, with -1 for those that must not enter."""
@@ -224,6 +275,7 @@ class Selection(Record):
     factor: tuple[jax.Array, jax.Array]  # R and z, with R'R the Gram matrix and R'z = X'y / n
     unexplained: jax.Array  # the share of the initial loss that the last model leaves
     optional: jax.Array
+    effective_size: jax.Array
 
 
 def path_of(selection: Selection, method: LeastSquaresOrdering, view: GramView) -> Path:
@@ -244,9 +296,10 @@ def _status_at_floor(selection: Selection, view: LazyGram) -> jax.Array:
         view,
         selection.columns,
         solve_triangular(*selection.factor),
+        n=selection.effective_size,
         unexplained=selection.unexplained,
         optional=selection.optional,
-        stopped_itself=status == Status.NO_GAIN,
+        stopped_itself=(status == Status.NO_GAIN) | (status == Status.CRITERION),
     )
 
 

@@ -7,11 +7,10 @@ from jaxsel._core.branching import when
 from jaxsel._core.checks import all_non_negative, check_limit, check_option, check_scalar
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import set_padded
-from jaxsel._core.pytree import Record, static
+from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
-from jaxsel._data.scaling import Scaling
 from jaxsel.anytime.scores import (
     Whiteners,
     best_gain_per_cost,
@@ -20,9 +19,12 @@ from jaxsel.anytime.scores import (
     omp_gain,
     single_gain,
 )
+from jaxsel.anytime.stopping import Stopping
 from jaxsel.linalg.bundles import OverlapsOf, bundled_costs
 from jaxsel.linalg.candidates import Candidates
-from jaxsel.linalg.categories import AIC_PRICE, sample_size
+from jaxsel.linalg.categories import AIC_PRICE
+from jaxsel.linalg.criteria import CRITERIA, Charges, Criterion
+from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.prices import Prices, check_prices
 
@@ -35,6 +37,15 @@ class Scores(Record):
     gain: jax.Array
     useful: jax.Array
     error: jax.Array  # of rounding, in the root of the gain
+    # Under a criterion: how far each group is expected to lower the loss, and how far it must.
+    fall: jax.Array | None = None
+    charges: Charges | None = None
+
+    def on_offer(self, eligible: jax.Array) -> jax.Array:
+        """Return those of some groups that the evidence allows a price to choose among."""
+        if self.charges is None or self.fall is None:
+            return eligible
+        return self.charges.on_offer(self.fall, eligible)
 
 
 class OrderingState(Record):
@@ -46,6 +57,7 @@ class OrderingState(Record):
     spent: jax.Array
     remaining: jax.Array
     status: jax.Array
+    stopping: Stopping | None
 
 
 class Problem(Record):
@@ -57,6 +69,12 @@ class Problem(Record):
     first_cost: jax.Array
     limit: Bounded  # on the number of steps
     rule: str = static()
+    criterion: str | None = static(default=None)
+
+    @property
+    def weighs_evidence(self) -> bool:
+        """Whether a criterion or a category's charge needs the evidence of each fit."""
+        return self.criterion is not None or self.candidates.categories is not None
 
     @property
     def max_steps(self) -> int:
@@ -126,6 +144,35 @@ class Problem(Record):
             spent=jnp.zeros((), self.prices.costs.dtype),
             remaining=self.groups.max(self.candidates.optional),
             status=first_status((~valid, Status.INVALID_INPUT), otherwise=status),
+            stopping=None if self.criterion is None else Stopping.start(self.prices.costs.dtype),
+        )
+
+    def judged(
+        self, ordering: OrderingState, fit: Evidence, columns: jax.Array, varies: jax.Array
+    ) -> OrderingState:
+        """Hand the criterion the model of the whole order so far, which may end the run."""
+        if self.criterion is None or ordering.stopping is None:
+            return ordering
+        criterion = Criterion.of(self.criterion, self.candidates, varies)
+        penalty = criterion.penalty(fit, ordering.n_steps, columns)
+        stopping = ordering.stopping.after(fit, ordering.n_steps, penalty)
+        gives_up = (ordering.status == Status.RUNNING) & stopping.gives_up(fit)
+        status = first_status((gives_up, Status.CRITERION), otherwise=ordering.status)
+        return ordering.replace(stopping=stopping, status=status)
+
+    def cut(self, ordering: OrderingState) -> OrderingState:
+        """Take back the purchases that are on probation."""
+        if ordering.stopping is None:
+            return ordering
+        n_steps = ordering.stopping.best.n_steps
+        stays = jnp.arange(self.max_steps, dtype=jnp.int32) < n_steps
+        order = jnp.where(stays, ordering.order, -1)
+        return ordering.replace(
+            order=order,
+            forced=ordering.forced & stays,
+            n_steps=n_steps,
+            spent=self.prices.charges(order).sum(),
+            remaining=set_padded(ordering.remaining, jnp.where(stays, -1, ordering.order), True),
         )
 
     def can_select(self, ordering: OrderingState) -> jax.Array:
@@ -148,26 +195,44 @@ class Problem(Record):
             return omp_gain(self.groups, whiteners, gradient)
         return no_whiten_gain(self.groups, gradient)
 
-    def charged(self, scores: Scores, explained: jax.Array, scaling: Scaling) -> Scores:
+    def charged(
+        self, scores: Scores, explained: jax.Array, fit: Evidence, varies: jax.Array
+    ) -> Scores:
         """Weigh each category's gain against its width, at AIC's price for a degree of freedom.
 
         ``explained`` is the share of the residual that each group explains.
         """
         if (categories := self.candidates.categories) is None:
             return scores
-        counted, n = scaling.varies & self.candidates.optional, sample_size(scaling)
+        counted, n = varies & self.candidates.optional, fit.effective_size
         share = categories.retained_share(self.groups, explained, counted, n, AIC_PRICE)
-        return Scores(
+        return scores.replace(
             gain=scores.gain * share,
             useful=scores.useful & (share > 0),
             error=scores.error * jnp.sqrt(share),
         )
 
+    def with_charges(
+        self, scores: Scores, fall: jax.Array, fit: Evidence, size: jax.Array, varies: jax.Array
+    ) -> Scores:
+        """Set each group's expected fall of the loss beside what the criterion asks of it."""
+        if self.criterion is None:
+            return scores
+        charges = Criterion.of(self.criterion, self.candidates, varies).charges(fit, size)
+        return scores.replace(fall=fall, charges=charges)
+
     def select_group(
         self, ordering: OrderingState, scores: Scores, wanted: jax.Array, overlaps_of: OverlapsOf
     ) -> tuple[OrderingState, jax.Array]:
-        """Append the best group if one is wanted. Also return that group, or -1."""
-        eligible, forced = ordering.remaining & scores.useful, jnp.array(False)
+        """Append the best group if one is wanted. Also return that group, or -1.
+
+        Under a criterion the order may first retreat: see `Stopping.may_retreat`.
+        """
+        eligible, forced = scores.on_offer(ordering.remaining & scores.useful), jnp.array(False)
+        if ordering.stopping is not None and scores.charges is not None:
+            is_clear = jnp.any(eligible & (scores.charges.clear < scores.fall))
+            back = self.cut(ordering).replace(stopping=ordering.stopping.retreated())
+            ordering = select(wanted & is_clear & ordering.stopping.may_retreat, back, ordering)
         marginal = self.marginal_costs(ordering)
         if self.rule == "doubling":
             limit = jnp.where(ordering.n_steps == 0, self.first_cost, ordering.spent)
@@ -181,7 +246,7 @@ class Problem(Record):
         )
         pick = jnp.where(wanted, best, -1)
         slot = jnp.where(pick >= 0, ordering.n_steps, -1)
-        after = OrderingState(
+        after = ordering.replace(
             order=set_padded(ordering.order, slot, pick),
             forced=set_padded(ordering.forced, slot, forced),
             n_steps=ordering.n_steps + (pick >= 0).astype(jnp.int32),
@@ -191,14 +256,18 @@ class Problem(Record):
         )
         return after, pick
 
-    def final_status(self, ordering: OrderingState) -> jax.Array:
-        """Say why the ordering ended."""
-        return first_status(
+    def finished(self, ordering: OrderingState) -> OrderingState:
+        """Return the order that stands, with a status that says why it ends there."""
+        kept = self.cut(ordering)
+        status = first_status(
+            (ordering.status >= Status.NON_FINITE, ordering.status),
+            (kept.n_steps < ordering.n_steps, Status.CRITERION),
             (ordering.status >= Status.STEP_CAP, ordering.status),
             (~ordering.remaining.any(), Status.COMPLETE),
             (ordering.status == Status.RUNNING, Status.SIZE_REACHED),
             otherwise=ordering.status,
         )
+        return kept.replace(status=status)
 
 
 @compiled()
@@ -218,9 +287,11 @@ def check_problem(
     max_steps: int | Bounded | None,
     cost_exponent: Scalar,
     first_cost: Scalar = 0.0,
+    criterion: str | None = None,
 ) -> Problem:
     """Check the options of an ordering."""
     check_option("rule", rule, RULES)
+    check_option("criterion", criterion, (None, *CRITERIA))
     n_groups = candidates.groups.count
     max_steps = min(n_rows, n_groups) if max_steps is None else max_steps
     prices = check_prices(costs, setups, setup_costs, n_groups, dtype)
@@ -230,5 +301,6 @@ def check_problem(
         cost_exponent=check_scalar("cost_exponent", cost_exponent, dtype),
         first_cost=check_scalar("first_cost", first_cost, dtype),
         rule=rule,
+        criterion=criterion,
         limit=check_limit("max_steps", max_steps, n_groups, "groups"),
     )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxsel._core.pytree import Record, select
 from jaxsel.anytime.ordering import Scores
+from jaxsel.linalg.criteria import Charges
 from jaxsel.linalg.scores import difference_error
 from jaxsel.losses.shortlist import SHORTLIST, next_to_check
 
@@ -24,11 +25,15 @@ class Shortlist(Record):
     checked: jax.Array
 
     @classmethod
-    def empty(cls, n_groups: int, dtype: jnp.dtype) -> Self:
+    def empty(cls, n_groups: int, dtype: jnp.dtype, has_charges: bool) -> Self:
         """Return a shortlist with nothing to check."""
         zeros, none = jnp.zeros(n_groups, dtype), jnp.zeros(n_groups, bool)
+        scores = Scores(gain=zeros, useful=none, error=zeros)
+        if has_charges:
+            charges = Charges(fair=zeros, clear=zeros, noise=zeros[0])
+            scores = scores.replace(fall=zeros, charges=charges)
         return cls(
-            scores=Scores(gain=zeros, useful=none, error=zeros),
+            scores=scores,
             retained=zeros,
             worth=zeros,
             merit=zeros,
@@ -44,16 +49,18 @@ class Shortlist(Record):
         rival = best_of(self.doubtful)
         return jnp.where(rival >= 0, rival, best_of(self.heavy, most=2 * SHORTLIST, share=0))
 
-    def with_gain(self, group: jax.Array, gain: jax.Array) -> Self:
-        """Take note of a group's exact gain; the padding -1 changes nothing."""
+    def with_gain(self, group: jax.Array, gain: jax.Array, magnitude: jax.Array) -> Self:
+        """Take note of a group's exact gain, a share of ``magnitude``; -1 changes nothing."""
         is_group = jnp.arange(len(self.merit), dtype=jnp.int32) == group
+        estimated = self.scores.replace(charges=None)
         exact = Scores(
             gain=gain * self.retained,
             useful=self.scores.useful & (gain > 0),
             error=difference_error(jnp.sqrt(gain), 1.0) * jnp.sqrt(self.retained),
+            fall=None if estimated.fall is None else gain * magnitude,
         )
         return self.replace(
-            scores=select(is_group, exact, self.scores),
+            scores=select(is_group, exact, estimated).replace(charges=self.scores.charges),
             merit=jnp.where(is_group, gain * self.worth, self.merit),
             checked=self.checked | is_group,
         )

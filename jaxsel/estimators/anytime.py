@@ -15,7 +15,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import anytime
-from jaxsel._core.checks import check_count, check_scalar
+from jaxsel._core.checks import check_count, check_option, check_scalar
 from jaxsel._core.sizes import Bounded, padded_rows
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
 from jaxsel.estimators import linear
@@ -36,12 +36,13 @@ from jaxsel.estimators._inputs.types import (
 )
 from jaxsel.estimators.at_budget import AtBudget
 from jaxsel.estimators.base import FitPlan, Selector, fit_chunks_by_moments, parameters
-from jaxsel.estimators.device import progress_bar
+from jaxsel.estimators.device import kernel_weighting, progress_bar
 from jaxsel.estimators.on_demand import Dialogue, OnDemand, Turn
 from jaxsel.estimators.one_case import Advice, Case
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.prefixes import PrefixModels, check_model
 from jaxsel.linalg.candidates import check_candidates
+from jaxsel.linalg.criteria import CRITERIA
 from jaxsel.linalg.prices import check_budget, with_slack
 from jaxsel.losses import Squared
 from jaxsel.losses.objective import Model
@@ -104,7 +105,8 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
     costs: ByLabel | None = None
     setups: Setups | None = None
     setup_costs: SetupCosts | None = None
-    rule: str = "fr"
+    rule: str = "auto"
+    criterion: str | None = "auto"
     cost_exponent: float = 1.0
     budget: float | None = None
     max_steps: int | None = None
@@ -120,6 +122,14 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
 
     _clones = cast(PrefixModels | None, None)  # not annotated, which would make it a parameter
 
+    @property
+    def _criterion(self) -> str | None:
+        """The kernel's criterion. A size or a rule from the paper asks for the paper's order."""
+        check_option("criterion", self.criterion, ("auto", *CRITERIA, None))
+        if self.criterion != "auto":
+            return self.criterion
+        return "fdr" if self.max_steps is None and self.rule == "auto" else None
+
     def _table_options(self) -> TableOptions:
         return TableOptions(
             groups=self.groups,
@@ -129,6 +139,7 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             outliers=self.outliers,
             weighting=self.weighting,
             dtype=self.dtype,
+            needs_size=self._criterion is not None,
             curved=self.model != "linear",
         )
 
@@ -175,6 +186,8 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             anytime.fit,
             categories=padding.categories(),
             rule=self.rule,
+            criterion=self._criterion,
+            weighting=kernel_weighting(data, data.sizes, self.weighting),
             loss=linear.class_loss(table.n_classes) if table.n_classes else Squared(),
             max_steps=limit,
             ridge=ridge,
@@ -469,8 +482,13 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
         From the name of a set-up, such as drawing blood, to the features that need it.
     setup_costs : mapping or Series, optional
         The price of each set-up, which is paid once. ``costs`` are then the prices beyond those.
-    rule : {"fr", "omp", "doubling", "no_whiten", "single"}
-        How a group's gain is measured: see `jaxsel.anytime.fit`.
+    rule : {"auto", "fr", "omp", "doubling", "no_whiten", "single"}
+        How a group's gain is measured: see `jaxsel.anytime.fit`. "auto" is the fall in the loss
+        after a refit, as "fr" is.
+    criterion : {"auto", "fdr", "ebic", None}
+        Under "fdr", prices choose only among the groups that the evidence supports, and the order
+        ends where more would predict no better. "ebic" is stricter. None is the paper's order of
+        all groups. "auto" is "fdr", but None if ``max_steps`` or a paper's ``rule`` is given.
     cost_exponent : float
         Gains are divided by this power of the cost; 0 is cost-blind.
     budget : float, optional
@@ -486,6 +504,9 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
     missing : {"error", "mean"}
         "mean" fills gaps, and levels not seen in training, with the training mean. In a curve, a
         gap gets the curve's mean.
+    weighting : {"auto", "counts", "relative"}
+        What a sample weight means as evidence: a number of rows, or a factor of any scale. "auto"
+        takes whole weights for counts, and refuses them if nearly all are large.
     dtype : {"float32", "float64"}, optional
         By default that of X.
     verbose : bool
@@ -545,8 +566,9 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector):
         "fr" and "doubling" refit once for each candidate, so they take far longer than "omp".
         "auto" ranks the candidates by their gradients, and refits the close rivals.
     ridge : float, optional
-        By default 1e-4, so that separable classes have a best model, and less for rare classes and
-        heavy-tailed columns. For curves, None and 0 stand for 4 over the number of rows.
+        By default 1e-4, so that separable classes have a best model, less for rare classes and
+        heavy-tailed columns, and more for wide tables. For curves, None and 0 stand for 4 over
+        the number of rows.
     class_weight : mapping or "balanced", optional
         Multiplies the weights of each class's rows, as in scikit-learn.
 
@@ -565,7 +587,6 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector):
     [[0.33, 0.33, 0.33]]
     """
 
-    rule: str = "auto"
     ridge: float | None = None
     class_weight: ClassWeight = None
 

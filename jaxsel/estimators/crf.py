@@ -16,6 +16,7 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
 from jaxsel._core.sizes import padded_rows, power_of_two, size_class
 from jaxsel._core.types import Array, ArrayLike
+from jaxsel._data.weighting import relative_factors
 from jaxsel.estimators._inputs import sequences
 from jaxsel.estimators._inputs.table import TableOptions, describe_inputs
 from jaxsel.estimators._inputs.targets import read_weights
@@ -130,6 +131,7 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
             centre = _mean_step(inputs, weights)
             inputs = [np.pad(own - centre, ((0, 0), (0, 1)), constant_values=1) for own in inputs]
             always, exclude = np.append(always, True), np.append(exclude, False)
+        factors = relative_factors(weights, self.weighting, needs_size=self._uses_criterion)
         loss = ChainCRF(n_labels=n_labels, select=self.select)
         width = n_labels if loss.select == "input" else 1
         n_groups = len(always) * n_labels // width
@@ -137,6 +139,7 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
             self._kernel(n_groups, size_class(len(inputs) * length, len(always))),
             loss=loss,
             ridge=self.ridge,
+            weighting="counts" if factors is None else "relative",
             always=always.repeat(n_labels),
             exclude=exclude.repeat(n_labels),
         )

@@ -70,8 +70,15 @@ def kernel_inputs(
     return X, y, np.pad(weights, (0, n_rows - len(weights)))
 
 
-def kernel_weighting(data: Data, sizes: SizeClass | None = None) -> str | np.ndarray:
-    """Return a kernel's ``weighting``, for the rows of `kernel_inputs`."""
+def kernel_weighting(
+    data: Data, sizes: SizeClass | None = None, weighting: str = "auto"
+) -> str | np.ndarray:
+    """Return a kernel's ``weighting``, for the rows of `kernel_inputs`.
+
+    One chunk cannot settle the estimator's ``weighting``: the moments of all of them do.
+    """
+    if data.is_chunk:
+        return weighting
     if data.factors is None:
         return "counts"
     n_rows = padded_rows(len(data.weights)) if sizes is None else sizes.rows

@@ -33,9 +33,10 @@ from jaxsel.estimators._inputs.types import (
     TableLike,
 )
 from jaxsel.estimators.base import FitPlan, Selector, fit_chunks_by_moments, parameters
-from jaxsel.estimators.device import by_rows
+from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
 from jaxsel.foba.buffers import largest_model, trimmed
+from jaxsel.linalg.criteria import CRITERIA
 from jaxsel.linalg.groups import lay_out
 from jaxsel.linalg.prices import Prices, check_budget, with_slack
 from jaxsel.losses import GLM, Poisson, Squared
@@ -150,6 +151,7 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
     """FoBa for a loss of a linear predictor."""
 
     rule: str = "auto"
+    criterion: str | None = "auto"
     ridge: float | None = None
     groups: Grouping | None = None
     fit_intercept: bool = True
@@ -169,7 +171,19 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
 
     @property
     def _uses_criterion(self) -> bool:
-        return super()._uses_criterion and self.budget is None
+        return self._criterion is not None
+
+    @property
+    def _criterion(self) -> str | None:
+        """The kernel's criterion. A size, a tolerance or a paper's rule spends the whole budget."""
+        check_option("criterion", self.criterion, ("auto", *CRITERIA, None))
+        if self.criterion != "auto":
+            return self.criterion
+        if not super()._uses_criterion:
+            return None
+        if self.budget is None:
+            return "ebic"
+        return "fdr" if self.rule == "auto" else None
 
     def _loss(self, table: Table) -> GLM:
         return linear.class_loss(table.n_classes)
@@ -195,6 +209,8 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
         kernel = functools.partial(
             self._kernel(len(table.features.labels), data.sizes),
             loss=loss,
+            criterion=self._criterion,
+            weighting=kernel_weighting(data, data.sizes, self.weighting),
             categories=padding.categories(),
             ridge=ridge,
             fit_intercept=self.fit_intercept,
@@ -277,11 +293,10 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
         if not on_offer.any():
             return
         alone = np.where(on_offer, prices.marginal(np.zeros_like(on_offer)), np.inf)
-        reason = "no feature that it affords improves the fit"
         if alone.min() > with_slack(np.asarray(budget, alone.dtype)):
             cheapest = features.name(int(alone.argmin()))
             reason = f"the cheapest feature, {cheapest!r}, costs {alone.min():g}"
-        warnings.warn(f"the budget of {budget:g} buys nothing: {reason}.", stacklevel=6)
+            warnings.warn(f"the budget of {budget:g} buys nothing: {reason}.", stacklevel=6)
 
     @property
     def coef_names_(self) -> np.ndarray:
@@ -360,20 +375,24 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, LinearFoBa):
     ----------
     max_features : int, optional
         The number of features, or of groups, beside those in ``always``. Given neither this nor
-        ``tol`` nor ``budget``, the extended BIC chooses it.
+        ``tol``, the ``criterion`` chooses it.
     loss : {"squared", "poisson"} or `jaxsel.losses.GLM`
     rule : {"auto", "gradient", "objective"}
-        Add the feature with the largest gradient, or the one that lowers the loss most when it
-        alone is moved. "auto" is "gradient", but beyond least squares it judges a column with wild
-        values or a heavy tail by its gain after a refit.
+        "auto" judges adds and removals by the loss after a refit, which beyond least squares it
+        estimates. The paper's rules add the feature with the largest gradient, or the one that
+        lowers the loss most when it alone is moved, and judge a removal with no refit.
+    criterion : {"auto", "ebic", "fdr", None}
+        "ebic" seeks the true features, "fdr" the best prediction, and None the least training
+        loss. "auto" is "ebic", or under a budget "fdr". It is None if ``max_features`` or ``tol``
+        is given, or a budget with a paper's ``rule``.
     backward : bool
         False gives forward selection.
     tol : float, optional
         Stop when the best score, of the mean loss on standardised columns, is below this.
     ridge : float, optional
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
-        for least squares, and otherwise 1e-4 adapted to the unit of y, the rarity of events and
-        the tails of the columns.
+        for least squares, and otherwise 1e-4 adapted to the unit of y, the rarity of events,
+        the tails of the columns and their number beside the rows.
     groups : sequence or mapping, optional
         Columns that come and go together: one label a column, or a mapping from a name to column
         indices or names. A category is one column.
@@ -390,8 +409,12 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, LinearFoBa):
     setup_costs : mapping or Series, optional
         The price of each set-up, which is paid once. ``costs`` are then the prices beyond those.
     budget : float, optional
-        Seek the subset of least loss whose bill is within this; without ``costs``, it counts
+        Seek the best subset whose bill is within this; without ``costs``, it counts
         features. Columns that are not paid for may then hold anything, or be absent from a frame.
+    weighting : {"auto", "counts", "relative"}
+        What a sample weight means as evidence: a number of rows, or a factor of any scale. "auto"
+        takes whole weights for counts, and refuses them if nearly all are large. The weights of
+        rates are exposures, and so relative.
     dtype : {"float32", "float64"}, optional
         By default that of X.
     verbose : bool
@@ -447,8 +470,8 @@ class FoBaClassifier(ClassifierMixin, LinearFoBa):
     Parameters
     ----------
     ridge : float, optional
-        By default 1e-4, so that separable classes have a best model, and less for rare classes and
-        heavy-tailed columns.
+        By default 1e-4, so that separable classes have a best model, less for rare classes and
+        heavy-tailed columns, and more for wide tables.
     class_weight : mapping or "balanced", optional
         Multiplies the weights of each class's rows, as in scikit-learn.
 

@@ -4,6 +4,10 @@ The search is a series of trials. Each starts from some subset, takes backward s
 per cost until that is within the budget, and then forward steps by most gain per cost while
 anything fits. Every subset on the way is refitted, and the best within the budget is kept.
 
+Under a criterion, "best" is by that criterion, and forward steps take only what the evidence
+supports, except in the fill by gain. A trial then ends with backward steps, for as long as some
+feature is worth less than its charge.
+
 1. *Fill* the empty model, once by gain per cost and once by gain alone.
 2. *Restart* from each of the strongest single features that the best subset lacks. A ratio
    overlooks a dear feature until it no longer fits (Khuller, Moss and Naor, 1999).
@@ -22,6 +26,8 @@ from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import Array
 from jaxsel.foba.loop import Best, FitStatistics, FoBa, Search, State, after_move
 from jaxsel.foba.ratios import best_buy, fair_shares
+from jaxsel.linalg.criteria import has_scouted_enough
+from jaxsel.linalg.evidence import noise_between
 from jaxsel.linalg.prices import Prices, with_slack
 from jaxsel.linalg.scores import first_best
 
@@ -40,6 +46,11 @@ class Trial(Record):
     forced: jax.Array  # the group that may not leave, or -1
     barred: jax.Array  # the mask of groups that may not enter
     by_gain: jax.Array  # whether forward steps ignore the prices of what fits
+    # Under a criterion: the groups and columns added on probation in a row, and whether the trial
+    # has turned to taking out what does not pay.
+    idle_groups: jax.Array
+    idle_columns: jax.Array
+    is_pruning: jax.Array
 
 
 class Agenda(Record):
@@ -51,14 +62,28 @@ class Agenda(Record):
     n_exchanges: jax.Array
 
 
+class Standing(Record):
+    """What subsets are compared by. Without a criterion, the value alone counts."""
+
+    value: jax.Array
+    bill: jax.Array
+    loss: jax.Array
+    noise: jax.Array
+    penalty: jax.Array
+
+    def gain_over(self, other: "Standing") -> jax.Array:
+        """Return how much better this subset is than others, in units of the loss."""
+        charge = (self.penalty - other.penalty) * noise_between(self.noise, other.noise) / 2
+        return other.loss - self.loss - jnp.where(self.penalty < jnp.inf, charge, jnp.inf)
+
+
 class Hunt(Record):
     """Where the search stands. Its `Search` holds the best subsets, and the history."""
 
     search: Search
     trial: Trial
     agenda: Agenda
-    best_values: jax.Array  # by size, like the best subsets
-    best_bills: jax.Array
+    standings: Standing  # by size, like the best subsets
     verdict: jax.Array  # why the best subset is no larger
     limit_met: jax.Array  # the status of a cap that has cut the search short, or RUNNING
     n_fits: jax.Array
@@ -95,6 +120,7 @@ class WithinBudget(Method[tuple[State, Hunt]]):
         fit, search = self.foba.init()
         zero, nothing = jnp.int32(0), jnp.zeros(len(search.redundant), search.value.dtype)
         unknown = jnp.full_like(search.best.criterion, jnp.inf)
+        nil = jnp.zeros_like(unknown)
         status = first_status((~(self.ceiling >= 0), Status.INVALID_INPUT), otherwise=search.status)
         return fit, Hunt(
             search=search.replace(status=status),
@@ -102,8 +128,7 @@ class WithinBudget(Method[tuple[State, Hunt]]):
             agenda=Agenda(
                 fill_by_gain=jnp.array(True), restarts=nothing, exchanges=nothing, n_exchanges=zero
             ),
-            best_values=unknown,
-            best_bills=unknown,
+            standings=Standing(value=unknown, bill=unknown, loss=unknown, noise=nil, penalty=nil),
             verdict=zero + Status.NO_GAIN,
             limit_met=zero + Status.RUNNING,
             n_fits=zero,
@@ -117,7 +142,7 @@ class WithinBudget(Method[tuple[State, Hunt]]):
         return jnp.where(self.running(state), state[1].agenda.n_exchanges, _EXCHANGES), _EXCHANGES
 
     def finish(self, state: tuple[State, Hunt]) -> tuple[None, Search]:
-        return None, state[1].search
+        return None, self.foba.with_rounding(state[0], state[1].search)
 
     def step(self, state: tuple[State, Hunt]) -> tuple[State, Hunt]:
         fit, before = state
@@ -135,9 +160,7 @@ class WithinBudget(Method[tuple[State, Hunt]]):
 
     def _stakes(self, stats: FitStatistics, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return what each group on offer would gain, and what each held one's loss would cost."""
-        gains, rises = stats.stakes()
-        if (share := self.foba.retained_share(stats)) is not None:
-            gains = gains * share
+        gains, rises = stats.gains * self.foba.retained_share(stats), stats.rises()
         alone = self.prices.marginal(jnp.zeros(len(gains), bool))
         on_offer = self.foba.worth_adding(stats) & ~self._mask(slots)
         gains = jnp.where(on_offer & (alone <= self.ceiling), gains, 0)
@@ -147,11 +170,12 @@ class WithinBudget(Method[tuple[State, Hunt]]):
     def _keep_if_best(
         self, hunt: Hunt, stats: FitStatistics, gains: jax.Array, rises: jax.Array
     ) -> Hunt:
-        """Keep the subset for every size at which it has the least loss, or ties for less money."""
+        """Keep the subset for every size at which it is the best, or ties for less money."""
         slots, best, last = hunt.trial.slots, hunt.search.best, self.most_groups
-        held, sizes = self._mask(slots), jnp.arange(len(hunt.best_values), dtype=jnp.int32)
-        bill, gain = self.prices.bill(held), hunt.best_values - stats.value
-        better = (gain > stats.noise) | ((gain >= -stats.noise) & (bill < hunt.best_bills))
+        held, sizes = self._mask(slots), jnp.arange(len(best.criterion), dtype=jnp.int32)
+        standing = self._standing(stats, slots)
+        bill, gain = standing.bill, standing.gain_over(hunt.standings)
+        better = (gain > stats.noise) | ((gain >= -stats.noise) & (bill < hunt.standings.bill))
         better &= (bill <= self.ceiling) & (_size(slots) <= sizes)
         better &= (hunt.replayed < 0) | (sizes < _size(best.slots[last]))
         latest = Best(slots=slots, snapshot=stats.snapshot, criterion=jnp.zeros_like(stats.value))
@@ -168,17 +192,30 @@ class WithinBudget(Method[tuple[State, Hunt]]):
         return hunt.replace(
             search=hunt.search.replace(best=best),
             agenda=agenda,
-            best_values=jnp.where(better, stats.value, hunt.best_values),
-            best_bills=jnp.where(better, bill, hunt.best_bills),
+            standings=select(better, standing, hunt.standings),
             verdict=jnp.where(better[last], self._verdict(stats, held), hunt.verdict),
         )
 
+    def _standing(self, stats: FitStatistics, slots: jax.Array) -> Standing:
+        zero, bill = jnp.zeros_like(stats.value), jnp.asarray(self.prices.bill(self._mask(slots)))
+        standing = Standing(
+            value=stats.value, bill=bill, loss=stats.value, noise=zero, penalty=zero
+        )
+        if self.foba.criterion is None:
+            return standing
+        fit, penalty = self.foba.evidence(stats), self.foba.penalty(stats, _size(slots))
+        return standing.replace(loss=fit.loss, noise=fit.noise, penalty=penalty)
+
     def _verdict(self, stats: FitStatistics, held: jax.Array) -> jax.Array:
-        candidates = self.foba.fitter.candidates
+        candidates, wanted = self.foba.fitter.candidates, self.foba.worth_adding(stats) & ~held
+        pays = wanted
+        if self.foba.criterion is not None:
+            pays &= stats.gains > self.foba.charges(stats, held.sum()).fair
         return first_status(
             (stats.status != Status.RUNNING, stats.status),
             (~(candidates.groups.max(candidates.optional) & ~held).any(), Status.COMPLETE),
-            ((self.foba.worth_adding(stats) & ~held).any(), Status.SIZE_REACHED),
+            (pays.any(), Status.SIZE_REACHED),
+            (wanted.any(), Status.CRITERION),
             ((stats.useful & ~held).any(), Status.THRESHOLD),
             otherwise=Status.NO_GAIN,
         )
@@ -194,27 +231,44 @@ class WithinBudget(Method[tuple[State, Hunt]]):
         room = self.ceiling - self.prices.bill(held)
 
         burden = jnp.where(room < 0, fair_shares(self.prices, held), 1)
-        removal = first_best(-rises / burden, 0, set_padded(held, trial.forced, False))
-        eligible = (gains > 0) & ~trial.barred
+        may_leave = set_padded(held, trial.forced, False)
+        removal = first_best(-rises / burden, 0, may_leave)
+        eligible = (gains > 0) & ~trial.barred & (self.prices.marginal(held) <= room)
+        pays = eligible
+        if self.foba.criterion is not None:
+            charges, fit = self.foba.charges(stats, size), self.foba.evidence(stats)
+            pays = eligible & (stats.gains > charges.fair)
+            scouts = trial.by_gain & ~has_scouted_enough(fit, trial.idle_groups, trial.idle_columns)
+            eligible = charges.on_offer(stats.gains, eligible & (pays | scouts) & ~trial.is_pruning)
         addition = jnp.where(
             trial.by_gain,
-            first_best(gains, 0, eligible & (self.prices.marginal(held) <= room)),
+            first_best(gains, 0, eligible),
             best_buy(gains, eligible, self.prices, held, room),
         )
         backward = (room < 0) | (size > self.most_groups)
-        group = jnp.where(backward, removal, addition)
-        is_full = ~backward & (size == self.most_groups)
-        goes_on = (group >= 0) & ~futile & ~is_full
+        is_full, wants_more = ~backward & (size == self.most_groups), (eligible & pays).any()
+        group = jnp.where(backward, removal, jnp.where(is_full | futile, -1, addition))
+        if self.foba.criterion is not None:
+            shortfall = self.foba.charges(stats, jnp.maximum(size - 1, 0)).fair - rises
+            weakest = first_best(shortfall, 0, may_leave & (shortfall > 0) & self.foba.backward)
+            prunes, is_idle = ~backward & (group < 0), ~wants_more
+            group, backward = jnp.where(prunes, weakest, group), backward | prunes
+            trial = trial.replace(
+                idle_groups=(trial.idle_groups + 1) * is_idle,
+                idle_columns=(trial.idle_columns + stats.rank - before.rank) * is_idle,
+                is_pruning=trial.is_pruning | prunes,
+            )
+        goes_on = group >= 0
         moved = trial.replace(
             slots=after_move(slots, jnp.where(backward, -1, 1), group),
             added=jnp.where(backward, -1, group),
-            barred=set_padded(trial.barred, group, True),  # no group moves twice in a trial
+            barred=set_padded(trial.barred, group, True),  # no group is added twice in a trial
         )
 
         following, agenda, any_left = self._next_trial(hunt)
         max_steps = self.foba.max_steps
         cap = _FITS_PER_SLOT * (self.most_groups + 1) if max_steps is None else max_steps
-        lacks_slots = is_full & (group >= 0) & (self.foba.max_features is None)
+        lacks_slots = is_full & wants_more & (self.foba.max_features is None)
         capped = (hunt.n_fits >= cap) & (goes_on | any_left)
         over = ~(goes_on | any_left) | capped | (lacks_slots & self.foba.may_grow)
         empty = self._trial(jnp.full_like(slots, -1))
@@ -261,7 +315,7 @@ class WithinBudget(Method[tuple[State, Hunt]]):
         search, count = hunt.search, hunt.replayed
         best = search.best.slots[self.most_groups]
         done, place = count == _size(best), jnp.arange(len(best), dtype=jnp.int32)
-        value = jnp.where(done, hunt.best_values[self.most_groups], stats.value)
+        value = jnp.where(done, hunt.standings.value[self.most_groups], stats.value)
         step, was_cut = jnp.where(place < count, place, -1), hunt.limit_met != Status.RUNNING
         search = search.replace(
             actions=set_padded(search.actions, step, 1),
@@ -277,7 +331,17 @@ class WithinBudget(Method[tuple[State, Hunt]]):
 
     def _trial(self, slots: jax.Array) -> Trial:
         none, barred = jnp.int32(-1), jnp.zeros(len(self.prices.costs), bool)
-        return Trial(slots=slots, added=none, forced=none, barred=barred, by_gain=jnp.array(False))
+        zero, no = jnp.int32(0), jnp.array(False)
+        return Trial(
+            slots=slots,
+            added=none,
+            forced=none,
+            barred=barred,
+            by_gain=no,
+            idle_groups=zero,
+            idle_columns=zero,
+            is_pruning=no,
+        )
 
     def _mask(self, slots: jax.Array) -> jax.Array:
         return set_padded(jnp.zeros(len(self.prices.costs), bool), slots, True)

@@ -23,7 +23,8 @@ from jaxsel._core.numerics import set_padded
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, PyTree, Scalar
-from jaxsel._data.views import DataLike, gram_view
+from jaxsel._data.views import DataLike, gram_view, sample_of
+from jaxsel._data.weighting import Weighting
 from jaxsel.foba.budget import WithinBudget
 from jaxsel.foba.buffers import FIRST_BUFFER, GROWTH, largest_model
 from jaxsel.foba.functions import Function, Layout, check_function
@@ -33,6 +34,8 @@ from jaxsel.foba.path import Path
 from jaxsel.foba.pruning import Pruning
 from jaxsel.foba.smooth import SmoothFitter
 from jaxsel.linalg.candidates import Candidates, check_candidates
+from jaxsel.linalg.criteria import CRITERIA
+from jaxsel.linalg.evidence import Residuals
 from jaxsel.linalg.prices import Prices, check_budget, check_prices
 from jaxsel.linalg.routes import ROUTES
 from jaxsel.losses.defaults import bind_with_defaults
@@ -60,6 +63,7 @@ class _Options(NamedTuple):
     setup_costs: ArrayLike | None = None
     budget: Scalar | None = None
     start: Array | None = None
+    criterion: str | None = None
 
 
 @kernel
@@ -70,6 +74,7 @@ def fit(
     loss: str | Loss = "squared",
     max_features: int | Bounded | None = None,
     rule: str = "auto",
+    criterion: str | None = "auto",
     backward: bool = True,
     tol: Scalar | None = None,
     ridge: Scalar | None = None,
@@ -81,6 +86,7 @@ def fit(
     budget: Scalar | None = None,
     fit_intercept: bool = True,
     weights: ArrayLike | None = None,
+    weighting: Weighting = "auto",
     always: ArrayLike | None = None,
     exclude: ArrayLike | None = None,
     removal_share: Scalar = 0.5,
@@ -91,7 +97,7 @@ def fit(
 ) -> Path:
     """Select features by greedy adds, undoing those that later ones make needless.
 
-    After each add and refit, the feature whose zeroing raises the loss least is removed, for as
+    After each add and refit, the feature whose removal raises the loss least is removed, for as
     long as that rise is under ``removal_share`` of the gain that brought the model to its size.
     The run ends at ``max_features`` or ``tol``; given neither, the extended BIC picks the size.
     With a ``budget``, restarts and exchanges seek the subset of least loss that it pays for.
@@ -110,17 +116,23 @@ def fit(
     max_features : int, static, optional
         The run goes on to twice this size, and returns the last model of at most this size.
     rule : {"auto", "gradient", "objective"}, static
-        Add the feature with the largest gradient, or the one that lowers the loss most when it
-        alone is moved. "auto" is "gradient", but a `jaxsel.losses.GLM` judges a column with wild
-        values or a heavy tail by its gain after a refit.
+        "auto" judges adds and removals by the loss after a refit: exactly for least squares, by
+        an estimate for another `jaxsel.losses.GLM`, and for any other loss it is "gradient". The
+        paper's rules add the feature with the largest gradient, or the one that lowers the loss
+        most when it alone is moved, and judge a removal with no refit.
+    criterion : {"auto", "ebic", "fdr", None}, static
+        What chooses the model: see `jaxsel.linalg.criteria`. None is the least training loss.
+        "auto" is "ebic" if there is no ``max_features``, ``tol`` or ``budget``, and else None.
     backward : bool, static
         False gives forward selection.
     tol : float, optional
-        Stop when the best score, of the mean loss on standardised columns, is below this.
+        Stop when the best score, of the mean loss on standardised columns, is below this. Under
+        "auto" that score is the gradient.
     ridge : float, optional
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
         for least squares and the log-determinant, and 1e-4 for a CRF. A GLM's default is 1e-4
-        adapted to the unit of y, the rarity of events and the tails of the columns.
+        adapted to the unit of y, the rarity of events, the tails of the columns and their number
+        beside the rows.
     groups : array of shape (p,), static, optional
         Labels of columns that come and go together.
     categories : integer array of shape (p,), static, optional
@@ -132,11 +144,16 @@ def fit(
         Which groups need each set-up. The first to need one pays for it.
     setup_costs : array of shape (s,), optional
     budget : float, optional
-        A bound on the bill; without ``costs``, on the number of groups. No criterion applies then,
+        A bound on the bill; without ``costs``, on the number of groups. Then
         ``max_features`` is a second bound, and ``max_steps`` caps the refits. The path holds the
         best subset found of each size, and its moves are the adds that build the chosen one.
     fit_intercept : bool, static
     weights : array of shape (n,), optional
+    weighting : {"auto", "counts", "relative"}, static, or array of shape (n,)
+        Whether a weight is a number of rows, or a relative factor whose scale is no evidence.
+        "auto" takes whole weights for counts, and others, or the exposures of rates, for relative.
+        Whole weights that are nearly all large may be either, and a criterion refuses them. An
+        array holds the relative factor in each weight; what is left of the weight is a count.
     always, exclude : masks of shape (p,), or static indices, optional
         Features that are always in, uncounted, and those that never enter.
     removal_share : float
@@ -170,18 +187,35 @@ def fit(
     loss = as_loss(loss, y)
     options = _Options(max_features, backward, tol, removal_share, max_steps, buffer_size, progress)
     options = options._replace(costs=costs, setups=setups, setup_costs=setup_costs, budget=budget)
+    check_option("criterion", criterion, ("auto", *CRITERIA, None))
+    if criterion == "auto":
+        criterion = "ebic" if max_features is None and tol is None and budget is None else None
+    options = options._replace(criterion=criterion)
+    needs_size = criterion is not None
+    weighs_evidence = needs_size or categories is not None
     if budget is not None and isinstance(loss, LogDet):
         raise ValueError("a budget is not available for the log-determinant; use max_features.")
     if type(loss) is not Squared:
-        objective, tails = bind_with_defaults(loss, X, y, weights, ridge, fit_intercept, rule)
+        objective, sample, tails = bind_with_defaults(
+            loss,
+            X,
+            y,
+            weights,
+            weighting=weighting,
+            needs_size=needs_size,
+            ridge=ridge,
+            fit_intercept=fit_intercept,
+            rule=rule,
+        )
         groups = objective.default_groups() if groups is None else groups
         candidates = check_candidates(groups, always, exclude, objective.shape[0], categories)
         smooth = SmoothFitter(
             objective=objective,
             candidates=candidates,
-            rule=_published(rule),
+            rule=rule if isinstance(objective, LinearObjective) else _published(rule),
+            weighs_evidence=weighs_evidence,
+            sample=sample,
             tails=tails,
-            by_criterion=max_features is None and tol is None and budget is None,
         )
         return _select(smooth, loss, objective.dtype, route, options)
 
@@ -189,8 +223,14 @@ def fit(
     dtype = view.targets.mean.dtype
     candidates = check_candidates(groups, always, exclude, view.shape[1], categories)
     ridge = check_ridge(loss.default_ridge if ridge is None else ridge, dtype)
+    sample = sample_of(X, view, weights, weighting, needs_size)
     fitter = LeastSquaresFitter(
-        view=view, ridge=ridge, candidates=candidates, rule=_published(rule)
+        view=view,
+        ridge=ridge,
+        residuals=Residuals.of(view, sample, weighs_evidence),
+        candidates=candidates,
+        rule=rule,
+        weighs_evidence=weighs_evidence,
     )
     return _select(fitter, loss, dtype, route, options)
 
@@ -276,7 +316,7 @@ def _minimize(
 
 
 def _published(rule: str) -> str:
-    """Return the paper's rule that scores ordinary columns."""
+    """Return the rule for a loss that has no linear predictor."""
     return "gradient" if rule == "auto" else rule
 
 
@@ -348,6 +388,7 @@ def _select(fitter: Fitter, loss: Loss, dtype: DTypeLike, route: str, options: _
             start=start if earlier is None else None,
             prices=prices,
             budgeted=budget is not None,
+            criterion=options.criterion,
         )
         if prices is None or budget is None:
             _, search = earlier = run(method, progress=options.progress)
@@ -378,9 +419,6 @@ def _path_of(search: Search, method: FoBa, loss: Loss) -> Path:
         (unbounded & went_beyond & is_full, Status.SIZE_REACHED),
         otherwise=search.status,
     )
-    if isinstance(fitter, SmoothFitter) and isinstance(fitter.objective, LinearObjective):
-        fits = best.snapshot
-        status = fitter.objective.final_status(status, fits.columns[chosen], fits.theta[chosen])
     return Path(
         params=loss.arrange(model.dense(p), model.free),
         support=set_padded(jnp.zeros(p, bool), model.columns, True),

@@ -25,11 +25,13 @@ from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, LazyGram, StoredGram, Targets
 from jaxsel.foba.loop import FitStatistics, Fitter, FoBa, Search
 from jaxsel.linalg import routes
-from jaxsel.linalg.categories import sample_size
+from jaxsel.linalg.cholesky import PartialCholesky
+from jaxsel.linalg.evidence import Residuals
 from jaxsel.linalg.rounding import may_be_at_floor, status_at_floor
 from jaxsel.linalg.scores import group_blocks, group_whiteners, projection_scores, rounding_error
 from jaxsel.linalg.span import Span, factorise, tile_width, with_ridge
-from jaxsel.losses.objective import Likelihood, Model, positions_in
+from jaxsel.linalg.surgeon import rises_after_refit
+from jaxsel.losses.objective import Model, positions_in
 
 
 class State(Record):
@@ -38,6 +40,7 @@ class State(Record):
     span: Span
     cache: routes.ColumnCache | None
     whiteners: tuple[jax.Array | None, ...]
+    inverse: jax.Array | None  # of the model's Gram matrix, under the rule "auto"
 
 
 class Snapshot(Record):
@@ -53,6 +56,7 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
 
     view: GramView
     ridge: jax.Array | None
+    residuals: Residuals
 
     @property
     def unit(self) -> jax.Array:
@@ -77,14 +81,18 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
             blocks = with_ridge(group_blocks(self.view, groups), self.ridge)
             whiteners = group_whiteners(groups, blocks, self.candidates.optional)
         capacity = min(self.candidates.capacity(n_slots), *self.view.shape)
+        refits, dtype = self.rule == "auto", self.view.targets.mean.dtype
         state = State(
-            span=Span.start(self.view, capacity, self.ridge),
+            span=Span.start(
+                self.view, capacity, self.ridge, group_blocks(self.view, groups) if refits else ()
+            ),
+            inverse=jnp.zeros((capacity, capacity), dtype) if refits else None,
             cache=routes.empty_cache(self.view, tile_width(groups)),
             whiteners=whiteners,
         )
         return state, first_status(
             (~all_non_negative(self.ridge), Status.INVALID_INPUT),
-            otherwise=self.view.scaling.status,
+            otherwise=self.residuals.sample.checked(self.view.scaling.status),
         )
 
     def snapshot(self, state: State) -> Snapshot:
@@ -97,11 +105,16 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
         wanted = self.candidates.model_columns(slots)
         held = state.span.fit.columns
         leaving = (held >= 0) & ~(held[:, None] == wanted[None]).any(axis=1)
-        span = when(leaving.any(), lambda span: span.remove(leaving), state.span)
+
+        def without(own: tuple[Span, jax.Array | None]) -> tuple[Span, jax.Array | None]:
+            span = own[0].remove(leaving, self.candidates.groups)
+            return span, None if own[1] is None else _inverse(span.fit)
+
+        span, inverse = when(leaving.any(), without, (state.span, state.inverse))
         # A removal can make a column count that was dependent when its group came in.
         absent = ~(wanted[:, None] == held[None]).any(axis=1)
         waiting = jnp.where(absent & take_padded(span.independent, wanted, fill=False), wanted, -1)
-        work = state.replace(span=span), waiting
+        work = state.replace(span=span, inverse=inverse), waiting
         state, _ = repeat_while(lambda work: (work[1] >= 0).any(), self._add_tile, work)
         return state, self._statistics(state, slots)
 
@@ -116,13 +129,18 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
 
             def refill(cache: routes.ColumnCache) -> routes.ColumnCache:
                 return routes.fetch_for_greedy(
-                    self.view, cache, span, groups, value, columns, refitting=False
+                    self.view, cache, span, groups, value, columns, refitting=self.rule == "auto"
                 )
 
             cache = when(~cache.holds(columns), refill, cache)
             gram_rows = cache.read(columns)
         span = span.add(columns, gram_rows, groups, self.view.scaling.max_rank)
-        return state.replace(span=span, cache=cache), set_padded(waiting, position, -1)
+        inverse = state.inverse
+        if inverse is not None:
+            inverse += _inverse(span.fit, state.span.fit.rank, len(columns))
+        return state.replace(span=span, cache=cache, inverse=inverse), set_padded(
+            waiting, position, -1
+        )
 
     def _statistics(self, state: State, slots: jax.Array) -> FitStatistics:
         span, fit, groups = state.span, state.span.fit, self.candidates.groups
@@ -133,49 +151,53 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
 
         # For a unit column x and residual r, the gradient is -x'r and the gain is (x'r)^2 / 2.
         r = jnp.where(self.candidates.optional[None], fit.correlation, 0)
-        if self.rule == "gradient":
-            scores = jnp.sqrt(groups.sum(jnp.square(r).sum(axis=0)))
+        squares, magnification = groups.sum(jnp.square(r).sum(axis=0)), 1.0
+        tested, gains = jnp.sqrt(squares), groups.sum(span.column_gains(usable)) / 2
+        useful = groups.max(span.column_gains(usable)) > 2 * noise
+        if self.rule == "auto":
+            squares, magnification = span.group_gains(groups, usable)
+            scores, gains = jnp.sqrt(squares), squares / 2
+        elif self.rule == "gradient":
+            scores = tested
         else:
             alone = groups.merge([jnp.full(len(b), b.shape[1] == 1) for b in groups.buckets])
             projections = projection_scores(groups, state.whiteners, r)
-            scores = jnp.sqrt(projections / jnp.where(alone, 2 + 2 * ridge, 2))
+            scores = tested = jnp.sqrt(projections / jnp.where(alone, 2 + 2 * ridge, 2))
 
-        # Zeroing weights b raises the loss by |R b|^2 / 2, for the Cholesky factor R.
-        zeroed = self.candidates.membership(slots, fit.columns)
-        if groups.widest == 1:
-            squares = jnp.square(snapshot.weights).sum(axis=1)
-            squared_change = jnp.where(zeroed, squares[None], 0).sum(axis=1) * (1 + ridge)
-        else:
-            parts = jnp.where(zeroed[:, :, None], snapshot.weights[None], 0)
-            change = jnp.einsum("jk,skt->sjt", fit.triangle, parts)
-            squared_change = jnp.square(change).sum(axis=(1, 2))
+        weights, members = snapshot.weights, self.candidates.membership(slots, fit.columns)
 
-        def stakes() -> tuple[jax.Array, jax.Array]:
-            # After a refit, losing a column costs b^2 / (2 inv(R'R)_jj). A group sums its columns.
-            inverse = solve_triangular(fit.triangle, jnp.eye(len(fit.columns), dtype=ridge.dtype))
-            rises = jnp.square(snapshot.weights).sum(axis=1) / jnp.square(inverse).sum(axis=1)
-            gains = groups.sum(span.column_gains(usable))
-            return gains / 2, jnp.where(zeroed, rises[None], 0).sum(axis=1) / 2
+        def rises() -> jax.Array:
+            inverse = _inverse(fit) if state.inverse is None else state.inverse
+            return rises_after_refit(inverse, weights, members, groups.widest == 1)
 
-        unexplained = 2 * snapshot.value - ridge * jnp.square(snapshot.weights).sum()
-        n, t = self.view.scaling.total_weight, len(self.view.targets.mean)
-        deviance = n * t * jnp.log(jnp.maximum(unexplained, 20 * noise))
+        def rises_without_refit() -> jax.Array:
+            # Zeroing weights b raises the loss by |R b|^2 / 2, for the Cholesky factor R.
+            if groups.widest == 1:
+                alone = jnp.square(weights).sum(axis=1) * (1 + ridge) / 2
+                return jnp.where(members, alone[None], 0).sum(axis=1)
+            parts = jnp.where(members[:, :, None], weights[None], 0)
+            return jnp.square(jnp.einsum("jk,skt->sjt", fit.triangle, parts)).sum(axis=(1, 2)) / 2
+
+        unexplained, evidence = span.unexplained(weights), None
+        if self.weighs_evidence:
+            evidence = self.residuals.evidence(fit.columns, weights, unexplained)
         return FitStatistics(
             value=snapshot.value,
             noise=jnp.asarray(noise, ridge.dtype),
             rank=fit.rank,
             status=jnp.int32(Status.RUNNING),
             snapshot=snapshot,
-            likelihood=Likelihood(deviance, n, t, most_columns=n / 2),
+            evidence=evidence,
             varies=self.view.scaling.varies,
             columns=fit.columns,
-            explained=safe_divide(groups.sum(jnp.square(r).sum(axis=0)), unexplained),
-            sample_size=sample_size(self.view.scaling),
+            explained=safe_divide(squares, jnp.maximum(unexplained, 0)),
             forward_scores=scores,
-            score_error=rounding_error(scores),
-            useful=groups.max(span.column_gains(usable)) > 2 * noise,
-            backward_scores=lambda threshold: squared_change / 2,
-            stakes=stakes,
+            score_error=rounding_error(scores, magnification),
+            tested_scores=tested,
+            useful=useful,
+            backward_scores=lambda _: rises() if self.rule == "auto" else rises_without_refit(),
+            gains=gains,
+            rises=rises,
         )
 
     def reviewed(self, search: Search, method: FoBa) -> Search:
@@ -192,8 +214,9 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
 
 @compiled()
 def _status_at_floor(search: Search, view: LazyGram, method: FoBa) -> jax.Array:
-    best, chosen = search.best, method.chosen(search)
-    if method.by_criterion:
+    best, chosen, fitter = search.best, method.chosen(search), method.fitter
+    assert isinstance(fitter, LeastSquaresFitter)
+    if method.criterion is not None:
         stopped_itself = search.status < Status.STEP_CAP
     else:
         stopped_itself = (search.status == Status.NO_GAIN) & (search.size < chosen)
@@ -203,8 +226,9 @@ def _status_at_floor(search: Search, view: LazyGram, method: FoBa) -> jax.Array:
         view,
         model.columns,
         model.weights,
+        n=fitter.residuals.sample.effective_size,
         unexplained=2 * model.value,
-        optional=method.fitter.candidates.optional,
+        optional=fitter.candidates.optional,
         stopped_itself=stopped_itself,
     )
 
@@ -234,6 +258,20 @@ def _refit(view: GramView, ridge: jax.Array | None, columns: jax.Array) -> tuple
 
     # The models of a path share most of their columns, so one read of X nearly always serves all.
     return jax.lax.cond(any_in_batch(used.sum() > capacity), apart, together)
+
+
+def _inverse(
+    fit: PartialCholesky, first: jax.Array | int = 0, count: int | None = None
+) -> jax.Array:
+    """Return what some columns of the factor R add to ``inv(R'R)``; by default, all of them.
+
+    New columns of R leave the earlier ones of ``inv(R)`` as they are, so their terms just add up.
+    """
+    position = jnp.arange(len(fit.columns), dtype=jnp.int32)
+    wanted = first + position[:count]
+    units = (position[:, None] == wanted[None]) & (wanted[None] < fit.rank)
+    columns = solve_triangular(fit.triangle, units.astype(fit.rows.dtype))
+    return columns @ columns.T
 
 
 def _value(solved: jax.Array) -> jax.Array:

@@ -9,22 +9,21 @@ import jax.numpy as jnp
 
 from jaxsel._core.checks import all_non_negative
 from jaxsel._core.driver import Method
-from jaxsel._core.numerics import safe_divide, set_padded
+from jaxsel._core.numerics import safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status, first_status
 from jaxsel.foba.buffers import STEPS_PER_SLOT, largest_model, pasted
 from jaxsel.foba.pruning import Start
 from jaxsel.foba.ratios import best_buy
-from jaxsel.foba.steps import backward_test, extended_bic, stopping_test
+from jaxsel.foba.steps import backward_test, stopping_test
 from jaxsel.linalg.candidates import Candidates
 from jaxsel.linalg.categories import AIC_PRICE
+from jaxsel.linalg.criteria import PATIENCE, Charges, Criterion
+from jaxsel.linalg.evidence import Deviance, Evidence
 from jaxsel.linalg.prices import Prices
 from jaxsel.linalg.scores import first_best
-from jaxsel.losses.objective import Likelihood, Model
-
-# The criterion ends a run this many sizes past its best, or at twice that size if later.
-_PATIENCE = 10
+from jaxsel.losses.objective import Model
 
 State = TypeVar("State")
 Snapshot = TypeVar("Snapshot")
@@ -38,20 +37,20 @@ class FitStatistics(NamedTuple):
     rank: jax.Array
     status: jax.Array
     snapshot: Any
-    likelihood: Likelihood | None
+    evidence: Evidence | None  # if the fitter `weighs_evidence`, and the loss is a likelihood
     varies: jax.Array  # the mask of columns that are not constant
     columns: jax.Array  # of the model, padded with -1
-    # If there are categories: the share of the residual that each group explains, and the rows.
-    explained: jax.Array | None
-    sample_size: jax.Array | None
+    explained: jax.Array | None  # if there are categories: each group's share of the residual
     forward_scores: jax.Array  # of each group, as a gradient norm or as the root of a gain
     score_error: jax.Array
+    tested_scores: jax.Array  # what ``tol`` is compared with
     useful: jax.Array  # the mask of groups whose score is more than rounding
     # Of the group in each slot, given a threshold above which they may be infinite.
     backward_scores: Callable[[jax.Array], jax.Array]
-    # To weigh against prices: each group's gain, up to one factor, and the rise of the loss without
-    # the group in each slot. They allow for a refit where that is cheap.
-    stakes: Callable[[], tuple[jax.Array, jax.Array]]
+    # To weigh against prices: the fall of the loss with each group, and its rise without the group
+    # in each slot. They allow for a refit where that is cheap.
+    gains: jax.Array
+    rises: Callable[[], jax.Array]
 
 
 class Fitter(Record, Generic[State, Snapshot]):
@@ -59,6 +58,7 @@ class Fitter(Record, Generic[State, Snapshot]):
 
     candidates: Candidates
     rule: str = static()
+    weighs_evidence: bool = static(default=False)
 
     @property
     def unit(self) -> jax.Array | float:
@@ -91,6 +91,10 @@ class Fitter(Record, Generic[State, Snapshot]):
     ) -> tuple[State, FitStatistics]:
         """Refit on the groups in the slots. Unless the search ``may_add``, rough scores will do."""
 
+    def is_lost_in_rounding(self, state: State) -> jax.Array | bool:
+        """Tell whether the latest fit's value has too few digits to show a gain that matters."""
+        return False
+
     def reviewed(self, search: "Search", method: "FoBa") -> "Search":
         """Return a finished search, with a status that says so if rounding ended it."""
         return search
@@ -118,6 +122,7 @@ class Search(Record):
     gains: jax.Array  # by size: the gain of the latest add that reached it
     value: jax.Array
     rank: jax.Array
+    deviance: Deviance
     action: jax.Array  # the planned move; 0 fits the first model
     group: jax.Array
     redundant: jax.Array  # the mask of groups found to depend on the chosen ones
@@ -151,10 +156,12 @@ class FoBa(Method[tuple[State, Search]]):
     start: Start | None = None
     prices: Prices | None = None
     budgeted: bool = static(default=False)  # if so, `jaxsel.foba.budget` takes the steps
+    criterion: str | None = static(default=None)
 
     @property
     def by_criterion(self) -> bool:
-        return self.max_features is None and self.tol is None and not self.budgeted
+        """Whether a criterion chooses among the best models of each size."""
+        return self.criterion is not None and not self.budgeted
 
     @property
     def size_limit(self) -> jax.Array | int:
@@ -176,9 +183,10 @@ class FoBa(Method[tuple[State, Search]]):
 
     def chosen(self, search: Search) -> jax.Array:
         """Return the index of the result among the best models of each size."""
-        if self.by_criterion:
-            return jnp.argmin(search.best.criterion).astype(jnp.int32)
         last = self.n_slots if self.max_features is None else self.max_features.value
+        if self.by_criterion:
+            allowed = jnp.arange(len(search.best.criterion), dtype=jnp.int32) <= last
+            return jnp.argmin(jnp.where(allowed, search.best.criterion, jnp.inf)).astype(jnp.int32)
         return jnp.asarray(last, jnp.int32)
 
     @property
@@ -217,6 +225,7 @@ class FoBa(Method[tuple[State, Search]]):
             gains=jnp.zeros(self.n_slots + 1, dtype),
             value=value,
             rank=zero,
+            deviance=Deviance.start(dtype),
             action=zero,
             group=zero - 1,
             redundant=jnp.zeros(self.fitter.candidates.groups.count, bool),
@@ -242,7 +251,18 @@ class FoBa(Method[tuple[State, Search]]):
         (fit, search), rows = state, state[1].best_rows
         best = jax.tree.map(lambda leaf: leaf[rows], search.best)
         search = search.replace(best=best, best_rows=jnp.arange(len(rows), dtype=jnp.int32))
+        search = self.with_rounding(fit, search)
         return fit if self.may_grow else None, search
+
+    def with_rounding(self, fit: State, search: Search) -> Search:
+        """Say so if a search that ended by itself may have ended for want of digits."""
+        by_itself = (search.status == Status.NO_GAIN) | (search.status == Status.CRITERION)
+        if self.max_features is not None and not self.by_criterion:
+            by_itself &= search.size < self.max_features.value
+        is_lost = by_itself & self.fitter.is_lost_in_rounding(fit)
+        return search.replace(
+            status=first_status((is_lost, Status.ROUNDING), otherwise=search.status)
+        )
 
     def step(self, state: tuple[State, Search]) -> tuple[State, Search]:
         fit, search = state
@@ -256,10 +276,13 @@ class FoBa(Method[tuple[State, Search]]):
         futile = adding & ~(search.value - stats.value > stats.noise)
         unusable = (stats.status == Status.SINGULAR) | (stats.status >= Status.NON_FINITE)
         accepted = self.running(state) & ~(redundant | futile | unusable)
+        if self.by_criterion:
+            deviance = search.deviance.moved_to(self.evidence(stats))
+            search = search.replace(deviance=select(accepted, deviance, search.deviance))
         search = self._keep_model(search, slots, stats, accepted)
         skipped = search.replace(redundant=set_padded(search.redundant, search.group, True))
         after = select(accepted, self._record(search, slots, stats), skipped)
-        after = self._plan(after, self._charged(stats))
+        after = self._plan(after, stats)
         status = first_status(
             (stats.status != Status.RUNNING, stats.status),
             (futile & ~redundant, Status.NO_GAIN),
@@ -283,7 +306,7 @@ class FoBa(Method[tuple[State, Search]]):
             snapshot=jax.tree.map(
                 lambda rows, new: set_padded(rows, row, new), best.snapshot, stats.snapshot
             ),
-            criterion=jnp.where(updated, self._criterion(size, stats), best.criterion),
+            criterion=jnp.where(updated, self._criterion(search, size, stats), best.criterion),
         )
         return search.replace(best=best, best_rows=jnp.where(updated, first, search.best_rows))
 
@@ -304,75 +327,78 @@ class FoBa(Method[tuple[State, Search]]):
             n_steps=step + 1,
         )
 
-    def _criterion(self, size: jax.Array, stats: FitStatistics) -> jax.Array:
+    def evidence(self, stats: FitStatistics) -> Evidence:
+        """Return what a criterion weighs a fit's gains against."""
+        if stats.evidence is None:
+            raise ValueError("this loss has no likelihood to choose by: give max_features or tol.")
+        return stats.evidence
+
+    def penalty(self, stats: FitStatistics, size: jax.Array) -> jax.Array:
+        """Return the criterion's charge for a fit of that many groups."""
+        return self._judge(stats).penalty(self.evidence(stats), size, stats.columns)
+
+    def charges(self, stats: FitStatistics, size: jax.Array) -> Charges:
+        """Return what each group must gain to join that many others."""
+        return self._judge(stats).charges(self.evidence(stats), size)
+
+    def _judge(self, stats: FitStatistics) -> Criterion:
+        assert self.criterion is not None
+        return Criterion.of(self.criterion, self.fitter.candidates, stats.varies)
+
+    def _criterion(self, search: Search, size: jax.Array, stats: FitStatistics) -> jax.Array:
         if not self.by_criterion:
             return jnp.zeros_like(stats.value)
-        if stats.likelihood is None:
-            raise ValueError("this loss has no likelihood to choose by: give max_features or tol.")
-        candidates, dtype = self.fitter.candidates, stats.value.dtype
-        n_groups = candidates.groups.max(stats.varies & candidates.optional).sum()
-        counts = (count.astype(dtype) for count in (stats.rank, size, n_groups))
-        fit = stats.likelihood
-        if candidates.categories is not None:
-            saved, n_wide = candidates.categories.rebate(
-                stats.columns, stats.varies, fit.n_observations
-            )
-            deviance = fit.deviance - saved * fit.parameters_per_column
-            fit = fit._replace(deviance=deviance, most_columns=fit.most_columns + n_wide)
-        return extended_bic(fit, *counts)
+        return search.deviance.total + self.penalty(stats, size)
 
-    def retained_share(self, stats: FitStatistics) -> jax.Array | None:
+    def retained_share(self, stats: FitStatistics) -> jax.Array:
         """Weigh each category's gain against its width, at the price that will judge the model."""
-        candidates, n = self.fitter.candidates, stats.sample_size
-        if candidates.categories is None or stats.explained is None or n is None:
-            return None
+        candidates, fit = self.fitter.candidates, stats.evidence
+        if candidates.categories is None or stats.explained is None or fit is None:
+            return jnp.ones_like(stats.forward_scores)
         counted = stats.varies & candidates.optional
-        price = jnp.log(n) if self.by_criterion else AIC_PRICE
+        price = AIC_PRICE if self.criterion is None else self._judge(stats).price(fit)
         return candidates.categories.retained_share(
-            candidates.groups, stats.explained, counted, n, price
+            candidates.groups, stats.explained, counted, fit.effective_size, price
         )
+
+    def useful(self, stats: FitStatistics) -> jax.Array:
+        """Return the mask of groups that gain more than rounding, once categories have paid."""
+        return stats.useful & (self.retained_share(stats) > 0)
 
     def worth_adding(self, stats: FitStatistics) -> jax.Array:
-        """Return the mask of groups whose score is more than rounding, and reaches ``tol``."""
-        stats = self._charged(stats)
+        """Return the mask of useful groups whose score reaches ``tol``."""
         if self.tol is None:
-            return stats.useful
-        scores = stats.forward_scores * self.fitter.unit
-        return stats.useful & ~stopping_test(scores, self.tol, self.fitter.rule)
-
-    def _charged(self, stats: FitStatistics) -> FitStatistics:
-        if (share := self.retained_share(stats)) is None:
-            return stats
-        return stats._replace(
-            forward_scores=stats.forward_scores * jnp.sqrt(share),
-            score_error=stats.score_error * jnp.sqrt(share),
-            useful=stats.useful & (share > 0),
-        )
+            return self.useful(stats)
+        scores = stats.tested_scores * jnp.sqrt(self.retained_share(stats)) * self.fitter.unit
+        return self.useful(stats) & ~stopping_test(scores, self.tol, self.fitter.rule)
 
     def _plan(self, search: Search, stats: FitStatistics) -> Search:
         size, groups = search.size, self.fitter.candidates.groups
         chosen = set_padded(jnp.zeros(groups.count, bool), search.slots, True)
         removal = self._removal(search, stats) if self.backward else jnp.int32(-1)
-        eligible = stats.useful & ~chosen & ~search.redundant
-        addition = first_best(stats.forward_scores, stats.score_error, eligible)
+        is_new = ~chosen & ~search.redundant
+        eligible, share = self.worth_adding(stats) & is_new, jnp.sqrt(self.retained_share(stats))
+        scores = stats.forward_scores * share
+        if self.prices is None:
+            addition = first_best(scores, stats.score_error * share, eligible)
+        else:
+            if self.criterion is not None:
+                eligible = self.charges(stats, size).on_offer(stats.gains, eligible)
+            merits = jnp.square(safe_divide(scores, scores.max()))
+            addition = best_buy(merits, eligible, self.prices, chosen, jnp.inf)
 
         forward = removal < 0
-        score = stats.forward_scores[addition] * self.fitter.unit
-        below_tol = self.tol is not None and stopping_test(score, self.tol, self.fitter.rule)
         remaining = groups.max(self.fitter.candidates.optional) & ~chosen
         full = Status.BUFFER_FULL if self.max_features is None else Status.SIZE_REACHED
         status = first_status(
             (forward & ~remaining.any(), Status.COMPLETE),
             (forward & self._past_the_best(search), Status.CRITERION),
-            (forward & (addition < 0), Status.NO_GAIN),
-            (forward & below_tol, Status.THRESHOLD),
+            (forward & ~(self.useful(stats) & is_new).any(), Status.NO_GAIN),
+            (forward & (addition < 0), Status.THRESHOLD),
             (forward & (size == self.size_limit), full),
             (search.n_steps == self.step_limit, Status.STEP_CAP),
             otherwise=Status.RUNNING,
         )
-        if self.prices is not None:
-            bargain = self._bargain(search, stats, self.prices, chosen, eligible)
-            addition = jnp.where(bargain >= 0, bargain, addition)
         largest = jnp.maximum(search.largest_size, size)
         return search.replace(
             action=jnp.where(forward, 1, -1).astype(jnp.int32),
@@ -380,24 +406,6 @@ class FoBa(Method[tuple[State, Search]]):
             largest_size=jnp.where(forward, largest, search.largest_size),
             status=status,
         )
-
-    def _bargain(
-        self,
-        search: Search,
-        stats: FitStatistics,
-        prices: Prices,
-        chosen: jax.Array,
-        eligible: jax.Array,
-    ) -> jax.Array:
-        """Return the group of most gain per cost, or -1 if the best at any price is to be added."""
-        scores = stats.forward_scores
-        if self.tol is not None:
-            eligible &= ~stopping_test(scores * self.fitter.unit, self.tol, self.fitter.rule)
-        if self.by_criterion:
-            # Cheap noise could otherwise use up its patience before a dear feature's turn.
-            eligible &= search.size <= self.chosen(search)
-        gains = jnp.square(safe_divide(scores, scores.max()))
-        return best_buy(gains, eligible, prices, chosen, jnp.inf)
 
     def _removal(self, search: Search, stats: FitStatistics) -> jax.Array:
         """Return the group that is cheapest to lose, if it is cheap enough; else -1."""
@@ -411,8 +419,8 @@ class FoBa(Method[tuple[State, Search]]):
         if not self.by_criterion:
             return False
         best = self.chosen(search)
-        saturated = search.best.criterion[search.size] == jnp.inf
-        return saturated | (search.size >= jnp.maximum(2 * best, best + _PATIENCE))
+        saturated = take_padded(search.best.criterion, search.size) == jnp.inf
+        return saturated | (search.size >= jnp.maximum(2 * best, best + PATIENCE))
 
 
 def _resumed(earlier: tuple[State, Search], empty: tuple[State, Search]) -> tuple[State, Search]:

@@ -46,7 +46,8 @@ class Path(Record):
     loss : Array of shape (sizes + 1,)
         The objective of the model that each ``max_features`` would give.
     criterion : Array of shape (sizes + 1,)
-        Its extended BIC, up to a constant, if that chose the size; else zeros. No derivative.
+        Its criterion, up to a constant, if that chose among the sizes; else zeros. No
+        derivative.
     """
 
     params: jax.Array

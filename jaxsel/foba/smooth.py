@@ -1,6 +1,5 @@
 """FoBa's fits for any smooth objective."""
 
-import functools
 from typing import Self
 
 import jax
@@ -8,22 +7,32 @@ import jax.numpy as jnp
 
 from jaxsel._core.branching import repeat_while
 from jaxsel._core.numerics import epsilon, gain_tolerance, safe_divide, set_padded, take_padded
-from jaxsel._core.pytree import Record, static
+from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status, first_status
+from jaxsel._data.weighting import Sample
 from jaxsel.foba.loop import FitStatistics, Fitter
 from jaxsel.foba.pruning import Start
 from jaxsel.foba.steps import backward_scores, gradient_scores, objective_scores
-from jaxsel.linalg.categories import sample_size
-from jaxsel.linalg.scores import difference_error
+from jaxsel.linalg.evidence import Evidence, likelihood_evidence
+from jaxsel.linalg.rounding import is_lost_in_rounding
+from jaxsel.linalg.scores import (
+    Blocks,
+    difference_error,
+    group_blocks,
+    group_whiteners,
+    projection_scores,
+)
 from jaxsel.linalg.span import tile_width
-from jaxsel.losses.dispersion import ScaledDeviance, dispersion
+from jaxsel.losses.dispersion import glm_evidence
 from jaxsel.losses.linear import LinearObjective, LinearRestriction
+from jaxsel.losses.lookahead import beyond_the_model, rises_without
 from jaxsel.losses.objective import Model, Objective, Restriction
 from jaxsel.losses.refit import Fit, empty_fit, models_of, refit, require_room
 from jaxsel.losses.shortlist import next_to_check
 from jaxsel.losses.tails import Tails
 
 _TIE_EPSILONS = 64
+_REMOVALS_TRIED = 4
 
 
 class State(Record):
@@ -31,8 +40,10 @@ class State(Record):
 
     fit: Fit
     magnitude: jax.Array
-    top_score: jax.Array  # under the gradient rule
-    scaled: ScaledDeviance | None  # if the criterion must estimate a dispersion
+    top_score: jax.Array  # unless the rule is "objective"
+    # Under the rule "auto": the latest scores, and what makes each group's columns orthonormal.
+    scores: jax.Array | None
+    whiteners: Blocks
 
 
 class _Trials(Record):
@@ -54,8 +65,8 @@ class SmoothFitter(Fitter[State, Fit]):
     """A `Fitter` that refits by Newton steps or L-BFGS."""
 
     objective: Objective
+    sample: Sample | None = None  # of a loss that has rows
     tails: Tails | None = None  # of the columns that the gradient is not trusted to score
-    by_criterion: bool = static(default=False)
 
     @property
     def scratch_size(self) -> int:
@@ -69,14 +80,21 @@ class SmoothFitter(Fitter[State, Fit]):
     def start(self, n_slots: int) -> tuple[State, jax.Array]:
         fit = empty_fit(self.objective, self.candidates.capacity(n_slots))
         magnitude = jnp.maximum(jnp.abs(fit.value), self.objective.limits.magnitude)
-        objective, zero, scaled = self.objective, jnp.zeros_like(fit.value), None
-        if (
-            self.by_criterion
-            and isinstance(objective, LinearObjective)
-            and objective.loss._family.has_dispersion
-        ):
-            scaled = ScaledDeviance(total=zero, deviance=zero, dispersion=zero)
-        return State(fit=fit, magnitude=magnitude, top_score=zero, scaled=scaled), fit.status
+        state = State(
+            fit=fit,
+            magnitude=magnitude,
+            top_score=jnp.zeros_like(magnitude),
+            scores=None,
+            whiteners=(),
+        )
+        if self.rule == "auto":
+            assert isinstance(self.objective, LinearObjective)
+            groups, optional = self.candidates.groups, self.candidates.optional
+            whiteners = group_whiteners(groups, group_blocks(self.objective.rows, groups), optional)
+            state = state.replace(
+                scores=jnp.zeros(groups.count, magnitude.dtype), whiteners=whiteners
+            )
+        return state, fit.status if self.sample is None else self.sample.checked(fit.status)
 
     def started_at(self, state: State, start: Start) -> State:
         columns = self.candidates.model_columns(start.slots)
@@ -93,39 +111,44 @@ class SmoothFitter(Fitter[State, Fit]):
         if self.tails is None:
             fit, restriction = self._refit(state.fit, slots, state.magnitude)
             gradient = restriction.gradient(fit.theta)
-            scores = gradient_scores(gradient, groups, self._usable(fit))
+            scores = self._scores(state, fit, slots, gradient)
+            tested = gradient_scores(gradient, groups, self._usable(fit))
         else:
-            fit, gradient, scores = self._refit_with_trials(self.tails, state, slots, may_add)
-            restriction = self._on(fit)
+            trials = self._refit_with_trials(self.tails, state, slots, may_add)
+            fit, gradient, restriction = trials.fit, trials.gradient, self._on(trials.fit)
+            exact = trials.unit * jnp.sqrt(trials.squares)
+            scores = jnp.where(trials.checked, exact, trials.scores)
+            tested = gradient_scores(gradient, groups, self._usable(fit))
+            tested = jnp.where(trials.checked, exact, tested)
         magnitude, usable = jnp.maximum(state.magnitude, jnp.abs(fit.value)), self._usable(fit)
 
-        if self.rule == "gradient":
+        if self.rule == "objective":
+            gains = objective_scores(restriction, fit.theta, groups, usable)
+            scores = tested = jnp.sqrt(gains)
+            top_score, error = state.top_score, difference_error(scores, magnitude)
+        else:
+            gains = _gains(restriction, fit, scores)
             top_score = jnp.maximum(state.top_score, scores.max())
             error = jnp.minimum(_TIE_EPSILONS * epsilon(scores) * top_score, scores / 2)
-        else:
-            scores = jnp.sqrt(objective_scores(restriction, fit.theta, groups, usable))
-            top_score, error = state.top_score, difference_error(scores, magnitude)
 
-        explained = n = None
+        explained = None
         if candidates.categories is not None:
             if not isinstance(restriction, LinearRestriction):
                 raise ValueError("categories need a loss of a linear predictor.")
             root = gradient_scores(gradient, groups, usable)
             explained = jnp.square(safe_divide(root, restriction.slope_size(fit.theta)))
-            n = sample_size(restriction.objective.rows.scaling)
 
-        likelihood, scaled = restriction.likelihood(fit.value, fit.theta), state.scaled
-        if scaled is not None and isinstance(restriction, LinearRestriction):
-            assert likelihood is not None
-            unit = dispersion(restriction, fit.theta, fit.rank)
-            scaled = scaled.moved_to(likelihood.deviance, unit)
-            likelihood = likelihood._replace(deviance=scaled.total)
+        members, singly = candidates.membership(slots, fit.columns), groups.widest == 1
 
-        zeroed = candidates.membership(slots, fit.columns)
+        def rises() -> jax.Array:
+            if self.rule == "auto":
+                return rises_without(self._on(fit), fit, members, singly, len(slots))
+            return restriction.values_without(fit.theta, members) - fit.value
 
-        def stakes() -> tuple[jax.Array, jax.Array]:
-            rises = restriction.values_without(fit.theta, zeroed) - fit.value
-            return jnp.square(safe_divide(scores, scores.max())), rises
+        def removal_scores(ceiling: jax.Array) -> jax.Array:
+            if self.rule == "auto":
+                return rises_without(self._on(fit), fit, members, singly, _REMOVALS_TRIED)
+            return backward_scores(restriction, fit.theta, fit.value, members, singly, ceiling)
 
         stats = FitStatistics(
             value=fit.value,
@@ -135,20 +158,51 @@ class SmoothFitter(Fitter[State, Fit]):
                 (~jnp.isfinite(gradient).all(), Status.NON_FINITE), otherwise=fit.status
             ),
             snapshot=fit.bare(),
-            likelihood=likelihood,
+            evidence=self._evidence(restriction, fit) if self.weighs_evidence else None,
             varies=objective.limits.usable,
             columns=fit.columns,
             explained=explained,
-            sample_size=n,
             forward_scores=scores,
             score_error=error,
+            tested_scores=tested,
             useful=scores > 0,
-            backward_scores=functools.partial(
-                backward_scores, restriction, fit.theta, fit.value, zeroed, groups.widest == 1
-            ),
-            stakes=stakes,
+            backward_scores=removal_scores,
+            gains=gains,
+            rises=rises,
         )
-        return State(fit=fit, magnitude=magnitude, top_score=top_score, scaled=scaled), stats
+        latest = None if state.scores is None else scores
+        state = state.replace(fit=fit, magnitude=magnitude, top_score=top_score, scores=latest)
+        return state, stats
+
+    def _scores(self, state: State, fit: Fit, slots: jax.Array, gradient: jax.Array) -> jax.Array:
+        """Return each group's gradient norm; under "auto", that of what it adds to the model."""
+        groups, usable = self.candidates.groups, self._usable(fit)
+        if state.scores is None:
+            return gradient_scores(gradient, groups, usable)
+        peak = jnp.abs(gradient).max()  # keeps the squares in range
+        gradient = jnp.where(usable[None], safe_divide(gradient, peak), 0)
+        squares = set_padded(projection_scores(groups, state.whiteners, gradient), slots, 0)
+        earlier = jnp.square(safe_divide(state.scores, state.scores.max()))
+        return peak * jnp.sqrt(
+            beyond_the_model(self._on(fit), fit, groups, gradient, squares, earlier)
+        )
+
+    def _evidence(self, restriction: Restriction, fit: Fit) -> Evidence | None:
+        if self.sample is None:
+            return None
+        if isinstance(restriction, LinearRestriction):
+            return glm_evidence(restriction, fit, self.sample)
+        if (own := restriction.likelihood(fit.value, fit.theta)) is None:
+            return None
+        return likelihood_evidence(
+            self.sample, own.deviance, own.n_observations, own.most_columns, fit.rank
+        )
+
+    def is_lost_in_rounding(self, state: State) -> jax.Array | bool:
+        if self.sample is None or not isinstance(self.objective, LinearObjective):
+            return False
+        fit = glm_evidence(self._on(state.fit), state.fit, self.sample)
+        return is_lost_in_rounding(fit, state.magnitude)
 
     def _refit(self, fit: Fit, slots: jax.Array, magnitude: jax.Array) -> tuple[Fit, Restriction]:
         columns, tile = self.candidates.model_columns(slots), tile_width(self.candidates.groups)
@@ -164,8 +218,8 @@ class SmoothFitter(Fitter[State, Fit]):
 
     def _refit_with_trials(
         self, tails: Tails, state: State, slots: jax.Array, may_add: jax.Array
-    ) -> tuple[Fit, jax.Array, jax.Array]:
-        """Return the new fit, its gradient, and scores that allow for heavy tails.
+    ) -> _Trials:
+        """Return the new fit, with scores that allow for heavy tails.
 
         The best heavy-tailed groups are refitted, and each gets the gradient that its gain is
         worth. Those trials share a loop with the fit itself, so the solver is compiled only once.
@@ -176,7 +230,7 @@ class SmoothFitter(Fitter[State, Fit]):
         def begin(trials: _Trials, fit: Fit) -> _Trials:
             restriction, usable = self._on(fit), self._usable(fit)
             gradient, slopes = restriction.gradient(fit.theta), restriction.slopes(fit.theta)
-            scores = gradient_scores(gradient, groups, usable)
+            scores = self._scores(state, fit, slots, gradient)
             clipped = tails.clipped_gradient(restriction.objective.rows, slopes)
             hopes = jnp.maximum(scores, gradient_scores(clipped, groups, usable))
             unit = hopes.max()
@@ -218,9 +272,15 @@ class SmoothFitter(Fitter[State, Fit]):
             group=jnp.int32(-1),
             started=jnp.array(False),
         )
-        trials = repeat_while(lambda trials: ~trials.started | (trials.group >= 0), turn, trials)
-        exact = trials.unit * jnp.sqrt(trials.squares)
-        return trials.fit, trials.gradient, jnp.where(trials.checked, exact, trials.scores)
+        return repeat_while(lambda trials: ~trials.started | (trials.group >= 0), turn, trials)
 
     def models(self, snapshots: Fit) -> tuple[Model, jax.Array]:
         return models_of(self.objective, snapshots)
+
+
+def _gains(restriction: Restriction, fit: Fit, scores: jax.Array) -> jax.Array:
+    """Return ``g^2 / 2h`` for gradient norms g. An unknown curvature h is taken as 1."""
+    if not isinstance(restriction, LinearRestriction):
+        return jnp.square(scores) / 2
+    curvature = restriction.mean_curvature(fit.theta)
+    return scores * (scores / jnp.where(curvature > 0, curvature, 1)) / 2

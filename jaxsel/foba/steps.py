@@ -6,7 +6,6 @@ Functions over A Cardinality Constraint", ICML 2014.
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import repeat_while
@@ -14,7 +13,7 @@ from jaxsel._core.numerics import epsilon, safe_divide, set_padded
 from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import first_best
-from jaxsel.losses.objective import Likelihood, Restriction
+from jaxsel.losses.objective import Restriction
 from jaxsel.losses.solvers.newton import newton
 
 
@@ -123,16 +122,4 @@ def stopping_test(score: jax.Array, tol: jax.Array, rule: str) -> jax.Array:
     ----------
     Liu, Fujimaki and Ye (2014), the stopping conditions of FoBa-gdt and FoBa-obj.
     """
-    return score < (tol if rule == "gradient" else jnp.sqrt(tol))
-
-
-def extended_bic(fit: Likelihood, rank: jax.Array, k: jax.Array, g: jax.Array) -> jax.Array:
-    """Return ``deviance + df log n + 2 log C(g, k)`` for k of g groups, with ``rank`` columns.
-
-    References
-    ----------
-    Chen and Chen (2008), Biometrika 95(3), with gamma = 1.
-    """
-    log_subsets = gammaln(g + 1) - gammaln(k + 1) - gammaln(g - k + 1)
-    penalty = rank * fit.parameters_per_column * jnp.log(fit.n_observations) + 2 * log_subsets
-    return jnp.where((rank > fit.most_columns) & (k > 0), jnp.inf, fit.deviance + penalty)
+    return score < (jnp.sqrt(tol) if rule == "objective" else tol)

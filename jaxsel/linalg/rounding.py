@@ -1,7 +1,7 @@
-"""Telling whether rounding, and not the data, ended a least-squares run.
+"""Telling whether rounding, and not the data, ended a run.
 
-A run works on the Gram matrix, where the residual is ``1 - explained``. Once nearly all of y is
-explained, that difference has few digits left, and a column that matters shows no gain.
+Least squares works on the Gram matrix, where the residual is ``1 - explained``. Once nearly all of
+y is explained, that difference has few digits left, and a column that matters shows no gain.
 """
 
 import jax
@@ -9,15 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsel._core.batching import sum_over_tiles
 from jaxsel._core.branching import when
 from jaxsel._core.jax_internals import is_traced
-from jaxsel._core.numerics import resolution, rounding_floor, set_padded
+from jaxsel._core.numerics import gain_tolerance, resolution, rounding_floor, set_padded
 from jaxsel._core.status import Status, first_status
 from jaxsel._data.views import LazyGram
-from jaxsel.linalg.categories import sample_size
+from jaxsel.linalg.evidence import Evidence, residuals_of
 
-_COLUMNS_AT_A_TIME = 32  # so that a sparse X is never dense as a whole
+
+def is_lost_in_rounding(fit: Evidence, magnitude: jax.Array) -> jax.Array:
+    """Tell whether float32 may hide a gain that BIC would accept, in a loss of some magnitude."""
+    is_hidden = 2 * gain_tolerance(magnitude) * magnitude > fit.noise * jnp.log(fit.n)
+    return is_hidden & (fit.noise > 0) & (magnitude.dtype == np.float32)
 
 
 def may_be_at_floor(unexplained: jax.Array) -> bool:
@@ -37,6 +40,7 @@ def status_at_floor(
     columns: jax.Array,
     weights: jax.Array,
     *,
+    n: jax.Array,
     unexplained: jax.Array,
     optional: jax.Array,
     stopped_itself: jax.Array,
@@ -44,25 +48,21 @@ def status_at_floor(
     """Return ``Status.ROUNDING`` if a run left out a column that matters; else its own status.
 
     The model has (k, t) standardised ``weights`` on ``columns``. Its residual is taken afresh from
-    the rows, where small values keep their digits, and tested against each ``optional`` column.
+    the rows, where small values keep their digits, and tested against each ``optional`` column,
+    on the evidence of an effective number ``n`` of observations.
     """
     view, weights = lax.stop_gradient((view, weights))
     rows, (_, p) = view.rows, view.shape
 
     def hides_a_column(_: jax.Array) -> jax.Array:
-        def fitted(once: jax.Array, columns: jax.Array, weights: jax.Array) -> jax.Array:
-            return rows.take(columns) @ (once[:, None] * weights)
-
-        once = (columns >= 0).astype(weights.dtype)
-        fit = sum_over_tiles(fitted, once, columns, weights, size=_COLUMNS_AT_A_TIME)
-        residual = view.standardised_targets()[0] - fit
+        residual = residuals_of(view, columns, weights)
         gains = jnp.square(rows.correlate(residual)).sum(axis=0)
         chosen = set_padded(jnp.zeros(p, bool), columns, True)
         best = jnp.where(optional & ~chosen, gains, 0).max()
         # The chosen columns would gain nothing but for rounding, so they show how large it is.
         blur = resolution(weights) * jnp.abs(weights).sum()
         rounding = 16 * jnp.where(chosen, gains, 0).max() + blur**2
-        n, variance = sample_size(view.scaling), rows.weights @ jnp.square(residual).sum(axis=1)
+        variance = rows.weights @ jnp.square(residual).sum(axis=1)
         tried = jnp.maximum(view.scaling.varies.sum(dtype=n.dtype), 1)  # padding does not count
         return best > rounding + 2 * jnp.log(n * tried) / n * variance  # past what luck gives
 

@@ -65,10 +65,24 @@ class Span(Record):
         fit_blocks = _project_out(self.fit_blocks, rows, groups)
         return self.replace(fit=fit, bare=bare, fit_blocks=fit_blocks, bare_blocks=bare_blocks)
 
-    def remove(self, remove: jax.Array) -> Self:
-        """Remove the columns at the masked positions. The groups' blocks are not updated."""
-        bare = None if self.bare is None else cholesky_remove(self.bare, remove)
-        return self.replace(fit=cholesky_remove(self.fit, remove), bare=bare)
+    def remove(self, remove: jax.Array, groups: Groups) -> Self:
+        """Remove the columns at the masked positions."""
+
+        def without(factor: PartialCholesky, blocks: Blocks) -> tuple[PartialCholesky, Blocks]:
+            smaller = cholesky_remove(factor, remove)
+            whole = _project_out(blocks, factor.rows, groups, sign=-1)
+            return smaller, _project_out(whole, smaller.rows, groups)
+
+        fit, fit_blocks = without(self.fit, self.fit_blocks)
+        bare, bare_blocks = (
+            (None, ()) if self.bare is None else without(self.bare, self.bare_blocks)
+        )
+        return self.replace(fit=fit, bare=bare, fit_blocks=fit_blocks, bare_blocks=bare_blocks)
+
+    def unexplained(self, weights: jax.Array) -> jax.Array:
+        """Return the share of y that is left by the model's weights, without the ridge's term."""
+        left = 1 - jnp.square(self.fit.solved).sum()
+        return left if self.bare is None else left - self.fit.ridge * jnp.square(weights).sum()
 
     def column_gains(self, usable: jax.Array) -> jax.Array:
         """Return what each column alone would explain after a refit."""
@@ -119,8 +133,8 @@ def factorise(
     return lower.T, solve_triangular(lower, few.targets.correlation.T, lower=True)
 
 
-def _project_out(blocks: Blocks, rows: jax.Array, groups: Groups) -> Blocks:
+def _project_out(blocks: Blocks, rows: jax.Array, groups: Groups, sign: int = 1) -> Blocks:
     return tuple(
-        None if block is None else block - jnp.einsum("gsk,gtk->gst", part, part)
+        None if block is None else block - sign * jnp.einsum("gsk,gtk->gst", part, part)
         for block, part in zip(blocks, groups.split(rows.T), strict=False)
     )

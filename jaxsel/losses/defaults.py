@@ -2,14 +2,19 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxsel._core.checks import check_flag
+from jaxsel._core.checks import as_array, check_flag
 from jaxsel._core.compiling import compiled
-from jaxsel._core.types import Scalar
+from jaxsel._core.numerics import safe_divide
+from jaxsel._core.types import Array, Scalar
 from jaxsel._data.matrix import MatrixLike
+from jaxsel._data.weighting import Sample, Weighting, check_sample
 from jaxsel.losses.linear import LinearObjective
 from jaxsel.losses.objective import Loss, Objective, PerRow
 from jaxsel.losses.tails import Tails, find_tails
+
+_PRIOR_ROWS = 1.0  # a standard normal prior on the standardised weights of a logistic model
 
 
 def bind_with_defaults(
@@ -17,11 +22,14 @@ def bind_with_defaults(
     X: MatrixLike,
     y: PerRow,
     weights: PerRow,
+    *,
+    weighting: Weighting,
+    needs_size: bool,
     ridge: Scalar | None,
     fit_intercept: bool,
     rule: str,
-) -> tuple[Objective, Tails | None]:
-    """Return the objective, and the heavy tails that the rule must allow for, if any.
+) -> tuple[Objective, Sample, Tails | None]:
+    """Return the objective, its sample, and the heavy tails that the rule must allow for, if any.
 
     A linear model's default ridge is relative to the curvature of the model without features, so
     it shrinks alike in any unit of y and at any rarity of events. It acts on the bulk of a
@@ -30,23 +38,50 @@ def bind_with_defaults(
     given = loss.default_ridge if ridge is None else ridge
     objective = loss.bind(X, y, weights, given, check_flag("fit_intercept", fit_intercept))
     adapts = ridge is None and type(loss).default_ridge is Loss.default_ridge
+    takes_rates = isinstance(objective, LinearObjective) and objective.loss._family.takes_rates
+    sample = check_sample(
+        weights,
+        weighting,
+        objective.rows.shape[0] if isinstance(objective, LinearObjective) else _n_rows(X),
+        objective.dtype,
+        are_exposures=takes_rates and _are_rates(y, weights, weighting),
+        needs_size=needs_size,
+    )
     if not isinstance(objective, LinearObjective) or not (adapts or rule == "auto"):
-        return objective, None
+        return objective, sample, None
     tails = find_tails(objective.rows)
     if adapts:
         objective = objective.replace(
-            ridge=_relative_ridge(objective),
+            ridge=_default_ridge(objective, sample.n),
             tails=tails,
             ridge_is_default=True,
         )
-    return objective, tails if rule == "auto" else None
+    return objective, sample, tails if rule == "auto" else None
+
+
+def _n_rows(X: MatrixLike) -> int:
+    return int(np.shape(X)[0])  # type: ignore[arg-type]
+
+
+def _are_rates(y: PerRow, weights: PerRow, weighting: Weighting) -> Array | bool:
+    """Tell whether some targets are not whole, so that their weights are exposures."""
+    if weights is None or not isinstance(weighting, str) or weighting != "auto":
+        return False
+    targets, present = as_array(y), as_array(weights) > 0
+    if targets.dtype.kind != "f":
+        return False
+    return ((targets != targets.round()).reshape(len(targets), -1).any(axis=1) & present).any()
 
 
 @compiled()
-def _relative_ridge(objective: LinearObjective) -> jax.Array:
+def _default_ridge(objective: LinearObjective, n: jax.Array) -> jax.Array:
+    # From half as many columns as rows, some of them separate any classes by chance (Cover, 1965).
+    # The fit would then be far too sure of itself, so the weights get a prior as well.
+    n_columns = objective.rows.scaling.varies.sum().astype(n.dtype)
+    prior = safe_divide(_PRIOR_ROWS * jnp.clip(safe_divide(2 * n_columns, n) - 1, 0, 1), n)
     free, y = objective.start(), objective.y
     second = jax.vmap(objective.row_curvature, (None, 0))(free, y)
     curvature = objective.rows.weights @ jnp.trace(second, axis1=1, axis2=2) / len(free)
     # Unusable data have a status of their own, which a ridge of NaN would hide.
     curvature = jnp.where(curvature > 0, curvature, 0)
-    return objective.ridge * curvature / objective.loss._family.usual_curvature
+    return (objective.ridge + prior) * curvature / objective.loss._family.usual_curvature

@@ -1,69 +1,51 @@
-"""How much more the targets vary than their likelihood says, and the deviance in that unit.
+"""The evidence of a generalised linear model, whose targets may vary more than its loss implies."""
 
-References
-----------
-Wedderburn (1974), "Quasi-likelihood functions, generalized linear models, and the Gauss-Newton
-method", Biometrika 61(3).
-"""
-
-from typing import Self
-
-import jax
 import jax.numpy as jnp
 
 from jaxsel._core.numerics import epsilon, safe_divide
-from jaxsel._core.pytree import Record
+from jaxsel._data.weighting import Sample
+from jaxsel.linalg.evidence import Evidence, effective_size
 from jaxsel.losses.linear import LinearRestriction
+from jaxsel.losses.refit import Fit
 
-_MOST_REPEATS = 10  # of a row, on average
 _LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
 
 
-def dispersion(fit: LinearRestriction, theta: jax.Array, rank: jax.Array) -> jax.Array:
-    """Estimate the dispersion from the slopes l' and curvatures l'' of the rows' losses.
+def glm_evidence(restriction: LinearRestriction, fit: Fit, sample: Sample) -> Evidence:
+    """Weigh a fit by the slopes r and curvatures h of its rows' losses.
 
-    ``sum(l'^2) / sum(l'')`` is the deviance that a column of noise is expected to remove. A few
-    rows can rule that sum, and be fitted too well; so under a canonical link, where l'' is the
-    variance, the estimate is at least Pearson's ``mean(l'^2 / l'')``. Yes-or-no targets have 1.
+    The dispersion is ``sum(w r^2) / sum(w h)``, and 1 for yes-or-no targets. A few rows can rule
+    that sum, and be fitted too well; so under a canonical link, where h is the variance, the noise
+    is at least that of Pearson's ``mean(r^2 / h)``.
     """
-    rows, w, y = fit.objective.rows, fit.w, fit.y.T
-    given, total, absent = rows.row_weights, rows.scaling.total_weight, (w == 0)[None]
-    n_rows = jnp.sum(w > 0).astype(w.dtype)
-    # Small whole weights on whole targets are repeats of a row. Any others are exposures: a rate
-    # from a million people is one precise observation, not a million that agree by a miracle.
-    whole = (given == given.round()).all() & ((y == y.round()) | absent).all()
-    repeats = whole & (total <= _MOST_REPEATS * n_rows)
-    exposure, n = jnp.where(repeats, 1, given), jnp.where(repeats, total, n_rows)
-
-    slopes, curvature = fit.slopes(theta), fit.mean_curvature(theta)
+    theta, w, y = fit.theta, restriction.w, restriction.y.T
+    t, absent, rank = (
+        restriction.objective.free_predictors,
+        (w == 0)[None],
+        fit.rank.astype(w.dtype),
+    )
+    slopes, curvature = restriction.slopes(theta), restriction.mean_curvature(theta)
     squares = jnp.where(absent, 0, jnp.square(slopes))
-    sandwich = safe_divide(squares.mean(axis=0) @ (w * exposure), curvature)
-    variance = jnp.maximum(fit.row_curvatures(theta), _LEAST_VARIANCE * curvature)
-    pearson = safe_divide(squares, variance).mean(axis=0) @ w * total / n
-    mean = fit.means(theta)
+    size = effective_size(sample, w, squares.sum(axis=0), rank)
+
+    variance = jnp.maximum(restriction.row_curvatures(theta), _LEAST_VARIANCE * curvature)
+    pearson = safe_divide(squares, variance).mean(axis=0) @ w
+    mean = restriction.means(theta)
     slack = epsilon(y) ** 0.5 * (jnp.abs(mean) + jnp.abs(y))
     canonical = ((jnp.abs(mean - y - slopes) <= slack) | absent).all()
-
-    estimate = jnp.maximum(sandwich, jnp.where(canonical, pearson, 0))
-    estimate *= n / jnp.maximum(n - rank.astype(n.dtype) - 1, 1)
+    estimate = jnp.maximum(
+        safe_divide(squares.sum(axis=0) @ w / t, curvature * size),
+        jnp.where(canonical, safe_divide(pearson, sample.n), 0),
+    )
+    # The residuals are smaller than the errors, by the parameters that were fitted to them.
+    estimate *= sample.n / jnp.maximum(sample.n - rank - 1, 1)
     binary = ((y == 0) | (jnp.abs(y) == 1) | absent).all()
-    return jnp.where(binary | (curvature <= 0), 1, estimate)
-
-
-class ScaledDeviance(Record):
-    """The integral of ``d deviance / dispersion`` along a path of models.
-
-    For least squares that is the usual ``n log(RSS)``. Each step is judged by the dispersion of the
-    two models that it joins, so no largest model is needed.
-    """
-
-    total: jax.Array
-    deviance: jax.Array
-    dispersion: jax.Array  # 0 before the first model
-
-    def moved_to(self, deviance: jax.Array, dispersion: jax.Array) -> Self:
-        """Take a step to another model."""
-        between = jnp.sqrt(self.dispersion) * jnp.sqrt(dispersion)
-        between = jnp.where(dispersion > 0, between, self.dispersion)
-        total = self.total + safe_divide(deviance - self.deviance, between)
-        return self.replace(total=total, deviance=deviance, dispersion=dispersion)
+    return Evidence(
+        loss=fit.value - restriction.penalty(theta),
+        noise=jnp.where(binary | (curvature <= 0), safe_divide(1, size), estimate),
+        n=sample.n,
+        effective_size=size,
+        rank=rank,
+        n_predictors=t,
+        most_columns=sample.n / 2,
+    )

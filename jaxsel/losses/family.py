@@ -29,7 +29,7 @@ class Family(NamedTuple):
     n_classes: int | None = None
     # The second derivative at which the default ridge is 1e-4: for classes, that of equal ones.
     usual_curvature: float = 1.0
-    has_dispersion: bool = True  # whether the targets can vary more or less than the loss implies
+    takes_rates: bool = False  # whether targets that are not whole are counts over their weights
     # One row's (t,) first and (t, t) second derivatives in z. Without them, JAX derives both.
     slope: RowFunction | None = None
     curvature: RowFunction | None = None

@@ -34,7 +34,7 @@ class GLM(Loss):
     def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         """Return one row's loss, smooth and convex in z; both arguments have shape (t,).
 
-        The extended BIC takes it for a negative log-likelihood, up to a factor that it estimates.
+        A criterion takes it for a negative log-likelihood, up to a factor that it estimates.
         """
         raise NotImplementedError
 

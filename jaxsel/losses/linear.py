@@ -21,7 +21,6 @@ from jaxsel._data.views import RowsView
 from jaxsel.losses.design import Curvature, Design, pairs, standardised
 from jaxsel.losses.family import Family, RowFunction
 from jaxsel.losses.objective import (
-    Likelihood,
     Limits,
     Model,
     Objective,
@@ -149,19 +148,6 @@ class LinearObjective(Objective):
         """The number of linear predictors, less the one that a softmax ignores."""
         return self.shape[1] - bool(self.loss._family.n_classes)
 
-    def final_status(self, status: jax.Array, columns: jax.Array, theta: jax.Array) -> jax.Array:
-        """Warn if the chosen fit separates the classes of wide data, with only the default ridge.
-
-        Among more columns than rows, a few can nearly always be found that do.
-        """
-        if not self.ridge_is_default:
-            return status
-        is_wide = self.rows.scaling.varies.sum() > jnp.sum(self.rows.weights > 0)
-        separated = is_wide & self.on(columns).separates(theta) & (columns >= 0).any()
-        return first_status(
-            (separated & (status < Status.STEP_CAP), Status.OVERCONFIDENT), otherwise=status
-        )
-
     @property
     def tuning(self) -> SolverTuning:
         n, t = self.rows.shape[0], self.shape[1]
@@ -227,7 +213,7 @@ class LinearRestriction(Restriction):
         return variances @ jnp.square(shifts) / 2
 
     def value(self, theta: jax.Array) -> jax.Array:
-        penalty = self._penalty(theta) + self._shift_penalty(theta, self.variances)
+        penalty = self.penalty(theta) + self._shift_penalty(theta, self.variances)
         return self._mean_loss(self._predictor(theta)) + penalty
 
     def value_and_gradient(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -238,13 +224,10 @@ class LinearRestriction(Restriction):
             gradient += (self.variances * weights.mean(axis=1))[:, None] / weights.shape[1]
         return self.value(theta), gradient.ravel()
 
-    def _penalty(self, theta: jax.Array) -> jax.Array:
+    def penalty(self, theta: jax.Array) -> jax.Array:
+        """Return the ridge's term."""
         weights = self.split(theta)[0]
         return jnp.sum(self.ridges[1:, None] * jnp.square(weights)) / 2
-
-    def likelihood(self, value: jax.Array, theta: jax.Array) -> Likelihood:
-        n, width = self.objective.rows.scaling.total_weight, self.objective.free_predictors
-        return Likelihood(2 * n * (value - self._penalty(theta)), n, width, most_columns=n / 2)
 
     def means(self, theta: jax.Array) -> jax.Array:
         """Return the (t, n) predicted means."""
@@ -316,11 +299,20 @@ class LinearRestriction(Restriction):
         solution, curvature = when(~is_done, by_newton, (quick, earlier.replace(root=root)))
         return solution, LinearRestriction(self.objective, self.kept.replace(curvature=curvature))
 
+    def hessian_root(self, theta: jax.Array, present: jax.Array) -> jax.Array:
+        """Return P with ``P'P`` near one predictor's inverse Hessian, in the present columns."""
+        if self.kept.curvature is not None:
+            return self.kept.curvature.root.matrix
+        has_intercept = self.objective.rows.scaling.fit_intercept
+        return self._shared_root(theta, jnp.pad(present, (1, 0), constant_values=has_intercept)).T
+
+    def _shared_root(self, theta: jax.Array, moving: jax.Array) -> jax.Array:
+        typical = jnp.trace(self._curvature(theta)) / self.y.shape[1]
+        return inverse_root(self.kept.products(typical[None])[0] + self._ridges(), moving)
+
     def preconditioner(self, theta: jax.Array, moving: jax.Array) -> Map:
         t = self.y.shape[1]
-        typical = jnp.trace(self._curvature(theta)) / t
-        shared = self.kept.products(typical[None])[0] + self._ridges()
-        root = inverse_root(shared, moving[::t])
+        root = self._shared_root(theta, moving[::t])
 
         def precondition(direction: jax.Array) -> jax.Array:
             change = root @ direction.reshape(-1, t)

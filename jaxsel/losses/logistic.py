@@ -29,8 +29,8 @@ class Logistic(GLM):
             separates=lambda z, y: jnp.all(jnp.where(z > 0, y == 1, (z < 0) & (y == 0))),
             flattens=True,
             self_concordant=own,
+            takes_rates=True,
             usual_curvature=1 / 4,
-            has_dispersion=False,
             slope=_slope if own else None,
             curvature=_curvature if own else None,
         )

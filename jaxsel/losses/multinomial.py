@@ -50,8 +50,8 @@ class Multinomial(GLM):
             flattens=True,
             self_concordant=own,
             n_classes=n,
+            takes_rates=True,
             usual_curvature=(n - 1) / n**2,
-            has_dispersion=False,
             slope=_slope if own else None,
             curvature=_curvature if own else None,
         )

@@ -28,5 +28,6 @@ class Poisson(GLM):
             accepts=lambda y: y >= 0,
             magnitude=lambda mean: jnp.sum(mean * (1 + jnp.abs(link(mean)))),
             flattens=True,
+            takes_rates=True,
             self_concordant=type(self) is Poisson,
         )

@@ -1,0 +1,74 @@
+"""Where an order ends under a criterion: at the prefix that the criterion likes best."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.pytree import Record, select
+from jaxsel._core.types import DTypeLike
+from jaxsel.linalg.criteria import has_scouted_enough
+from jaxsel.linalg.evidence import Deviance, Evidence
+
+_MOST_RETREATS = 4
+
+
+class Prefix(Record):
+    """A model on the path, as a criterion sees it."""
+
+    n_steps: jax.Array
+    rank: jax.Array
+    deviance: Deviance
+    criterion: jax.Array
+
+
+class Stopping(Record):
+    """The latest prefix, and the best so far. Purchases between the two are on probation."""
+
+    latest: Prefix
+    best: Prefix
+    n_retreats: jax.Array
+
+    @classmethod
+    def start(cls, dtype: DTypeLike) -> Self:
+        """Return the state before the first model is judged."""
+        zero = jnp.int32(0)
+        prefix = Prefix(
+            n_steps=zero,
+            rank=jnp.zeros((), dtype),
+            deviance=Deviance.start(dtype),
+            criterion=jnp.full((), jnp.inf, dtype),
+        )
+        return cls(latest=prefix, best=prefix, n_retreats=zero)
+
+    def after(self, fit: Evidence, n_steps: jax.Array, penalty: jax.Array) -> Self:
+        """Judge the model of the latest prefix. Judging it again changes nothing."""
+        deviance = self.latest.deviance.moved_to(fit)
+        latest = Prefix(
+            n_steps=n_steps, rank=fit.rank, deviance=deviance, criterion=deviance.total + penalty
+        )
+        best = select(latest.criterion < self.best.criterion, latest, self.best)
+        return self.replace(latest=latest, best=best)
+
+    @property
+    def on_probation(self) -> jax.Array:
+        """The number of purchases that have not yet paid for themselves."""
+        return self.latest.n_steps - self.best.n_steps
+
+    def gives_up(self, fit: Evidence) -> jax.Array:
+        """Tell whether to stop looking for a better prefix."""
+        n_columns = self.latest.rank - self.best.rank
+        return has_scouted_enough(fit, self.on_probation, n_columns)
+
+    @property
+    def may_retreat(self) -> jax.Array:
+        """Whether to go back to the best prefix, should a group now show clear evidence.
+
+        That group matters only together with one of those on probation. Bought first, it makes the
+        evidence for its partner just as clear, and the useless ones between them are not needed.
+        """
+        return (self.on_probation > 1) & (self.n_retreats < _MOST_RETREATS)
+
+    def retreated(self) -> Self:
+        """Return the state at the best prefix."""
+        return self.replace(latest=self.best, n_retreats=self.n_retreats + 1)

@@ -1,0 +1,142 @@
+"""What a model is charged for its size, in the units of `jaxsel.linalg.evidence`.
+
+For k of g groups with d parameters in all, both criteria charge for the parameters, and for the
+choice among ``C(g, k)`` subsets:
+
+- "ebic" charges ``d log n + 2 log C(g, k)``, and seeks the true features.
+- "fdr" charges ``2 d + 2 log C(g, k)``, and seeks the best prediction. The k-th group so pays
+  ``2 log((g - k + 1) / k)`` for being chosen. That falls as discoveries grow, as a test at a fixed
+  false discovery rate does, and lets many weak effects in where most candidates prove real.
+
+References
+----------
+Chen and Chen (2008), "Extended Bayesian information criteria for model selection with large model
+spaces", with gamma = 1.
+
+Benjamini and Gavrilov (2009), "A simple forward selection procedure based on false discovery rate
+control".
+"""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+
+from jaxsel._core.numerics import safe_divide
+from jaxsel._core.pytree import Record, static
+from jaxsel.linalg.candidates import Candidates
+from jaxsel.linalg.categories import AIC_PRICE, category_penalty
+from jaxsel.linalg.evidence import Evidence
+
+CRITERIA = ("ebic", "fdr")
+
+# That most of a handful of candidates proved real says little of the last few. So "fdr" counts
+# some useless ones beside those that it is shown.
+_UNSEEN_GROUPS = 2
+_LEAST_LOG_ODDS = -0.5  # so no group is charged less than the 1 that noise gains on average
+_TIE = 1e-3  # in units of deviance
+# A search gives up only this many purchases past its best model...
+PATIENCE = 10
+# ...and, if the rows allow it, this many parameters: two columns may matter only together.
+_SCOUTED_PARAMETERS = 100
+_ROWS_A_SCOUTED_PARAMETER = 10
+
+
+class Charges(Record):
+    """The gain in the loss that each of g groups must bring, to be bought next."""
+
+    fair: jax.Array  # at which the criterion falls
+    clear: jax.Array  # beyond what luck gives the best of all the candidates
+    noise: jax.Array
+
+    def on_offer(self, gains: jax.Array, eligible: jax.Array) -> jax.Array:
+        """Return the mask of groups among which a price may choose.
+
+        Those with clear evidence come first, so that cheap noise cannot outbid a dear signal. If
+        no group pays its charge, only the one that comes nearest is on offer, on probation.
+        """
+        clear, fair = eligible & (gains > self.clear), eligible & (gains > self.fair)
+        surplus = jnp.where(eligible & ~jnp.isnan(gains), gains - self.fair, -jnp.inf)
+        nearest = eligible & (surplus >= surplus.max() - _TIE * self.noise)
+        return jnp.where(clear.any(), clear, jnp.where(fair.any(), fair, nearest))
+
+
+class Criterion(Record):
+    """A criterion, with the candidates that it has to choose among."""
+
+    name: str = static()
+    candidates: Candidates
+    counted: jax.Array  # the mask of columns that are up for choice, and not constant
+
+    @classmethod
+    def of(cls, name: str, candidates: Candidates, varies: jax.Array) -> Self:
+        """Count only the columns that could be chosen."""
+        return cls(name=name, candidates=candidates, counted=varies & candidates.optional)
+
+    def price(self, fit: Evidence) -> jax.Array:
+        """Return the charge for one parameter."""
+        return jnp.log(fit.n) if self.name == "ebic" else jnp.full_like(fit.n, AIC_PRICE)
+
+    def penalty(self, fit: Evidence, size: jax.Array, columns: jax.Array) -> jax.Array:
+        """Return the charge for a model of ``size`` groups; infinity if it is too large."""
+        categories, most = self.candidates.categories, fit.most_columns
+        parameters = fit.rank * self.price(fit)
+        if self.name == "fdr":
+            most = jnp.maximum(fit.n - 2, most)
+        elif categories is not None:
+            saved, n_wide = categories.rebate(columns, self.counted, fit.n)
+            parameters, most = parameters - saved, most + n_wide
+        total = fit.n_predictors * parameters + self._for_choice(size.astype(fit.n.dtype))
+        return jnp.where((fit.rank > most) & (size > 0), jnp.inf, total * self._caution(fit))
+
+    def charges(self, fit: Evidence, size: jax.Array) -> Charges:
+        """Return what each group must gain to join a model of ``size`` groups."""
+        size, widths = size.astype(fit.n.dtype), self.widths(fit.n.dtype)
+        strict = category_penalty(widths, fit.n, jnp.log(fit.n))
+        fair = strict if self.name == "ebic" else AIC_PRICE * widths
+        fair = fit.n_predictors * fair + self._for_choice(size + 1) - self._for_choice(size)
+        clear = fit.n_predictors * strict + 2 * jnp.log(jnp.maximum(self._n_groups(size.dtype), 1))
+        unit = self._caution(fit) * fit.noise / 2
+        return Charges(fair=fair * unit, clear=jnp.maximum(clear, fair) * unit, noise=fit.noise)
+
+    def widths(self, dtype: jnp.dtype) -> jax.Array:
+        """Return the number of independent columns that each group is expected to bring."""
+        groups, categories = self.candidates.groups, self.candidates.categories
+        widths = groups.sum(self.counted.astype(dtype))
+        if categories is None:
+            return widths
+        implied = categories.sum(self.counted.astype(dtype)) - categories.df(self.counted, dtype)
+        return widths.at[groups.of_column[categories.first_column]].add(-implied)
+
+    def _n_groups(self, dtype: jnp.dtype) -> jax.Array:
+        return self.candidates.groups.max(self.counted).sum().astype(dtype)
+
+    def _for_choice(self, k: jax.Array) -> jax.Array:
+        g = jnp.maximum(self._n_groups(k.dtype), k)
+        if self.name == "ebic":
+            return 2 * _log_subsets(g, k)
+        g += _UNSEEN_GROUPS
+        above_floor = jnp.minimum(k, jnp.floor((g + 1) / (1 + math.exp(_LEAST_LOG_ODDS))))
+        return 2 * (_log_subsets(g, above_floor) + _LEAST_LOG_ODDS * (k - above_floor))
+
+    def _caution(self, fit: Evidence) -> jax.Array | float:
+        """Return the corrected AIC's ``n / (n - rank - 2)``, in full once columns outnumber rows.
+
+        Among so many, every step finds fresh noise to fit, and the fit would run away.
+        """
+        if self.name == "ebic":
+            return 1.0
+        crowding = jnp.minimum(safe_divide(self.counted.sum().astype(fit.n.dtype), fit.n), 1)
+        return 1 + crowding**2 * (fit.rank + 2) / jnp.maximum(fit.n - fit.rank - 2, 0.5)
+
+
+def has_scouted_enough(fit: Evidence, n_groups: jax.Array, n_columns: jax.Array) -> jax.Array:
+    """Tell whether a search that has gone so far past its best model should give up."""
+    wanted = jnp.minimum(_SCOUTED_PARAMETERS, fit.effective_size / _ROWS_A_SCOUTED_PARAMETER)
+    return (n_groups >= PATIENCE) & (n_columns * fit.n_predictors >= wanted)
+
+
+def _log_subsets(g: jax.Array, k: jax.Array) -> jax.Array:
+    return gammaln(g + 1) - gammaln(k + 1) - gammaln(g - k + 1)

@@ -1,0 +1,100 @@
+"""What adding or removing a group would do after a refit, told without running the refit.
+
+Among correlated columns the others take over most of a column's work. So its gradient says little
+of what it would gain, and zeroing its weight says little of what its loss would cost.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxsel._core.batching import map_in_batches
+from jaxsel._core.numerics import (
+    dependence_tolerance,
+    safe_divide,
+    set_padded,
+    take_padded,
+)
+from jaxsel.linalg.groups import Groups
+from jaxsel.linalg.surgeon import compensations, rises_after_refit
+from jaxsel.linalg.whitening import whiten
+from jaxsel.losses.design import standardised
+from jaxsel.losses.linear import LinearRestriction
+from jaxsel.losses.refit import Fit
+from jaxsel.losses.solvers.newton import inverse_root
+
+_SHORTLISTED_COLUMNS = 64
+
+
+def beyond_the_model(
+    restriction: LinearRestriction,
+    fit: Fit,
+    groups: Groups,
+    gradient: jax.Array,
+    squares: jax.Array,
+    earlier: jax.Array,
+) -> jax.Array:
+    """Correct the groups' (g,) ``squares`` of the gradient for what the model already explains.
+
+    That gives ``r' inv(T) r``, for r a group's part of the (t, p) gradient and T its Gram matrix
+    after projecting out the model: forward regression's gain, were all rows equally curved. Only a
+    shortlist is corrected, and other groups keep their squares. It holds the best by those and by
+    the ``earlier`` result, as a rival of the last winner has just lost nearly all its gradient.
+    """
+    objective, design, dtype = restriction.objective, restriction.kept, gradient.dtype
+    room, widths = min(_SHORTLISTED_COLUMNS, gradient.shape[1]), jnp.diff(groups.start)
+    priority = jnp.maximum(safe_divide(squares, squares.max()), safe_divide(earlier, earlier.max()))
+    priority = jnp.where((squares > 0) & (widths <= room), priority, 0).astype(jnp.float32)
+    top, listed = jax.lax.top_k(priority, min(room, groups.count))
+    listed = jnp.where((top > 0) & (jnp.cumsum(widths[listed]) <= room), listed, -1)
+    columns = groups.columns_in(listed, room)
+    r = take_padded(gradient, columns, axis=1).T
+    columns = jnp.where((r != 0).any(axis=1), columns, -1)
+
+    root = (
+        inverse_root(design.gram, fit.columns >= 0).T if design.root is None else design.root.matrix
+    )
+    Z = standardised(objective.rows, columns)
+    weighted = Z * restriction.w[None]
+    explained = root @ (design.values[1:] @ weighted.T)
+    ridges = safe_divide(objective.ridges(columns), restriction.mean_curvature(fit.theta))
+    group = take_padded(groups.of_column, columns, fill=-1)
+    if groups.widest == 1:
+        left = (weighted * Z).sum(axis=1) - jnp.square(explained).sum(axis=0)
+        is_new = left > dependence_tolerance(left)
+        gains = safe_divide(jnp.square(r).sum(axis=1), jnp.where(is_new, left + ridges, 0))
+    else:
+        left = jnp.where(group[:, None] == group[None], weighted @ Z.T - explained.T @ explained, 0)
+        is_new = whiten(left, r[:, :0])[1] > 0
+        gains = jnp.square(whiten(left + jnp.diag(ridges), r, keep=is_new)[0]).sum(axis=1)
+    by_group = (listed[:, None] == group[None]).astype(dtype) @ gains
+    return set_padded(squares, listed, jnp.nan_to_num(by_group))
+
+
+def rises_without(
+    restriction: LinearRestriction, fit: Fit, members: jax.Array, singly: bool, most: int
+) -> jax.Array:
+    """Bound from above how far the objective rises, after a refit, without each of some groups.
+
+    ``members`` is the (s, k) mask of their columns. The other weights take a Newton step to make
+    up for the loss, and the objective is taken there. Only the ``most`` groups of least expected
+    rise are tried, and the others get infinity.
+    """
+    weights, t = fit.theta.reshape(len(restriction.design), -1), restriction.y.shape[1]
+    members = jnp.pad(members, ((0, 0), (1, 0)))  # the intercept always stays
+    root = restriction.hessian_root(fit.theta, fit.columns >= 0)
+    inverse = root.T @ root
+    expected = rises_after_refit(inverse, weights, members, singly)
+    expected = jnp.where(members.any(axis=1), expected, jnp.inf)
+    tried = jnp.argsort(expected)[:most]
+    pulls = compensations(inverse, weights, members, singly)
+
+    def value_without(own: jax.Array) -> jax.Array:
+        moved = weights - inverse @ jnp.where(own[:, None], pulls, 0)
+        return restriction.value(jnp.where(own[:, None], 0, moved).ravel())
+
+    size = restriction.objective.tuning.line_size // 16 + len(weights) * t
+    rises = map_in_batches(value_without, members[tried], item_size=size) - fit.value
+    rises = (
+        jnp.full_like(expected, jnp.inf).at[tried].set(jnp.where(jnp.isnan(rises), jnp.inf, rises))
+    )
+    return jnp.where(members.any(axis=1), rises, 0)
