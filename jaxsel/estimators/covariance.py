@@ -1,5 +1,6 @@
 """A Gaussian graphical model with few edges."""
 
+import dataclasses
 import functools
 import math
 import warnings
@@ -8,8 +9,14 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxsel import foba
+from jaxsel._core.numerics import dependence_tolerance
 from jaxsel._core.sizes import size_class
 from jaxsel._core.types import ArrayLike
+from jaxsel._data.views import rows_view
+from jaxsel.estimators._graphs.gaps import Gaussian, Observed, log_densities
+from jaxsel.estimators._graphs.relations import exact_relations
+from jaxsel.estimators._graphs.search import GraphWithGaps
+from jaxsel.estimators._inputs.containers import take_columns
 from jaxsel.estimators._inputs.table import Data, TableOptions
 from jaxsel.estimators._inputs.targets import read_weights
 from jaxsel.estimators._inputs.types import Label, TableLike
@@ -17,26 +24,54 @@ from jaxsel.estimators.base import FitPlan, Selector, parameters
 from jaxsel.estimators.device import by_rows, kernel_inputs
 from jaxsel.estimators.foba import FoBaSearch, sizes_reached
 from jaxsel.foba.buffers import trimmed
-from jaxsel.losses.log_det import LogDet, covariance_of, originals, pair_of, row_losses
+from jaxsel.losses.log_det import LogDet, covariance_of, pair_of, row_losses
+
+_MOST_NAMED = 5
+
+
+def _rows_with_gaps(data: Data) -> Observed | None:
+    """Return the rows as they were observed, if any has a gap."""
+    if data.table.encoding.fill is None:
+        return None
+    codes = data.codes
+    if not np.isnan(codes if isinstance(codes, np.ndarray) else codes.data).any():
+        return None
+    return Observed.of(codes if isinstance(codes, np.ndarray) else codes.toarray(), data.weights)
+
+
+def _relations(data: Data, rows: Observed | None) -> dict[int, np.ndarray]:
+    """Map each column that gets no edge to the columns that determine it."""
+    # A margin on the kernel's test for a singular fit, so that no relation falls between the two.
+    tolerance = 2 * dependence_tolerance(data.weights)
+    if rows is not None:
+        return exact_relations(rows.filled_correlations(), rows.correlations, tolerance)
+    X, _, weights = kernel_inputs(data)
+    whole = np.nan_to_num(np.asarray(rows_view(X, weights=weights).gram(), float))
+    n_rows = int(np.count_nonzero(weights))
+    return exact_relations(whole, lambda own: (whole[np.ix_(own, own)], n_rows), tolerance)
 
 
 @parameters
 class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
     """Estimate a sparse precision matrix by adding and removing edges, with no shrinkage.
 
-    A column that repeats an earlier one, in any unit, gets no edge, and a warning names the two.
+    A column that others determine exactly, such as a copy or a total beside its parts, gets no edge,
+    and a warning names the relation.
 
     Parameters
     ----------
     max_features : int, optional
         The number of edges. Given neither this nor ``tol``, the extended BIC chooses it.
-    rule, backward, tol, missing, dtype, verbose : as in `FoBaRegressor`
+    missing : {"error", "mean"}
+        "mean" accepts gaps. The graph, its evidence and the scores of rows then come from the
+        likelihood of the observed cells, so no value is made up.
+    rule, backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
 
     Attributes
     ----------
     precision_, covariance_ : ndarray of shape (p, p)
-        The covariance equals the sample's on the diagonal and on the edges. A constant column has
-        zeros in both.
+        Without gaps, the covariance equals the sample's on the diagonal and on the edges. A
+        constant column has zeros in both.
     location_ : ndarray of shape (p,)
     edges_ : ndarray of shape (edges, 2)
         Pairs of column indices, in order of arrival.
@@ -72,43 +107,73 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
             raise ValueError(
                 f"{table.encoding.describe(column)} is a category; a covariance needs numbers."
             )
-        n_edges = math.comb(len(table.source), 2)
+        n_edges = math.comb(p := len(table.source), 2)
+        LogDet.require_room(p, table.dtype)
+        is_node, rows = np.ones(p, bool), _rows_with_gaps(data)
+        is_node[list(_relations(data, rows))] = False
 
         def trim(path: foba.Path) -> foba.Path:
             max_features, n_slots = self._lengths(path, n_edges)
             return trimmed(path, max_features, n_slots, np.arange(max(n_slots, 1)))
 
         # A refit works on the correlations, whatever the number of rows.
-        sizes = size_class(len(table.source), len(table.source))
-        return FitPlan(
-            kernel=functools.partial(self._kernel(n_edges, sizes), loss=LogDet()),
+        kernel = functools.partial(self._kernel(n_edges, size_class(p, p)), loss=LogDet())
+        plan = FitPlan(
+            kernel=functools.partial(
+                kernel, exclude=~is_node[pair_of(np.arange(n_edges), p)].all(axis=1)
+            ),
             parameter="max_features",
             points=sizes_reached,
             selects_columns=False,
             trim=trim,
         )
+        if rows is None:
+            return plan
+        search = GraphWithGaps(
+            kernel=kernel,
+            by_criterion=self._uses_criterion,
+            rows=rows,
+            is_node=is_node & (rows.scale > 0),
+            n=data.sample_size,
+            dtype=table.dtype,
+        )
+        return dataclasses.replace(
+            plan, kernel=functools.partial(search), fold_losses=FoBaCovariance._observed_losses
+        )
+
+    def _observed_losses(self, data: Data, sizes: np.ndarray) -> np.ndarray:
+        """Return minus the mean log-density of some rows' observed cells, at each size."""
+        X, n_edges = take_columns(data.stored, self.table_.source), len(self.path_.support)
+        losses = []
+        for model in map(self._model, sizes.tolist()):
+            precision = np.asarray(LogDet().arrange(model.dense(n_edges), model.free))
+            densities = log_densities(Gaussian(model.free[1], precision), X)
+            losses.append(-np.average(densities, weights=data.weights))
+        return np.array(losses)
 
     def _name(self, group: int) -> Label:
         return tuple(map(self.table_.features.name, pair_of(group, len(self.table_.source))))
 
     def _accept(self, result: foba.Path, data: Data | None = None) -> None:
         super()._accept(result, data)
-        if data is None or self.support_.all():  # a copy has no edge
+        if data is None or self.support_.all():
             return
-        X, _, weights = kernel_inputs(data)
-        first = np.asarray(originals(LogDet().bind(X, None, weights, 0.0, True).correlation))
-        describe, copies = self.table_.encoding.describe, np.flatnonzero(first != range(len(first)))
-        if len(copies):
-            pairs = ", ".join(f"{describe(j)} repeats {describe(first[j])}" for j in copies[:5])
-            more = f", and {len(copies) - 5} more are copies" if len(copies) > 5 else ""
+        describe, named = self.table_.encoding.describe, []
+        for column, others in sorted(_relations(data, _rows_with_gaps(data)).items()):
+            verb = "repeats" if len(others) == 1 else "is a weighted sum of"
+            named.append(f"{describe(column)} {verb} {', '.join(map(describe, others))}")
+        if named:
+            more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
             warnings.warn(
-                f"{pairs}{more}, up to a unit and an offset. The covariance of such a pair is "
-                "singular, so the later column gets no edge; drop it.",
+                f"{'; '.join(named[:_MOST_NAMED])}{more}, up to a unit and an offset. The "
+                "covariance of such columns is singular, so the one named first gets no edge.",
                 ConvergenceWarning,
                 stacklevel=4,
             )
 
     def _unpack(self, result: foba.Path) -> None:
+        encoding = dataclasses.replace(self.table_.encoding, fill=None)  # gaps are scored as gaps
+        self.table_ = dataclasses.replace(self.table_, encoding=encoding)
         self.path_, self.precision_ = result, result.params
         self.covariance_ = np.array(covariance_of(result.params))
         self.location_ = self._model().free[1]
@@ -116,9 +181,12 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
         self.support_ = self.table_.support_of(self.edges_.ravel())
 
     def score_samples(self, X: TableLike) -> np.ndarray:
-        """Return the (m,) log-densities of the rows of X, over the columns that varied."""
+        """Return the (m,) log-densities of the rows' observed cells, in the columns that varied."""
         codes = self._read(X)
         values = self.table_.take(codes, self.table_.source)
+        if np.isnan(values).any():
+            model = Gaussian(self.location_, self.precision_)
+            return log_densities(model, values).astype(values.dtype)
         return -by_rows(lambda rows: row_losses(self.precision_, self.location_, rows), values)
 
     def score(self, X: TableLike, y: None = None, sample_weight: ArrayLike | None = None) -> float:

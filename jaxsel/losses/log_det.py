@@ -15,7 +15,7 @@ from jaxsel._core.numerics import dependence_tolerance, diagonal, epsilon, maske
 from jaxsel._core.products import transposed
 from jaxsel._core.pytree import select
 from jaxsel._core.status import Status, first_status
-from jaxsel._core.types import Array, Scalar
+from jaxsel._core.types import Array, DTypeLike, Scalar
 from jaxsel._data.matrix import MatrixLike, as_matrix, map_rows
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import RowsView, rows_view
@@ -47,6 +47,13 @@ class LogDet(Loss):
     def default_ridge(self) -> float:
         return 0.0
 
+    @staticmethod
+    def require_room(p: int, dtype: DTypeLike) -> None:
+        """Refuse a graph on too few columns, or on more than memory holds."""
+        if p < 2:
+            raise ValueError(f"a graph needs at least 2 columns, but X has {p} feature(s).")
+        require_memory(16.0 * p * p, dtype, f"A graph on {p} columns", "use fewer columns")
+
     def bind(
         self, X: MatrixLike, y: PerRow, weights: PerRow, ridge: Scalar, fit_intercept: bool
     ) -> "LogDetObjective":
@@ -54,9 +61,7 @@ class LogDet(Loss):
             raise ValueError("the log-determinant loss takes neither y nor a ridge.")
         matrix = as_matrix(X)
         p = matrix.shape[1]
-        if p < 2:
-            raise ValueError(f"a graph needs at least 2 columns, but X has {p} feature(s).")
-        require_memory(16.0 * p * p, matrix.dtype, f"A graph on {p} columns", "use fewer columns")
+        self.require_room(p, matrix.dtype)
         rows = rows_view(matrix, weights=weights, fit_intercept=fit_intercept)
         pairs = jax.device_put(pair_of(np.arange(p * (p - 1) // 2), p).astype(np.int32))
         return _bind(rows, pairs)
@@ -104,13 +109,12 @@ def _bind(rows: RowsView, pairs: jax.Array) -> "LogDetObjective":
         jnp.where(jnp.eye(rows.shape[1], dtype=bool), 1, rows.gram()),
         rows.scaling,
     )
-    is_node = scaling.varies & (originals(correlation) == jnp.arange(rows.shape[1]))
+    is_node = scaling.varies & (_originals(correlation) == jnp.arange(rows.shape[1]))
     usable = is_node[pairs].all(axis=1)
     return LogDetObjective(correlation=correlation, pairs=pairs, usable=usable, scaling=scaling)
 
 
-@compiled()
-def originals(correlation: jax.Array) -> jax.Array:
+def _originals(correlation: jax.Array) -> jax.Array:
     """Return the first column that each one repeats up to a unit and an offset; often itself."""
     # A margin on the test of `LogDetRestriction.status_of`, so that no pair falls between the two.
     return jnp.argmax(1 - jnp.square(correlation) < 2 * dependence_tolerance(correlation), axis=0)
