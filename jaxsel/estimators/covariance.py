@@ -21,7 +21,7 @@ from jaxsel.estimators._inputs.table import Data, TableOptions
 from jaxsel.estimators._inputs.targets import read_weights
 from jaxsel.estimators._inputs.types import Label, TableLike
 from jaxsel.estimators.base import FitPlan, Selector, parameters
-from jaxsel.estimators.device import by_rows, kernel_inputs
+from jaxsel.estimators.device import by_rows, kernel_inputs, kernel_weighting
 from jaxsel.estimators.foba import FoBaSearch, sizes_reached
 from jaxsel.foba.buffers import trimmed
 from jaxsel.losses.log_det import LogDet, covariance_of, pair_of, row_losses
@@ -55,8 +55,8 @@ def _relations(data: Data, rows: Observed | None) -> dict[int, np.ndarray]:
 class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
     """Estimate a sparse precision matrix by adding and removing edges, with no shrinkage.
 
-    A column that others determine exactly, such as a copy or a total beside its parts, gets no edge,
-    and a warning names the relation.
+    A column that others determine exactly, such as a copy or a total beside its parts, gets no
+    edge, and a warning names the relation.
 
     Parameters
     ----------
@@ -120,7 +120,9 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
         kernel = functools.partial(self._kernel(n_edges, size_class(p, p)), loss=LogDet())
         plan = FitPlan(
             kernel=functools.partial(
-                kernel, exclude=~is_node[pair_of(np.arange(n_edges), p)].all(axis=1)
+                kernel,
+                weighting=kernel_weighting(data),
+                exclude=~is_node[pair_of(np.arange(n_edges), p)].all(axis=1),
             ),
             parameter="max_features",
             points=sizes_reached,
@@ -130,7 +132,7 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
         if rows is None:
             return plan
         search = GraphWithGaps(
-            kernel=kernel,
+            kernel=functools.partial(kernel, weighting="counts"),
             by_criterion=self._uses_criterion,
             rows=rows,
             is_node=is_node & (rows.scale > 0),

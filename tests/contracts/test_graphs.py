@@ -1,5 +1,7 @@
 """Neither gaps, exact relations nor the scale of the weights change which edges a graph has."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -20,7 +22,10 @@ def chain(seed, n=1000, p=10, correlation=0.8):
 
 def assert_is_the_chain(model, columns):
     """Chance may add one edge, as it does to complete rows."""
-    found, true = set(map(frozenset, model.edges_.tolist())), zip(columns, columns[1:], strict=False)
+    found, true = (
+        set(map(frozenset, model.edges_.tolist())),
+        itertools.pairwise(columns),
+    )
     assert (true := set(map(frozenset, true))) <= found and len(found - true) <= 1
 
 
@@ -63,7 +68,9 @@ def test_an_exact_relation_is_named_and_the_rest_is_found(relation, place, dtype
     X[rng.random(X.shape) < gaps] = np.nan
     others = np.delete(np.arange(10), place)
     names = ", ".join(f"column {j}" for j in others[np.flatnonzero(parts)])
-    with pytest.warns(ConvergenceWarning, match=f"^column {place} is a weighted sum of {names}, up"):
+    with pytest.warns(
+        ConvergenceWarning, match=f"^column {place} is a weighted sum of {names}, up"
+    ):
         model = FoBaCovariance(missing="mean").fit(X)
     assert_is_the_chain(model, others.tolist())
     assert np.isfinite(model.score(X))
@@ -75,3 +82,17 @@ def test_with_more_columns_than_rows_only_true_relations_are_named():
     with pytest.warns(ConvergenceWarning, match="^column 44 is [^;]*5, column 30, up"):
         model = FoBaCovariance().fit(X)
     assert np.count_nonzero(np.diag(model.precision_, 1)) >= 41
+
+
+@pytest.mark.parametrize("gaps", [0, 0.2])
+@pytest.mark.parametrize("seed", range(2))
+def test_no_scale_of_relative_weights_changes_the_graph(seed, gaps):
+    rng, X = chain(seed)
+    X[rng.random(X.shape) < gaps], weights = np.nan, rng.lognormal(0, 1, 1000)
+    scales = 1 / weights.sum(), 1, 1e4
+    models = [FoBaCovariance(missing="mean").fit(X, sample_weight=c * weights) for c in scales]
+    for model in models:
+        assert_is_the_chain(model, range(10))
+        np.testing.assert_allclose(model.precision_, models[0].precision_, rtol=1e-5)
+    with pytest.raises(ValueError, match="weighting="):
+        FoBaCovariance(missing="mean").fit(X, sample_weight=np.ceil(1e3 * weights))

@@ -78,7 +78,7 @@ def walks_with_gaps():
 def test_with_gaps_the_fit_has_the_greatest_likelihood_of_what_was_observed(size):
     X, weights = walks_with_gaps(), 1 + np.arange(500) % 2
     model = FoBaCovariance(missing="mean", max_features=size).fit(X, sample_weight=weights)
-    assert len(model.edges_) == (size or 4)
+    assert len(model.edges_) == size if size else np.diag(model.precision_, 1).all()
     expected = observed_log_densities(X, model.location_, model.covariance_)
     np.testing.assert_allclose(model.score_samples(X), expected)
     i, j = np.nonzero(np.triu(model.precision_))

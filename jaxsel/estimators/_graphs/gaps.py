@@ -69,7 +69,9 @@ def log_densities(model: Gaussian, X: np.ndarray) -> np.ndarray:
     """Return the log-density of each row's observed cells, in the columns that have a precision."""
     (live,) = np.nonzero(np.diag(model.precision))
     precision = model.precision[np.ix_(live, live)].astype(float)
-    return _filled(Gaussian(model.mean[live], precision), X[:, live].astype(float), np.zeros(len(X)))[0]
+    return _filled(
+        Gaussian(model.mean[live], precision), X[:, live].astype(float), np.zeros(len(X))
+    )[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Observed:
         i, j = _entries(len(start.mean), edges)
         on_graph = np.zeros_like(start.precision, bool)
         on_graph[i, j] = on_graph[j, i] = True
-        # The diagonal takes over the entries off the graph, which keeps the start positive definite.
+        # The diagonal takes over the entries off the graph, so the start stays positive definite.
         lost = np.abs(start.precision * ~on_graph).sum(axis=1)
         model = Gaussian(start.mean, start.precision * on_graph + np.diag(lost))
         now = self.expected(model)

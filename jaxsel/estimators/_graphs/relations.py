@@ -15,6 +15,7 @@ Correlations = Callable[[np.ndarray], tuple[np.ndarray, int]]
 _MOST_NEIGHBOURS = 32
 _ROWS_A_NEIGHBOUR = 4  # with fewer, the best of many columns would fit any other by chance
 _MOST_TRIED = 3
+_CHANCE = 4  # a chi-squared of one degree of freedom is seldom larger
 
 
 def exact_relations(
@@ -64,7 +65,11 @@ def _with_predictors(
         if among(np.array([*chosen, best]))[1] < _ROWS_A_NEIGHBOUR * len(chosen):
             break
         row = (rough[best] - factor[:, best] @ factor) / np.sqrt(left[best])
-        factor, products, left = np.vstack([factor, row]), products - row[column] * row, left - row**2
+        factor, products, left = (
+            np.vstack([factor, row]),
+            products - row[column] * row,
+            left - row**2,
+        )
         chosen.append(best)
     return np.sort(chosen)
 
@@ -82,9 +87,11 @@ def _relations_in(correlation: np.ndarray, n_rows: int, tolerance: float) -> dic
         needed = np.flatnonzero(weights**2 > tolerance * np.diag(precision))
         return needed[np.argsort(-np.abs(weights[needed]))]
 
-    def n_edges(precision: np.ndarray) -> int:
+    def n_edges(precision: np.ndarray) -> float:
+        """Count the clear partial correlations, and in part those that may be more than chance."""
         partial = precision**2 / np.outer(np.diag(precision), np.diag(precision))
-        return int(np.sum(n_rows * partial > np.log(n_rows * len(precision) ** 2)))
+        clear = np.log(n_rows * len(precision) ** 2)
+        return float(np.clip((n_rows * partial - _CHANCE) / clear, 0, 1).sum() / 2)
 
     # Any column of a relation could be the one left out. With a total in place of a part, that
     # part's neighbours need edges to the total and to the other parts: take the sparsest choice.
@@ -93,7 +100,7 @@ def _relations_in(correlation: np.ndarray, n_rows: int, tolerance: float) -> dic
         parts = parts_of(dependent[i])
         for place in parts[: _MOST_TRIED if len(parts) > 1 else 0]:
             other = np.where(np.arange(len(kept)) == place, dependent[i], kept)
-            if n_edges(trial := inverse(other)) < n_edges(precision):
+            if n_edges(trial := inverse(other)) < n_edges(precision) - 0.5:
                 dependent[i], kept, precision = kept[place], other, trial
     return {j: np.sort(kept[parts]) for j in dependent if len(parts := parts_of(j))}
 

@@ -128,7 +128,7 @@ def _pruned(
 def _weakest_first(
     weights: np.ndarray, variance: np.ndarray, spared: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Order the weights by Wald's ``weight^2 / variance``, each with those before it set to zero."""
+    """Order weights by Wald's ``weight^2 / variance``, each with those before it set to zero."""
     left, order, statistics = np.flatnonzero(~spared), [], []
     weights, variance = weights[left], variance[np.ix_(left, left)]
     while len(left):
