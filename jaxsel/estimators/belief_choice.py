@@ -5,18 +5,40 @@ The leave-one-out figures of a fit will not do: they flatter a model whose order
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from jaxsel._data.folds import held_out_weights
-from jaxsel.estimators._inputs.table import Data
+from jaxsel.estimators._inputs.levels import UNSEEN
+from jaxsel.estimators._inputs.table import Data, Table
 from jaxsel.estimators.device import precision
 from jaxsel.etana import Decision, Policy
 from jaxsel.etana.acquisition import HostReader
+from jaxsel.etana.plan import UNKNOWN
 from jaxsel.etana.problem import MODELS
 
 _ENOUGH_ROWS = 2000  # held out, after which no further fold is fitted
+
+
+def as_evidence(table: Table, codes: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return the values that a belief model reads. A new level is not a gap, which may tell."""
+    values = table.unseen_as_gaps(codes, columns)
+    if not table.encoding.levels:
+        return values
+    is_category = np.isin(columns, list(table.encoding.levels))
+    return np.where(is_category[None] & (codes == UNSEEN), UNKNOWN, values)
+
+
+def held_out(data: Data) -> Iterator[np.ndarray]:
+    """Yield the weight that each fold holds out. Observations are dealt, whatever they weigh."""
+    if data.factors is None:
+        return held_out_weights(data.codes, np.asarray(data.y), data.weights)
+    counts = data.weights / np.where(data.weights > 0, data.factors, 1).astype(float)
+    counts = np.where(np.isclose(counts, counts.round()), counts.round(), counts)
+    folds = held_out_weights(data.codes, np.asarray(data.y), counts)
+    whole = np.where(counts > 0, counts, 1)
+    return (data.weights * (held / whole).astype(data.weights.dtype) for held in folds)
 
 
 def prior_factors(policy: Policy, data: Data) -> np.ndarray:
@@ -39,8 +61,10 @@ def choose_model(
     It is naive Bayes, which needs fewer rows, unless the kernel model wins by a standard error.
     """
     table, y = data.table, np.asarray(data.y)
-    losses, weights = [], []
-    for held in held_out_weights(data.codes, y, data.weights):
+    recode = functools.partial(as_evidence, table)
+    factors = np.ones(len(y)) if data.factors is None else data.factors.astype(float)
+    losses, weights, units = [], [], []
+    for held in held_out(data):
         rows, training = (
             np.flatnonzero(held),
             dataclasses.replace(data, weights=data.weights - held),
@@ -49,11 +73,13 @@ def choose_model(
         for name in MODELS:
             policy = fit(name, training)
             decision = HostReader(policy, functools.partial(precision, table.dtype)).decide(
-                data.codes[rows], recode=table.unseen_as_gaps, check=table.require_finite
+                data.codes[rows], recode=recode, check=table.require_finite
             )
             found.append(row_losses(policy, decision, y[rows], priced=priced))
         losses.append(found)
-        weights.append(held[rows] * prior_factors(policy, training)[y[rows]])
+        by_class = prior_factors(policy, training)[y[rows]]
+        weights.append(held[rows] * by_class)
+        units.append(factors[rows] * by_class)  # the weight of one observation
         if sum(map(len, weights)) >= _ENOUGH_ROWS:
             break
     if not sum(own.sum() for own in weights):
@@ -61,5 +87,6 @@ def choose_model(
     loss, weight = np.hstack(losses).astype(float), np.hstack(weights).astype(float)
     means, lead = np.average(loss, axis=1, weights=weight), loss[0] - loss[1]
     variance = np.average(np.square(lead - (means[0] - means[1])), weights=weight)
-    wins = means[0] - means[1] > np.sqrt(variance / weight.sum())
+    size = weight.sum() / np.average(np.hstack(units), weights=weight)  # Kish's effective size
+    wins = means[0] - means[1] > np.sqrt(variance / size)
     return MODELS[int(wins)], dict(zip(MODELS, means.tolist(), strict=True))

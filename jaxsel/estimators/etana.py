@@ -36,8 +36,14 @@ from jaxsel.estimators._inputs.types import (
 )
 from jaxsel.estimators.at_budget import AtBudget
 from jaxsel.estimators.base import FitPlan, Selector, parameters
-from jaxsel.estimators.belief_choice import choose_model, row_losses
-from jaxsel.estimators.device import kernel_inputs, precision, progress_bar, run_kernel
+from jaxsel.estimators.belief_choice import as_evidence, choose_model, row_losses
+from jaxsel.estimators.device import (
+    kernel_inputs,
+    kernel_weighting,
+    precision,
+    progress_bar,
+    run_kernel,
+)
 from jaxsel.estimators.on_demand import Dialogue, OnDemand, Turn
 from jaxsel.estimators.one_case import Advice, Case
 from jaxsel.estimators.own_stages import OwnReader, fit_own_stages
@@ -66,7 +72,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
     setup_costs: SetupCosts | None = None
     misclassification: ArrayLike | Mapping[Label, ByLabel] | None = None
     bins: int = 8
-    binning: str = "quantile"
+    binning: str = "auto"
     groups: Grouping | None = None
     order: str | Iterable[Label] = "greedy"
     prior: str | ByLabel = "empirical"
@@ -137,12 +143,17 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
             target = check_scalar("mean_features", target, dtype, positive=True)
         return FitPlan(
             kernel=functools.partial(
-                fit_problem, problem=problem, solver=solver, mean_features=target
+                fit_problem,
+                problem=problem,
+                solver=solver,
+                mean_features=target,
+                weighting=kernel_weighting(data, sizes),
             ),
             parameter="max_features",
             points=lambda policy: np.arange(1, max(int(policy.n_steps), 1) + 1),
             sizes=sizes,
             trim=lambda policy: trimmed(policy, real),
+            fold_losses=None if target is None else _fold_losses,
         )
 
     def _unpack(self, result: Policy) -> None:
@@ -255,18 +266,22 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
 
             def read() -> Iterator[Block]:
                 for data in read_stream(new, new._table_options(), chunks, classes):
-                    yield data.table.matrix(data.codes), np.asarray(data.y), data.weights
+                    X, y = data.table.matrix(data.codes), np.asarray(data.y)
+                    ones = np.ones_like(data.weights)
+                    yield X, y, data.weights, ones if data.factors is None else data.factors
 
             if isinstance(chunks, Iterator):
-                (X, y, weights), stream = first_rows(read(), size)
+                (X, y, weights, factors), stream = first_rows(read(), size)
             else:
-                (X, y, weights), stream = reservoir_sample(read(), size), read()
+                (X, y, weights, factors), stream = reservoir_sample(read(), size), read()
             if len(np.unique(y[weights > 0])) < 2:
                 raise ValueError(
                     f"the sample of {len(y)} rows holds only one class; raise sample_size, "
                     "shuffle the chunks, or pass a list, which is sampled throughout."
                 )
-            sample = Data(table=new.table_, stored=X, y=y, weights=weights, is_chunk=True)
+            sample = Data(
+                table=new.table_, stored=X, y=y, weights=weights, factors=factors, is_chunk=True
+            )
             with precision(sample.table.dtype):
                 new._fit_stream(sample, stream)
         return self
@@ -302,12 +317,12 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         name = table.features.name if check_flag("trace", trace) else None
         if budget is None:
             decision = reader.decide(
-                self._read(X), recode=table.unseen_as_gaps, check=table.require_finite, name=name
+                self._read(X), recode=self._recode, check=table.require_finite, name=name
             )
         else:
             codes = self._read(table.completed(X, self._within_reach(budget)))
             decision = reader.decide_within(
-                codes, budget, recode=table.unseen_as_gaps, check=table.require_finite, name=name
+                codes, budget, recode=self._recode, check=table.require_finite, name=name
             )
         return decision.replace(label=table.label(decision.label))
 
@@ -330,6 +345,10 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         """Return the accuracy of `predict` at a budget."""
         return accuracy_score(y, self.predict(X, budget=budget), sample_weight=sample_weight)
 
+    def _recode(self, codes: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return the values that the reader takes, given the codes of some columns."""
+        return as_evidence(self.table_, codes, columns)
+
     def _host_reader(self) -> HostReader:
         if self not in _readers or _readers[self].policy is not self.policy_:
             context = functools.partial(precision, self.table_.dtype)
@@ -341,7 +360,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         table, features, columns = self.table_, self.table_.features, self.policy_.plan.columns
         used = columns[columns >= 0]
         table.require_finite(case.codes[None, used], used)
-        values = table.unseen_as_gaps(case.codes[None], table.source)[0]
+        values = self._recode(case.codes[None], table.source)[0]
         is_paid = case.known & ~features.always & ~features.exclude
         in_hand = np.bincount(features.of_column, is_paid, len(features.labels)) > 0
         request = self._host_reader().advise(values, case.known, self._price_list(), in_hand)
@@ -364,9 +383,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
                 rows=request.rows,
                 free_part=request.free,
             )
-            request = requests.send(
-                dict(zip(columns, self.table_.unseen_as_gaps(codes, columns).T, strict=True))
-            )
+            request = requests.send(dict(zip(columns, self._recode(codes, columns).T, strict=True)))
         yield Turn(prediction=functools.partial(self.table_.label, request.decision.label))
 
 
@@ -489,7 +506,10 @@ class ETANAClassifier(PolicyClassifier):
                 raise ValueError(
                     "a model of your own needs one order for all rows, not 'adaptive'."
                 )
+            # Only its order is used, which no target changes.
             plan = self._plan(data, "kernel")
+            kernel = functools.partial(plan.kernel, mean_features=None)
+            plan = dataclasses.replace(plan, kernel=kernel)
         return dataclasses.replace(plan, fold_losses=_fold_losses)
 
     def _for_kernel_model(self) -> Self:
@@ -530,6 +550,11 @@ class ETANAClassifier(PolicyClassifier):
         self._unpack(result)
         self.solver_ = "sweep" if isinstance(result.rule, RiskRule) else solver_name(result.rule)
 
+    def _recode(self, codes: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        if "_stages" in vars(self):
+            return self.table_.unseen_as_gaps(codes, columns)
+        return super()._recode(codes, columns)
+
     def _host_reader(self) -> HostReader:
         if "_stages" in vars(self):
             return OwnReader(self.policy_, self._stages, self.table_)
@@ -542,15 +567,16 @@ _KERNEL_DEFAULTS = {
 }
 
 
-def _fold_losses(model: ETANAClassifier, data: Data, points: np.ndarray) -> np.ndarray:
-    """Return the mean cost of errors and features on some rows, under each cap on the features."""
-    table, losses = data.table, []
+def _fold_losses(model: PolicyClassifier, data: Data, points: np.ndarray) -> np.ndarray:
+    """Return the mean cost of errors and features on some rows, under each cap on the features.
+
+    Under ``mean_features`` the prices have no unit and every cap keeps the bound: errors decide.
+    """
+    table, priced, losses = data.table, model.mean_features is None, []
     for point in np.unique(caps := np.minimum(points, max(len(model.order_), 1))).tolist():
         reader = model.at_point(point)._host_reader()
-        decision = reader.decide(
-            data.codes, recode=table.unseen_as_gaps, check=table.require_finite
-        )
-        own = row_losses(model.policy_, decision, np.asarray(data.y), priced=True)
+        decision = reader.decide(data.codes, recode=model._recode, check=table.require_finite)
+        own = row_losses(model.policy_, decision, np.asarray(data.y), priced=priced)
         losses.append(np.average(own, weights=data.weights))
     return np.array(losses)[np.unique(caps, return_inverse=True)[1]]
 

@@ -19,6 +19,7 @@ from jaxsel._core.types import Array, ArrayLike, SparseMatrix
 from jaxsel.etana.advice import advise
 from jaxsel.etana.models.naive_bayes import NaiveBayes
 from jaxsel.etana.padding import for_reading
+from jaxsel.etana.plan import UNKNOWN
 from jaxsel.etana.policy import Decision, Policy
 from jaxsel.etana.reading import Reading
 from jaxsel.linalg.prices import Prices, check_budget, with_slack
@@ -146,7 +147,7 @@ class HostReader:
     ) -> Request:
         """Say what one instance wants next, taking all its known values as evidence.
 
-        ``values`` (p,) are NaN where they are not ``known``. ``in_hand`` marks the groups whose
+        ``values`` (p,) count only where they are ``known``. ``in_hand`` marks the groups whose
         set-ups are paid.
         """
         plan, follows_order = self.policy.plan, self.policy.rule.follows_order
@@ -154,6 +155,7 @@ class HostReader:
         lacking = np.flatnonzero(is_stage & ~known[plan.columns])
         bought = (plan.order >= 0) & in_hand[plan.order]
         following = lacking[0] if len(lacking) else n_stages
+        by_stage = np.where(is_stage & known[plan.columns], values[plan.columns], UNKNOWN)
         lower_price = None
         looks_ahead = follows_order and prices.has_setups and isinstance(plan.model, NaiveBayes)
         if looks_ahead and len(lacking) and plan.opens[following]:
@@ -165,7 +167,7 @@ class HostReader:
             stage, decision = jax.device_get(
                 advise(
                     self._on_device,
-                    resize(np.where(is_stage, values[plan.columns], np.nan), n_stages, fill=np.nan),
+                    resize(by_stage, n_stages, fill=UNKNOWN),
                     resize(bought, 0 if follows_order else len(self._on_device.plan.order)),
                     np.array(following, np.int32),
                     None if plan.price_list is None else prices.unpaid(in_hand),

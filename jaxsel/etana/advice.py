@@ -6,6 +6,7 @@ from jax import lax
 
 from jaxsel._core.compiling import compiled
 from jaxsel._core.types import Array
+from jaxsel.etana.plan import UNKNOWN
 from jaxsel.etana.policy import Decision, Policy
 from jaxsel.etana.reading import Reading
 from jaxsel.etana.stopping.rule import should_stop
@@ -23,7 +24,7 @@ def advise(
 ) -> tuple[jax.Array, Decision]:
     """Return the stage that the rule wants, or -1, and the answer for now, as a batch of one.
 
-    ``values`` (K,) are NaN where unknown, which is no evidence. ``bought`` marks the known places
+    ``values`` (K,) are `UNKNOWN` where they are not known. ``bought`` marks the known places
     of the order, and ``following`` is the first stage that is not known. The adaptive rule weighs
     the ``unpaid`` price of each set-up. Any other was solved for an instance that has only followed
     the order, so it would stop too soon where values in hand have paid a set-up. Given that
@@ -38,7 +39,7 @@ def advise(
     if not policy.rule.follows_order:
         # The kernel model's belief depends a little on the order, so begin as `predict` would.
         def read_on(own: tuple[Reading, jax.Array]) -> tuple[Reading, jax.Array]:
-            return policy.observe_wanted(own[0], own[1][None]), own[1].at[own[0].stage].set(jnp.nan)
+            return policy.observe_wanted(own[0], own[1][None]), own[1].at[own[0].stage].set(UNKNOWN)
 
         def is_known(own: tuple[Reading, jax.Array]) -> jax.Array:
             stage = own[0].stage[0]
@@ -48,7 +49,7 @@ def advise(
         state = reading.state
 
     def observe(state: object, at: jax.Array) -> tuple[object, None]:
-        return plan.model.update(state, at, values[at][None]), None
+        return plan.update(state, at, values[at][None]), None
 
     state = lax.scan(observe, state, stages)[0]
     decision = policy.decision(policy.start(1).replace(state=state))

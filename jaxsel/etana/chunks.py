@@ -1,7 +1,7 @@
 """Counting a stream of rows into bins that a sample has fixed."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.chunks import Chunk, read_chunks
 from jaxsel._data.matrix import MatrixLike
+from jaxsel._data.sampling import Block
+from jaxsel._data.weighting import Tally, Weighting, relative_factors
 from jaxsel.etana.models.bins import count_bins
 from jaxsel.etana.models.naive_bayes import NaiveBayes
 from jaxsel.etana.plan import Plan
@@ -27,8 +29,25 @@ from jaxsel.etana.rows import by_class, check_labels
 _BLOCK_ELEMENTS = 2**20
 
 
-def recount(problem: Problem, plan: Plan, status: jax.Array, chunks: Iterable[Chunk]) -> Planned:
-    """Estimate a plan's likelihoods and prior again, from all the chunks."""
+def check_chunks(
+    problem: Problem, chunks: Iterable[Chunk], weighting: Weighting
+) -> Iterator[Block]:
+    """Yield each chunk's X, class numbers and weights, and the relative factors in the weights."""
+    if not isinstance(weighting, str):
+        raise ValueError("with chunks, weighting must be 'auto', 'counts' or 'relative'.")
+    tally = Tally.of(np.zeros(0))
+    for X, labels, weights in read_chunks(chunks, functools.partial(_check_chunk, problem)):
+        tally = tally.plus(Tally.of(weights.astype(float)))
+        factors = relative_factors(weights, weighting, needs_size=False)
+        yield X, labels, weights, np.ones_like(weights) if factors is None else factors
+    if not tally.n_rows:
+        raise ValueError("the chunks hold no row with a positive weight.")
+    if weighting == "auto":
+        tally.require_clear()
+
+
+def recount(problem: Problem, plan: Plan, status: jax.Array, blocks: Iterable[Block]) -> Planned:
+    """Estimate a plan's likelihoods and prior again, from all that `check_chunks` yields."""
     if is_traced((plan, status)):
         raise ValueError("chunks are read on the host; drop them under jit, vmap or grad.")
     columns, edges = np.asarray(plan.columns), plan.edges
@@ -36,8 +55,8 @@ def recount(problem: Problem, plan: Plan, status: jax.Array, chunks: Iterable[Ch
     width = min(power_of_two(int(np.count_nonzero(columns >= 0))), len(columns))
     columns, size = columns[:width], max(_BLOCK_ELEMENTS // width, 1)
     counts = np.zeros((len(edges), problem.width + 1, problem.n_classes))
-    totals, finite = np.zeros(problem.n_classes), True
-    for X, labels, weights in read_chunks(chunks, functools.partial(_check_chunk, problem)):
+    (totals, squares), finite = np.zeros((2, problem.n_classes)), True
+    for X, labels, weights, factors in blocks:
         length = min(size, power_of_two(len(labels), least=256))
         for first in range(0, len(labels), length):
             rows = slice(first, first + length)
@@ -48,8 +67,8 @@ def recount(problem: Problem, plan: Plan, status: jax.Array, chunks: Iterable[Ch
             block = [_fill(part, length) for part in (values, labels[rows], weights[rows])]
             counts[:width] += np.asarray(_count(edges, block, n_classes=problem.n_classes))
         totals += np.bincount(labels, weights, problem.n_classes)
-    if not totals.any():
-        raise ValueError("the chunks hold no row with a positive weight.")
+        squares += np.bincount(labels, weights.astype(float) * factors, problem.n_classes)
+    counts *= totals / np.where(squares > 0, squares, 1)  # to each class's effective size
     return _refit(
         problem, plan, status, counts.astype(edges.dtype), totals.astype(edges.dtype), finite
     )
@@ -82,6 +101,7 @@ def _count(edges: jax.Array, block: Sequence[Array], n_classes: int) -> jax.Arra
 def _refit(
     problem: Problem, plan: Plan, status: jax.Array, counts: Any, totals: Any, finite: bool
 ) -> Planned:
-    model = NaiveBayes.from_counts(plan.edges, counts, problem.class_prior(totals))
+    prior, tells = problem.class_prior(totals), plan.naive_bayes.gaps_tell
+    model = NaiveBayes.from_counts(plan.edges, counts, prior, tells)
     status = first_status((jnp.logical_not(finite), Status.NON_FINITE), otherwise=status)
     return plan.replace(model=model), status

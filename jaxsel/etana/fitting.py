@@ -10,6 +10,8 @@ from jaxsel._core.meshes import kernel
 from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel._data.chunks import Chunk
 from jaxsel._data.matrix import MatrixLike
+from jaxsel._data.weighting import Weighting
+from jaxsel.etana.chunks import check_chunks
 from jaxsel.etana.policy import Policy
 from jaxsel.etana.problem import check_problem
 from jaxsel.etana.rows import check_rows
@@ -28,7 +30,7 @@ def fit(
     setup_costs: ArrayLike | None = None,
     misclassification: ArrayLike | None = None,
     bins: int = 8,
-    binning: str = "quantile",
+    binning: str = "auto",
     groups: ArrayLike | None = None,
     order: str | ArrayLike = "greedy",
     prior: str | ArrayLike = "empirical",
@@ -40,6 +42,7 @@ def fit(
     n_candidates: int = 200,
     levels: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    weighting: Weighting = "auto",
     always: ArrayLike | None = None,
     exclude: ArrayLike | None = None,
     chunks: Iterable[Chunk] | None = None,
@@ -54,7 +57,7 @@ def fit(
     Parameters
     ----------
     X : array or sparse matrix of shape (n, p)
-        NaN is a missing value.
+        NaN is a gap, which is evidence if the classes clearly differ in how often they have one.
     y : array of shape (n,)
         Class numbers, from 0.
     n_classes : int, static
@@ -72,8 +75,9 @@ def fit(
     misclassification : array of shape (N, N), optional
         The cost of answering j (column) when the truth is i (row). By default 1 for every error.
     bins : int, static
-    binning : {"quantile", "uniform", "rounded"}, static
-        Equal shares of the rows, equal widths, or equal widths between integer ends.
+    binning : {"auto", "quantile", "uniform", "rounded"}, static
+        Equal shares of the rows, equal widths, or equal widths between integer ends. "auto" starts
+        from equal shares, and moves an edge to where the classes clearly change within a bin.
     groups : array of shape (p,), static, optional
         A label for each column. A group is one feature, paid for once; groups are numbered in the
         order of their sorted labels.
@@ -93,14 +97,17 @@ def fit(
     max_features : int, static, optional
         No instance reads more.
     mean_features : float, optional
-        Scales the costs so that the training rows read at most this many features on average.
+        Scales the costs so that new rows read at most about this many features on average.
     n_candidates : int, static
         The greedy order considers this many features: those that are best alone.
     levels : integer array of shape (p,), static, optional
         The number of levels of each categorical column, coded from 0; 0 for a numeric column.
         A category is charged for its levels, and is no evidence if chance explains its counts.
     weights : array of shape (n,), optional
-        A weight counts as that many rows.
+    weighting : {"auto", "counts", "relative"} (static), or array of shape (n,)
+        Whether a weight is a number of rows, or counts only beside the others. "auto" takes whole
+        weights for counts, and refuses them if nearly all are large. An array holds the relative
+        factor in each weight, and cannot be used with ``chunks``.
     always, exclude : masks of shape (p,), or static indices, optional
         Columns that are read first for free, and those that are never read.
     chunks : iterable of ``(X, y)`` or ``(X, y, weights)``, optional
@@ -127,7 +134,7 @@ def fit(
     >>> decision.label.tolist(), decision.n_features.tolist()
     ([0, 1, 0], [1, 1, 1])
     """
-    rows = check_rows(X, y, weights, check_count("n_classes", n_classes, 2))
+    rows = check_rows(X, y, weights, weighting, check_count("n_classes", n_classes, 2))
     problem = check_problem(
         rows.matrix.shape, rows.matrix.dtype,
         n_classes=n_classes, misclassification=misclassification,
@@ -137,7 +144,8 @@ def fit(
         model=model,
     )  # fmt: skip
     stopping = recursion(problem, solver, resolution, n_beliefs)
-    return train(problem, rows, stopping, mean_features, chunks, progress)
+    blocks = None if chunks is None else check_chunks(problem, chunks, weighting)
+    return train(problem, rows, stopping, mean_features, blocks, progress)
 
 
 @kernel
@@ -152,7 +160,7 @@ def fit_thresholds(
     setup_costs: ArrayLike | None = None,
     misclassification: ArrayLike | None = None,
     bins: int = 8,
-    binning: str = "quantile",
+    binning: str = "auto",
     groups: ArrayLike | None = None,
     order: str | ArrayLike = "greedy",
     prior: str | ArrayLike = "empirical",
@@ -164,6 +172,7 @@ def fit_thresholds(
     n_candidates: int = 200,
     levels: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    weighting: Weighting = "auto",
     always: ArrayLike | None = None,
     exclude: ArrayLike | None = None,
     chunks: Iterable[Chunk] | None = None,
@@ -187,14 +196,16 @@ def fit_thresholds(
         Of SPSA: by default 100, or 100000 for the published training.
     tol : float, static, optional
         Ends the published training of a class at the first gradient smaller than this.
-    max_features, mean_features, n_candidates, levels, weights, always, exclude, chunks, progress
+    max_features, mean_features, n_candidates, levels, weights, weighting, always, exclude
+        As in `fit`.
+    chunks, progress
         As in `fit`.
 
     Returns
     -------
     Policy
     """
-    rows = check_rows(X, y, weights, check_count("n_classes", n_classes, 2))
+    rows = check_rows(X, y, weights, weighting, check_count("n_classes", n_classes, 2))
     problem = check_problem(
         rows.matrix.shape, rows.matrix.dtype,
         n_classes=n_classes, misclassification=misclassification,
@@ -203,4 +214,5 @@ def fit_thresholds(
         max_features=max_features, n_candidates=n_candidates, always=always, exclude=exclude,
     )  # fmt: skip
     stopping = threshold_search(problem, key, training, n_iterations, tol)
-    return train(problem, rows, stopping, mean_features, chunks, progress)
+    blocks = None if chunks is None else check_chunks(problem, chunks, weighting)
+    return train(problem, rows, stopping, mean_features, blocks, progress)

@@ -61,15 +61,14 @@ def _prepare(problem: Problem, rows: Rows) -> tuple[ColumnTables, jax.Array, Ker
     levels = jnp.zeros_like(problem.always, jnp.int32) if problem.levels is None else problem.levels
     mass, width = by_class(labels, weights, n_classes), max(problem.width, BINS)
 
-    def column(own: tuple[jax.Array, jax.Array]) -> tuple[Slots, jax.Array, jax.Array, jax.Array]:
-        slots, log_kernels = learn_slots(own[0], mass, own[1], width)
+    def column(own: tuple[jax.Array, ...]) -> tuple[Slots, jax.Array, jax.Array, jax.Array]:
+        slots, log_kernels = learn_slots(own[0], mass, own[1], own[2], width)
         stored = slots.of(own[0])
         shares = normalise(jax.ops.segment_sum(weights, stored, log_kernels.shape[1]))
         return slots, log_kernels, stored.astype(jnp.int8), shares
 
-    slots, log_kernels, stored, shares = map_in_batches(
-        column, (values.T, take_padded(levels, plan.columns)), item_size=16 * mass.size
-    )
+    by_column = values.T, take_padded(levels, plan.columns), plan.naive_bayes.gaps_tell
+    slots, log_kernels, stored, shares = map_in_batches(column, by_column, item_size=16 * mass.size)
     chance = weights.sum() * jnp.take_along_axis(shares, stored, axis=1).prod(axis=0)
     # Classes weigh as the prior says, which need not be as they occur.
     factors = safe_divide(plan.prior, normalise(mass.sum(axis=0)))
@@ -92,6 +91,7 @@ def _prepare(problem: Problem, rows: Rows) -> tuple[ColumnTables, jax.Array, Ker
         n_levels=take_padded(levels, plan.columns),
         fingerprint=fingerprints(stored, weights > 0),
         judges=judges,
+        size=safe_divide(jnp.square(model.weights.sum()), model.weights @ factors[labels]),
         screen=_judges(labels[judges.rows], judges.shares, n_classes, _MOST_SCREENED),
         prices=prices_of(problem.price_list, plan.order),
         max_steps=limit.replace(value=jnp.minimum(limit.value, jnp.sum(plan.order >= 0))),

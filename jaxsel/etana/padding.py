@@ -177,6 +177,7 @@ def _with_bins(model: NaiveBayes, n_stages: int, width: int) -> NaiveBayes:
         edges=resize(edges, n_stages),
         likelihood=resize(np.concatenate([inner, model.likelihood[:, -1:]], axis=1), n_stages),
         missing=resize(model.missing, n_stages),
+        missing_by_class=resize(model.gap_chances, n_stages),
     )
 
 

@@ -7,11 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsel._core.numerics import take_padded
-from jaxsel._core.pytree import Record, static
+from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.types import Array
 from jaxsel.etana.models.belief import BeliefModel, bayes_answer, bayes_risk, bayes_update
 from jaxsel.etana.models.naive_bayes import NaiveBayes
 from jaxsel.linalg.prices import Prices
+
+# NaN is a gap, which may be evidence. This stands for a value of which nothing can be said: one
+# that has not been asked for, or a level that training did not see. Every dtype holds it exactly.
+UNKNOWN = float(np.finfo(np.float32).min)
 
 
 class Plan(Record):
@@ -38,7 +42,7 @@ class Plan(Record):
     likelihood : Array of shape (K, W, N)
         The probability of each bin, given each class and a value that is not missing.
     missing : Array of shape (K,)
-        The share of missing values.
+        The share of missing values. ``model.gap_chances`` has it for each class.
     prior : Array of shape (N,)
     misclassification : Array of shape (N, N)
     cost_scale : Array of shape ()
@@ -98,6 +102,10 @@ class Plan(Record):
             return self.costs[stage]
         is_next = self.step[stage].reshape(-1, 1) == np.arange(len(self.order), dtype="int32")[None]
         return self.opens[stage] * (self.price_list.marginal(bought_at >= 0) * is_next).sum(axis=1)
+
+    def update(self, state: Any, stage: jax.Array, values: jax.Array) -> Any:
+        """Condition the model's state on (m,) values, but for those that are `UNKNOWN`."""
+        return jax.vmap(select)(values == UNKNOWN, state, self.model.update(state, stage, values))
 
     def risk_after(self, stage: jax.Array, belief: jax.Array) -> jax.Array:
         """Return the risk that one (N,) belief can expect once a stage is read."""

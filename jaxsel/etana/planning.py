@@ -6,22 +6,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.branching import when
 from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Progress, run
-from jaxsel._core.numerics import take_padded
+from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.pytree import Record, select
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status, first_status
-from jaxsel.etana.models import bins
+from jaxsel.etana.devices import submatrix
+from jaxsel.etana.models import bins, gaps
 from jaxsel.etana.models.naive_bayes import NaiveBayes
 from jaxsel.etana.ordering import scores
 from jaxsel.etana.ordering.bundles import prices_of
 from jaxsel.etana.ordering.greedy import GreedyOrder, greedy_order
 from jaxsel.etana.plan import Plan
 from jaxsel.etana.problem import Problem
-from jaxsel.etana.rows import Rows, by_class, require_sample_room, sample_rows
+from jaxsel.etana.rows import Rows, by_class, even_sample, require_sample_room, sample_rows
 
 _SCORES = {"variance": scores.variance_score, "error": scores.error_score}
+_MOST_TELLING, _ROWS_FOR_GAPS = 256, 2048  # columns whose gaps are compared, and on so many rows
 
 Planned: TypeAlias = tuple[Plan, jax.Array]  # with the `Status` that says why its order ends
 
@@ -31,7 +34,9 @@ class ColumnTables(Record):
 
     edges: jax.Array
     counts: jax.Array
-    class_totals: jax.Array
+    gaps_tell: jax.Array
+    class_totals: jax.Array  # of the observations
+    prior: jax.Array
     best: jax.Array
     scores: jax.Array
     status: jax.Array
@@ -65,29 +70,37 @@ def _plan_by_picks(
 def _tabulate(problem: Problem, rows: Rows, count: Bounded) -> ColumnTables:
     mass, rows = by_class(rows.labels, rows.weights, problem.n_classes), rows.shared()
     class_totals = rows.class_totals(problem.n_classes)
-    prior, score = problem.class_prior(class_totals), _SCORES.get(problem.order, scores.gain_score)
+    prior = problem.class_prior(class_totals * rows.class_factors)
+    score = _SCORES.get(problem.order, scores.gain_score)
 
     def column(values: jax.Array, mass: jax.Array, n_levels: jax.Array | None) -> tuple:
-        weights = mass.sum(axis=1)
-        edges = bins.bin_edges(values, weights, problem.bins, problem.binning)
+        weights = mass @ rows.class_factors
+        if problem.binning == "auto":
+            edges = bins.edges_by_class(values, mass, rows.class_factors, problem.bins)
+        else:
+            edges = bins.bin_edges(values, weights, problem.bins, problem.binning)
         if n_levels is not None:
             edges = bins.with_levels(edges, n_levels, problem.width)
         counts = bins.count_bins(values, mass, edges)
         infinite = jnp.any(jnp.isinf(values) & (weights > 0))
-        worth, chance = score(counts, edges, prior), None
+        tells = gaps.gaps_tell(counts)
+        worth, chance = score(counts, edges, prior, tells), None
         if n_levels is not None:
-            worth = jnp.where(n_levels > 0, scores.charged_score(problem, worth, counts), worth)
+            charged = scores.charged_score(problem, worth, counts)
+            worth = jnp.where((n_levels > 0) & ~tells, charged, worth)
         if n_levels is not None and problem.model == "naive_bayes":
             # A low rank is not enough: a stopping rule would read on for the sake of such evidence.
             chance = (n_levels > 0) & scores.is_chance(counts)
             edges, counts = select(chance, bins.as_one_bin(edges, counts), (edges, counts))
-        return edges, counts, worth, bins.varies(counts[:-1]), chance, infinite
+            chance &= ~tells
+        return edges, counts, tells, worth, bins.varies(counts[:-1]) | tells, chance, infinite
 
-    edges, counts, worth, varies, chance, infinite = rows.matrix.map_columns(
+    edges, counts, tells, worth, varies, chance, infinite = rows.matrix.map_columns(
         column, mass, problem.levels, entry_size=min(problem.width, bins.FEW_BINS)
     )
     best, worth = scores.rank_features(problem, worth, varies, chance, count)
     status = first_status(
+        (rows.status != Status.RUNNING, rows.status),
         (~(problem.is_valid() & rows.are_valid(problem.n_classes)), Status.INVALID_INPUT),
         (jnp.any(infinite & ~problem.exclude), Status.NON_FINITE),
         otherwise=Status.RUNNING,
@@ -95,10 +108,35 @@ def _tabulate(problem: Problem, rows: Rows, count: Bounded) -> ColumnTables:
     return ColumnTables(
         edges=edges,
         counts=counts,
+        gaps_tell=_once_each(problem, rows, tells, best),
         class_totals=class_totals,
+        prior=prior,
         best=best,
         scores=take_padded(worth, best),
         status=status,
+    )
+
+
+def _once_each(problem: Problem, rows: Rows, tells: jax.Array, best: jax.Array) -> jax.Array:
+    """Of columns whose gaps tell and come together, keep only that of the best-ranked feature."""
+    last = len(best)
+    rank = set_padded(jnp.full(problem.groups.count, last), best, jnp.arange(last))
+    rank = jnp.where(problem.always, -1, problem.groups.spread(rank))
+    rank = jnp.where(tells & ~problem.exclude, rank, last)
+    columns = jnp.argsort(rank, stable=True)[:_MOST_TELLING].astype(jnp.int32)
+    columns = jnp.where(rank[columns] < last, columns, -1)
+
+    def without_repeats(tells: jax.Array) -> jax.Array:
+        chosen, labels, weights = None, rows.labels, rows.weights
+        if len(labels) > _ROWS_FOR_GAPS:
+            chosen, weights = even_sample(labels, weights, problem.n_classes, _ROWS_FOR_GAPS)
+            labels = labels[chosen]
+        is_gap = jnp.isnan(submatrix(rows.matrix, chosen, columns))
+        repeats = gaps.repeat_earlier_gaps(is_gap, by_class(labels, weights, problem.n_classes))
+        return set_padded(tells, columns, ~repeats)
+
+    return when(
+        jnp.sum(columns >= 0) > 1, without_repeats, set_padded(jnp.zeros_like(tells), columns, True)
     )
 
 
@@ -119,6 +157,7 @@ def lay_out(problem: Problem, tables: ColumnTables, order: jax.Array, worth: jax
     opens = (step >= 0) & (step != jnp.pad(step[:-1], (1, 0), constant_values=-1))
     stages = jnp.arange(len(columns), dtype=jnp.int32)
     edges, counts = take_padded(tables.edges, columns), take_padded(tables.counts, columns)
+    tells = take_padded(tables.gaps_tell, columns, fill=False)
     has_setups = problem.prices.has_setups
     charges = problem.price_list.charges(order)[step] if has_setups else problem.costs[order[step]]
     prices_vary = has_setups and problem.order == "adaptive"
@@ -127,7 +166,7 @@ def lay_out(problem: Problem, tables: ColumnTables, order: jax.Array, worth: jax
         scores=worth,
         columns=columns,
         costs=jnp.where(opens, charges, 0),
-        model=NaiveBayes.from_counts(edges, counts, problem.class_prior(tables.class_totals)),
+        model=NaiveBayes.from_counts(edges, counts, tables.prior, tells),
         misclassification=problem.misclassification,
         cost_scale=jnp.ones((), edges.dtype),
         step=step,

@@ -164,7 +164,8 @@ def predict(policy: Policy, X: MatrixLike, *, trace: bool = False) -> Decision:
     """Classify each row from as few features as the policy asks for.
 
     Work ends when the last row has decided. What a row does not read has no effect, whatever it
-    holds. NaN is a missing value: it is paid for and is no evidence. No derivative flows through.
+    holds. NaN is a gap: it is paid for, and is evidence only if the column's gaps told the classes
+    apart in training. No derivative flows through.
 
     Parameters
     ----------

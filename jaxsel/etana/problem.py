@@ -132,7 +132,7 @@ def check_problem(
     check_option("model", model, MODELS)
     if model == "kernel":
         ranks_alone = isinstance(order, str) and order in ("variance", "error")
-        refuse_for_kernel_model(bins=bins != 8, binning=binning != "quantile")
+        refuse_for_kernel_model(bins=bins != 8, binning=binning not in ("auto", "quantile"))
         refuse_for_kernel_model(**{f"order={order!r}": True} if ranks_alone else {})
     layout = group_layout(groups, n_columns)
     always, exclude, n_free = check_always_and_exclude(always, exclude, n_columns)

@@ -67,9 +67,7 @@ class Reader(Record):
     def observe(self, reading: Reading, stage: jax.Array, values: jax.Array) -> Reading:
         """Give a value to each row that wants this stage: one for all rows, or one a row."""
         assert values.shape == reading.stage.shape
-        return self.having_read(
-            reading, stage, self.plan.model.update(reading.state, stage, values)
-        )
+        return self.having_read(reading, stage, self.plan.update(reading.state, stage, values))
 
     def having_read(self, reading: Reading, stage: jax.Array, updated: Any) -> Reading:
         """Give the rows that wanted a stage their new state, and charge them for it."""

@@ -1,35 +1,50 @@
 """The training rows, and a bounded sample of them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxsel._core.checks import all_non_negative, as_array, check_weights
+from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import safe_divide
+from jaxsel._core.numerics import coarsen, safe_divide
 from jaxsel._core.pytree import Record
+from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix
 from jaxsel._data.sampling import hashed_uniform
+from jaxsel._data.weighting import Weighting, check_sample
 from jaxsel.etana.devices import everywhere, submatrix
+from jaxsel.etana.models.belief import normalise
 from jaxsel.etana.plan import Plan
 from jaxsel.etana.problem import Problem
 
 
 class Rows(Record):
-    """Training data."""
+    """Training data, with each row's weight split into evidence and a factor for its class.
+
+    Likelihoods are estimated within a class, so each class's ``weights`` are scaled to sum to its
+    effective number of observations. The factor that this takes out shapes only the prior and the
+    quantiles. So class weights add no evidence, and no scale of relative weights changes anything.
+    """
 
     matrix: Matrix
     labels: jax.Array
     weights: jax.Array
+    counts: jax.Array  # the observations that each row stands for
+    class_factors: jax.Array  # (N,) of which the largest is 1
+    status: jax.Array  # RUNNING, or what is wrong with the weights that were given
 
     def shared(self) -> "Rows":
         """Give every device all the labels and weights."""
-        labels, weights = everywhere(self.matrix, self.labels, self.weights)
-        return self.replace(labels=labels, weights=weights)
+        labels, weights, counts = everywhere(self.matrix, self.labels, self.weights, self.counts)
+        return self.replace(labels=labels, weights=weights, counts=counts)
 
     def class_totals(self, n_classes: int) -> jax.Array:
-        """Return the weight of each class."""
+        """Return the effective number of observations in each class."""
         return self.weights @ jax.nn.one_hot(self.labels, n_classes, dtype=self.weights.dtype)
 
     def are_valid(self, n_classes: int) -> jax.Array:
@@ -44,13 +59,48 @@ def by_class(labels: jax.Array, weights: jax.Array, n_classes: int) -> jax.Array
     return jnp.where(is_own, weights[:, None], 0)
 
 
-def check_rows(X: MatrixLike, y: ArrayLike, weights: ArrayLike | None, n_classes: int) -> Rows:
+def check_rows(
+    X: MatrixLike, y: ArrayLike, weights: ArrayLike | None, weighting: Weighting, n_classes: int
+) -> Rows:
     """Require one class number and one weight for each row."""
     matrix = as_matrix(X)
     labels = check_labels(y, matrix.shape[0], n_classes)
+    given = check_weights(weights, len(labels), matrix.dtype)
+    parts = given, given, np.ones(n_classes, matrix.dtype), np.array(Status.RUNNING, np.int32)
+    if not (isinstance(weighting, str) and weighting == "counts"):
+        sample = check_sample(weights, weighting, len(labels), matrix.dtype)
+        if sample.shares is not None:
+            parts = _split_weights(labels, given, sample.shares, sample.status, n_classes)
+    weights, counts, class_factors, status = parts
     return Rows(
-        matrix=matrix, labels=labels, weights=check_weights(weights, len(labels), matrix.dtype)
+        matrix=matrix,
+        labels=labels,
+        weights=weights,
+        counts=counts,
+        class_factors=class_factors,
+        status=status,
     )
+
+
+@compiled("n_classes")
+def _split_weights(
+    labels: jax.Array, weights: jax.Array, shares: jax.Array, status: jax.Array, n_classes: int
+) -> tuple[Any, ...]:
+    """Return the last four fields of `Rows`, given the share of one observation of each row.
+
+    Kish's effective size of a class is its weight over the weighted mean of those shares. The last
+    digits are dropped, as they depend on the scale and would break ties between quantiles.
+    """
+    weights, shares = lax.stop_gradient((weights, shares))
+    status = first_status((~all_non_negative(weights), Status.INVALID_INPUT), otherwise=status)
+    weights = normalise(weights)
+    mass = by_class(labels, weights, n_classes)
+    unit = safe_divide(shares @ mass, mass.sum(axis=0))
+    counts = coarsen(safe_divide(weights, shares))
+    factors = coarsen(
+        safe_divide(shares, by_class(labels, jnp.ones_like(shares), n_classes) @ unit)
+    )
+    return counts * factors, counts, coarsen(safe_divide(unit, unit.max())), status
 
 
 def check_labels(y: ArrayLike, n_rows: int, n_classes: int) -> jax.Array:

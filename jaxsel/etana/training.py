@@ -1,5 +1,6 @@
 """The steps of a fit: a plan, then a rule for the given costs or for a mean number of reads."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 import jax
@@ -10,14 +11,13 @@ from jaxsel._core.checks import check_count, check_option, check_scalar
 from jaxsel._core.compiling import compiled, is_outermost
 from jaxsel._core.driver import Progress
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import take_padded, weighted_mean
-from jaxsel._core.pytree import select
-from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import ArrayLike, Scalar
-from jaxsel._data.chunks import Chunk
 from jaxsel._data.matrix import MatrixLike
+from jaxsel._data.sampling import Block
+from jaxsel._data.weighting import Weighting
 from jaxsel.etana.chunks import recount
 from jaxsel.etana.kernel_training import train_kernel_model
+from jaxsel.etana.mean_features import HALVINGS, Solved, mean_read, meet_target, target_for_new_rows
 from jaxsel.etana.ordering.adaptive import AdaptiveSolver
 from jaxsel.etana.plan import Plan
 from jaxsel.etana.planning import make_plan
@@ -31,9 +31,7 @@ from jaxsel.etana.stopping.thresholds import JointTraining, PublishedTraining
 
 TRAININGS = ("joint", "published")
 
-_HALVINGS = 12
 _OPERATIONS_A_NUMBER = 64
-_COST_RANGE = 1e6  # searched below the costs at which nothing is worth reading
 
 
 def recursion(
@@ -89,28 +87,44 @@ def train(
     rows: Rows,
     solver: Solver,
     mean_features: Scalar | None,
-    chunks: Iterable[Chunk] | None,
+    chunks: Iterable[Block] | None,
     progress: Progress | None,
 ) -> Policy:
     """Estimate the model, order the features, and solve for the stopping rule."""
-    target = None
-    if mean_features is not None:
-        target = check_scalar("mean_features", mean_features, problem.dtype, positive=True)
+    if problem.model == "kernel" and chunks is not None:
+        raise ValueError("chunks applies only to model='naive_bayes'; pass a sample as X.")
+    if mean_features is None:
+        return _planned(problem, rows, solver, False, chunks, progress)(None)[0]
+    target = check_scalar("mean_features", mean_features, problem.dtype, positive=True)
+    solve = _planned(problem, rows, solver, True, chunks, progress)
+
+    def fit_fold(training: Rows) -> Solved:
+        return _planned(problem, training, solver, True, None, None)(target)
+
+    return solve(target_for_new_rows(problem, rows, fit_fold, target))[0]
+
+
+def _planned(
+    problem: Problem,
+    rows: Rows,
+    solver: Solver,
+    has_target: bool,
+    chunks: Iterable[Block] | None,
+    progress: Progress | None,
+) -> Callable[[Scalar | None], Solved]:
+    """Make the plan, and return the function that solves its rule for a target."""
     if problem.model == "kernel":
-        if chunks is not None:
-            raise ValueError("chunks applies only to model='naive_bayes'; pass a sample as X.")
-        return swept(*train_kernel_model(problem, rows, progress), target)
-    needs_rows = target is not None or isinstance(solver, PublishedTraining)
+        return functools.partial(_sweep, *train_kernel_model(problem, rows, progress))
+    needs_rows = has_target or isinstance(solver, PublishedTraining)
     if needs_rows:
         require_sample_room(problem, rows, problem.trial_rows, problem.n_stages)
     plan, status = make_plan(problem, rows, progress)
     if chunks is not None:
         plan, status = recount(problem, plan, status, chunks)
-    if isinstance(solver, EitherSolver) and target is None and is_outermost():
+    if isinstance(solver, EitherSolver) and not has_target and is_outermost():
         solver = solver.settled(plan)
-    if not needs_rows:
-        return _solve(solver, plan, status, None, None, None)
-    return _solve(solver, plan, status, rows, target, problem.trial_rows)
+    own, size = (rows, problem.trial_rows) if needs_rows else (None, None)
+    return lambda target: _solve(solver, plan, status, own, target, size)
 
 
 def fit_problem(
@@ -121,32 +135,35 @@ def fit_problem(
     solver: Solver,
     mean_features: Scalar | None = None,
     weights: ArrayLike | None = None,
-    chunks: Iterable[Chunk] | None = None,
+    weighting: Weighting = "counts",
+    chunks: Iterable[Block] | None = None,
     progress: Progress | None = None,
 ) -> Policy:
     """Fit as `jaxsel.etana.fit` does, given options that are already checked, and may be padded."""
-    rows = check_rows(X, y, weights, problem.n_classes)
+    rows = check_rows(X, y, weights, weighting, problem.n_classes)
     return train(problem, rows, solver, mean_features, chunks, progress)
 
 
-@compiled()
 def swept(plan: Plan, status: jax.Array, solver: SweepSolver, target: Scalar | None) -> Policy:
     """Return the policy that a sweep gives, at the plan's costs or for a mean number of reads."""
+    return _sweep(plan, status, solver, target)[0]
+
+
+@compiled()
+def _sweep(plan: Plan, status: jax.Array, solver: SweepSolver, target: Scalar | None) -> Solved:
     if target is None:
-        return Policy.of(plan, solver.solve(plan), status)
+        return Policy.of(plan, solver.solve(plan), status), None
     # All rows read the first feature or none do. A price that stopped the last few from reading a
     # second could stop them all from reading the first, although the target allows for that one.
     solver = solver.replace(first_is_free=jnp.greater_equal(target, 1))
-    return _meet_target(
-        solver, plan, status, target, lambda p: solver.mean_features(p.plan, p.rule)
-    )
+    return meet_target(solver, plan, status, target, lambda p: solver.mean_features(p.plan, p.rule))
 
 
 def _work(
     solver: Solver, plan: Plan, status: object, rows: object, target: object, *_: object
 ) -> int:
     """Return the size of the arguments that would take as long to work through as the solver."""
-    return solver.operations(plan) * (1 if target is None else _HALVINGS) // _OPERATIONS_A_NUMBER
+    return solver.operations(plan) * (1 if target is None else HALVINGS) // _OPERATIONS_A_NUMBER
 
 
 @compiled("n_sampled", work=_work)
@@ -157,7 +174,7 @@ def _solve(
     rows: Rows | None,
     target: jax.Array | None,
     n_sampled: int | None,
-) -> Policy:
+) -> Solved:
     solver, rows, target = lax.stop_gradient((solver, rows, target))
     sample = None if rows is None else sample_rows(plan, rows, n_sampled)
     if isinstance(solver, PublishedTraining):
@@ -167,39 +184,5 @@ def _solve(
         used = rule
         if isinstance(solver, EitherSolver) and isinstance(rule, EitherRule):
             used = {True: rule.grid, False: rule.points, None: rule}[solver.on_grid]
-        return Policy.of(plan, used, status).replace(rule=rule)
-
-    def mean_features(policy: Policy) -> jax.Array:
-        reading = policy.read_all(lambda at: take_padded(sample.values, at, 1), len(sample.labels))
-        return weighted_mean(reading.n_features, sample.weights)
-
-    return _meet_target(solver, plan, status, target, mean_features)
-
-
-def _meet_target(
-    solver: Solver,
-    plan: Plan,
-    status: jax.Array,
-    target: Scalar,
-    mean_features: Callable[[Policy], jax.Array],
-) -> Policy:
-    """Bisect for the least factor on the costs at which rows read no more than the target."""
-    status = first_status((~jnp.greater(target, 0), Status.INVALID_INPUT), otherwise=status)
-
-    @jax.jit  # so that asking for its shapes, and then running it, trace it once
-    def policy_at(log_scale: jax.Array) -> Policy:
-        scaled = plan.replace(cost_scale=jnp.exp(log_scale))
-        return Policy.of(scaled, solver.solve(scaled), status)
-
-    def halve(state: tuple, is_first: jax.Array) -> tuple[tuple, None]:
-        low, high, kept = state
-        middle = jnp.where(is_first, high, (low + high) / 2)
-        policy = policy_at(middle)
-        fits = is_first | (mean_features(policy) <= target)
-        return select(fits, (low, middle, policy), (middle, high, kept)), None
-
-    cheapest = jnp.min(jnp.where(plan.opens, plan.costs, jnp.inf))
-    high = jnp.where(plan.opens.any(), jnp.log(plan.misclassification.max() / cheapest), 0)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(policy_at, high))
-    start = high - jnp.log(_COST_RANGE), high, blank
-    return lax.scan(halve, start, jnp.arange(_HALVINGS + 1) == 0)[0][2]
+        return Policy.of(plan, used, status).replace(rule=rule), None
+    return meet_target(solver, plan, status, target, lambda policy: mean_read(policy, sample))

@@ -86,7 +86,9 @@ def test_auto_leaves_the_grid_for_a_prior_that_it_cannot_resolve():
     y = np.arange(1000) == 0  # a class with one row
     X["d"] = 1.0 * y
     weights = np.where(y, 5, 20)
-    model = ETANAClassifier(misclassification=[[0, 1], [2000, 0]]).fit(X, y, weights)
+    model = ETANAClassifier(misclassification=[[0, 1], [2000, 0]], weighting="counts").fit(
+        X, y, weights
+    )
     assert model.solver_ == "points" and model.predict(X).tolist() == y.tolist()
     with pytest.warns(UserWarning, match="reads no feature"):
         assert np.isfinite(ETANAClassifier().fit(X, y).predict_proba(X)).all()

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxsel._core.compiling import compiled
 from jaxsel._core.pytree import Record
 from jaxsel.etana.models.belief import bayes_update
-from jaxsel.etana.models.bins import bin_of, missing_share, varies
+from jaxsel.etana.models.bins import bin_of, varies
+from jaxsel.etana.models.gaps import gap_chances, missing_share
 
 
 class NaiveBayes(Record):
@@ -18,13 +19,33 @@ class NaiveBayes(Record):
     likelihood: jax.Array  # (K, W, N)
     missing: jax.Array  # (K,) the share of missing values
     prior: jax.Array
+    missing_by_class: jax.Array | None = None  # (K, N); None if no gap is evidence
 
     @classmethod
-    def from_counts(cls, edges: jax.Array, counts: jax.Array, prior: jax.Array) -> Self:
-        """Estimate the model from the counts of each stage."""
+    def from_counts(
+        cls, edges: jax.Array, counts: jax.Array, prior: jax.Array, tells: jax.Array
+    ) -> Self:
+        """Estimate the model from the counts of each stage, and whether its gaps are evidence."""
         assert counts.shape == (len(edges), edges.shape[1] + 2, len(prior))
-        likelihood, missing = jax.vmap(likelihoods)(counts, edges), jax.vmap(missing_share)(counts)
-        return cls(edges=edges, likelihood=likelihood, missing=missing, prior=prior)
+        return cls(
+            edges=edges,
+            likelihood=jax.vmap(likelihoods)(counts, edges),
+            missing=jax.vmap(missing_share)(counts),
+            prior=prior,
+            missing_by_class=jax.vmap(gap_chances)(counts, tells),
+        )
+
+    @property
+    def gap_chances(self) -> jax.Array:
+        """The (K, N) chance that each class has a gap at each stage."""
+        if self.missing_by_class is None:
+            return self.missing[:, None].repeat(len(self.prior), axis=1)
+        return self.missing_by_class
+
+    @property
+    def gaps_tell(self) -> jax.Array:
+        """The (K,) mask of the stages at which a gap is evidence."""
+        return (self.gap_chances != self.gap_chances[:, :1]).any(axis=1)
 
     @property
     def stages_at_a_time(self) -> int:
@@ -42,17 +63,14 @@ class NaiveBayes(Record):
 
     def outcomes(self, stage: jax.Array) -> jax.Array:
         """Return the (..., W + 1, N) probabilities of a stage's bins, and of a missing value."""
-        likelihood, missing = self.likelihood[stage], self.missing[stage][..., None, None]
-        absent = jnp.broadcast_to(missing, (*likelihood.shape[:-2], 1, len(self.prior)))
-        return jnp.concatenate([(1 - missing) * likelihood, absent], axis=-2)
+        return with_gaps(self.likelihood[stage], self.gap_chances[stage])
 
     def evidence(self, stage: jax.Array, values: jax.Array) -> jax.Array:
         """Return the (m, N) log-likelihoods of m values, at one stage or at a stage each."""
-
-        def of_value(stage: jax.Array, value: jax.Array) -> jax.Array:
-            return log_likelihoods(self.likelihood[stage], bin_of(value, self.edges[stage]))
-
-        return jax.vmap(of_value, (0 if jnp.ndim(stage) else None, 0))(stage, values)
+        if not jnp.ndim(stage):
+            return log_table(self.outcomes(stage))[bin_of(values, self.edges[stage][None])]
+        table = log_table(with_gaps(self.likelihood, self.gap_chances))
+        return table[stage, bin_of(values, self.edges[stage])]
 
 
 @compiled("own_rows")  # so that its several uses in a fit share one trace
@@ -70,7 +88,12 @@ def likelihoods(counts: jax.Array, edges: jax.Array, *, own_rows: int = 0) -> ja
     return jnp.where(varies(counts), smoothed, (exists / exists.sum())[:, None])
 
 
-def log_likelihoods(likelihood: jax.Array, codes: jax.Array) -> jax.Array:
-    """Look bins up in a (W, N) table. The code W, a missing value, is no evidence."""
-    table = jnp.log(jnp.where(likelihood > 0, likelihood, 1))
-    return jnp.pad(table, ((0, 1), (0, 0)))[codes]
+def with_gaps(likelihood: jax.Array, gap_chances: jax.Array) -> jax.Array:
+    """Turn (..., W, N) likelihoods of bins into (..., W + 1, N) of all outcomes, the last a gap."""
+    absent = gap_chances[..., None, :]
+    return jnp.concatenate([(1 - absent) * likelihood, absent], axis=-2)
+
+
+def log_table(outcomes: jax.Array) -> jax.Array:
+    """Return the logarithms of likelihoods. An outcome that cannot occur is no evidence."""
+    return jnp.log(jnp.where(outcomes > 0, outcomes, 1))

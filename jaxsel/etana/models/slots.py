@@ -1,20 +1,21 @@
 """One column of the kernel model: its slots, and how alike any two of them are.
 
 A numeric column has a slot for each bin. A category has one for each of its commonest levels, and
-the last takes all others. With B slots, the code B is a missing value.
+the last takes all others. One more slot holds the gaps, if they tell the classes apart. With B
+slots in all, the code B is a missing value that is no evidence.
 """
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import ndtri, xlogy
+from jax.scipy.special import ndtri
 
 from jaxsel._core.numerics import coarsen
 from jaxsel._core.pytree import Record
 from jaxsel._data.quantiles import gaps_between, nearest_gaps
 from jaxsel.etana.models.belief import normalise
-from jaxsel.etana.models.bins import bin_of, with_levels
+from jaxsel.etana.models.bins import bin_of, cut_gain, with_levels
 
 BINS, MOST_SLOTS = 16, 64
 BANDWIDTHS = (0.1, 0.25, 0.5, 1.0, 2.0)
@@ -36,7 +37,7 @@ class Slots(Record):
 
 
 def learn_slots(
-    values: jax.Array, mass: jax.Array, n_levels: jax.Array, width: int
+    values: jax.Array, mass: jax.Array, n_levels: jax.Array, gaps_tell: jax.Array, width: int
 ) -> tuple[Slots, jax.Array]:
     """Return a column's slots, and its (bandwidths, B + 1, B + 1) `log_kernel`.
 
@@ -47,7 +48,8 @@ def learn_slots(
     by_size = jnp.argsort(jnp.argsort(-coarsen(by_bin), stable=True)).clip(max=n_slots - 1)
     of_bin = jnp.where(n_levels > 0, by_size, jnp.arange(width).clip(max=BINS - 1))
     shares = normalise(jax.ops.segment_sum(by_bin, of_bin, n_slots))
-    slots = Slots(edges=edges, of_bin=jnp.append(of_bin, n_slots).astype(jnp.int32))
+    of_gap = jnp.where(gaps_tell, n_slots, n_slots + 1)
+    slots = Slots(edges=edges, of_bin=jnp.append(of_bin, of_gap).astype(jnp.int32))
     bandwidths = jnp.array(BANDWIDTHS, values.dtype)
     return slots, jax.vmap(log_kernel, (None, None, 0))(shares, n_levels > 0, bandwidths)
 
@@ -56,13 +58,14 @@ def log_kernel(shares: jax.Array, is_category: jax.Array, bandwidth: jax.Array) 
     """Return ``log(exp(-d^2 / (2 h^2)) + 0.001)`` for a value read (row) and a stored one (column).
 
     The distance d is that between the normal scores of the slots' middle ranks, or 1 between two
-    levels of a category. A missing value that is read is no evidence. A stored one is as near as
-    the average stored value.
+    levels of a category. A gap that tells is near only to other gaps. Any other missing value is no
+    evidence when it is read, and as near as the average value when it is stored.
     """
     z = ndtri((jnp.cumsum(shares) - shares / 2).clip(1e-6, 1 - 1e-6))
     distance = jnp.where(is_category, 1 - jnp.eye(len(z), dtype=z.dtype), z[:, None] - z[None])
-    kernel = jnp.exp(-jnp.square(distance / bandwidth) / 2) + _FLOOR
-    kernel = jnp.column_stack([kernel, (kernel @ shares).clip(min=_FLOOR)])
+    kernel = jnp.pad(jnp.exp(-jnp.square(distance / bandwidth) / 2), (0, 1)).at[-1, -1].set(1)
+    kernel += _FLOOR
+    kernel = jnp.column_stack([kernel, (kernel[:, :-1] @ shares).clip(min=_FLOOR)])
     return jnp.pad(jnp.log(kernel), ((0, 1), (0, 0)))
 
 
@@ -82,8 +85,7 @@ def _edges(values: jax.Array, mass: jax.Array) -> jax.Array:
 
     def split(state: tuple, _: None) -> tuple[tuple, None]:
         places, moved, low, high = state  # the ends of each row's stretch, as cumulative masses
-        gain = _log_likelihood(below - low) + _log_likelihood(high - below)
-        gain = coarsen(jnp.where(is_gap, gain - _log_likelihood(high - low), 0))
+        gain = coarsen(jnp.where(is_gap, cut_gain(low, below, high), 0))
         best = jnp.argmax(gain)
         nearest = jnp.argmin(jnp.where(moved, jnp.inf, coarsen(abs(rank[places] - rank[best]))))
         moves = (jnp.arange(BINS - 1) == nearest) & (gain[best] > price)
@@ -94,9 +96,3 @@ def _edges(values: jax.Array, mass: jax.Array) -> jax.Array:
     ends = jnp.zeros_like(below), jnp.broadcast_to(below[-1:], below.shape)
     places = lax.scan(split, (places, jnp.zeros(BINS - 1, bool), *ends), length=_SHARP_EDGES)[0][0]
     return jnp.sort(jnp.where(is_gap[places], middle[places], 0))
-
-
-def _log_likelihood(counts: jax.Array) -> jax.Array:
-    """Return ``sum_i n_i log(n_i / n)`` of (..., N) counts."""
-    counts = counts.clip(min=0)
-    return xlogy(counts, normalise(counts).clip(min=jnp.finfo(counts.dtype).tiny)).sum(axis=-1)

@@ -8,6 +8,7 @@ from jaxsel._core.batching import map_in_batches
 from jaxsel._core.numerics import epsilon, safe_divide
 from jaxsel._core.pytree import static
 from jaxsel._core.types import Array
+from jaxsel.etana.models.naive_bayes import with_gaps
 from jaxsel.etana.ordering.bundles import narrowed_to_bundle, shares_together
 from jaxsel.etana.plan import Plan
 from jaxsel.etana.stopping.rule import Solver, StoppingRule, should_stop
@@ -20,7 +21,7 @@ class AdaptiveRule(StoppingRule):
     at the best rate of information for the price, against the risk that would go with it.
     """
 
-    conditional_entropy: jax.Array  # (K, N) of each column given each class
+    conditional_entropy: jax.Array  # (K, N) of each column given each class, if it is not missing
     max_features: Array | int
 
     @property
@@ -61,9 +62,11 @@ class AdaptiveRule(StoppingRule):
 
     def _share_of_entropy(self, plan: Plan, belief: jax.Array, entropy: jax.Array) -> jax.Array:
         """Return the share of a belief's entropy that each feature is expected to remove."""
-        chances = jnp.einsum("kvi,i->vk", plan.likelihood, belief)
+        gaps = plan.naive_bayes.gap_chances
+        chances = jnp.einsum("kvi,i->vk", with_gaps(plan.likelihood, gaps), belief)
         # The mutual information of a column and the class: H(value) - H(value | class).
-        information = (1 - plan.missing) * (sum(entr(chances)) - self.conditional_entropy @ belief)
+        given_class = entr(gaps) + entr(1 - gaps) + (1 - gaps) * self.conditional_entropy
+        information = sum(entr(chances)) - given_class @ belief
         information = jnp.where(information > 32 * epsilon(belief), information, 0)
         share = jnp.minimum(safe_divide(information, entropy), 1)
         if len(plan.columns) == len(plan.order):

@@ -1,6 +1,7 @@
 """The greedy order: next comes the feature that most lowers the log-loss for its cost."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxsel._core.sizes import Bounded
 from jaxsel._data.sampling import hash_integers
 from jaxsel.etana.models.belief import bayes_update, normalise
 from jaxsel.etana.models.bins import bin_of
-from jaxsel.etana.models.naive_bayes import likelihoods, log_likelihoods
+from jaxsel.etana.models.naive_bayes import likelihoods, log_table, with_gaps
 from jaxsel.etana.ordering.bundles import narrowed_to_bundle, prices_of
 from jaxsel.etana.plan import Plan
 from jaxsel.etana.problem import Problem
@@ -126,8 +127,12 @@ def greedy_order(
     codes = bin_of(sample.values.T, plan.edges[:, None])
     # Leaving each row out of its own likelihoods keeps a column from gaining by overfitting.
     left_out = jax.vmap(functools.partial(likelihoods, own_rows=1))(counts, plan.edges)
-    look_up = jax.vmap(log_likelihoods)
-    evidence = jnp.where(is_own.T[None], look_up(left_out, codes), look_up(plan.likelihood, codes))
+
+    def look_up(likelihood: jax.Array) -> jax.Array:
+        tables = log_table(with_gaps(likelihood, plan.naive_bayes.gap_chances))
+        return jax.vmap(operator.getitem)(tables, codes)
+
+    evidence = jnp.where(is_own.T[None], look_up(left_out), look_up(plan.likelihood))
     fingerprint = fingerprints(codes, sample.weights > 0)
     free = jnp.zeros_like(evidence[0])
     if problem.n_free or not problem.groups.are_columns:

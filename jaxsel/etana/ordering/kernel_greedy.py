@@ -62,6 +62,7 @@ class KernelOrder(Method[Search]):
     n_levels: jax.Array  # (C,) 0 for a numeric column
     fingerprint: jax.Array  # (C,) equal for columns that put every row in the same slots
     judges: Judges
+    size: jax.Array  # the effective number of stored rows, once classes weigh as the prior says
     screen: Judges  # a sample of the judges, by their places
     prices: Prices
     max_steps: Bounded
@@ -136,7 +137,7 @@ class KernelOrder(Method[Search]):
         )
         gains = jnp.tensordot(self.judges.shares, by_row, 1)
         variance = jnp.tensordot(self.judges.shares, jnp.square(by_row - gains[None]), 1)
-        size = jnp.minimum(self.model.weights.sum(), len(by_row) if self._is_sampled else jnp.inf)
+        size = jnp.minimum(self.size, len(by_row) if self._is_sampled else jnp.inf)
         errors, is_wide = jnp.sqrt(variance / size), self.n_levels[best][:, None] > NARROW_DF + 1
         least = jnp.where(is_wide, _STANDARD_ERRORS_IF_WIDE * errors, _STANDARD_ERRORS * errors)
         least = jnp.maximum(least, _LEAST_GAIN * entr(self.model.prior).sum())
@@ -230,9 +231,7 @@ class KernelOrder(Method[Search]):
             return jnp.triu(safe_divide(jnp.square(u * (r * shares)[None] @ u.T), spread), 1).max(1)
 
         score = map_in_batches(scores, residuals.T, item_size=u.size + len(u) ** 2).max(axis=0)
-        size = jnp.minimum(
-            model.weights.sum(), jnp.sum(shares > 0) if self._is_sampled else jnp.inf
-        )
+        size = jnp.minimum(self.size, jnp.sum(shares > 0) if self._is_sampled else jnp.inf)
         n_tests = jnp.square(offered.sum(dtype=u.dtype)) * belief.shape[1]
         has_room = state.count + 2 <= self.max_steps.value
         is_evident = has_room & (size * score > 2 * jnp.log(100 * n_tests + 1))

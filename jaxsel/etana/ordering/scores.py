@@ -5,19 +5,28 @@ import jax.numpy as jnp
 
 from jaxsel._core.numerics import coarsen, epsilon, safe_divide, take_padded
 from jaxsel._core.sizes import Bounded
-from jaxsel.etana.models.bins import missing_share
-from jaxsel.etana.models.naive_bayes import likelihoods
+from jaxsel.etana.models.gaps import gap_chances
+from jaxsel.etana.models.naive_bayes import likelihoods, with_gaps
 from jaxsel.etana.ordering.bundles import turns
 from jaxsel.etana.problem import Problem
 from jaxsel.linalg.categories import AIC_PRICE, category_penalty
 
 
-def variance_score(counts: jax.Array, edges: jax.Array, prior: jax.Array) -> jax.Array:
+def _outcomes(counts: jax.Array, edges: jax.Array, tells: jax.Array) -> jax.Array:
+    """Return the (W + 1, N) likelihoods that the published scores see: gaps only if they tell."""
+    return with_gaps(likelihoods(counts, edges), jnp.where(tells, gap_chances(counts, tells), 0))
+
+
+def variance_score(
+    counts: jax.Array, edges: jax.Array, prior: jax.Array, tells: jax.Array
+) -> jax.Array:
     """Return ``sum_v Var_i P(v | i)``, by which the authors' code (IDIASLab/ETANA) ranks."""
-    return jnp.var(likelihoods(counts, edges), axis=1).sum()
+    return jnp.var(_outcomes(counts, edges, tells), axis=1).sum()
 
 
-def error_score(counts: jax.Array, edges: jax.Array, prior: jax.Array) -> jax.Array:
+def error_score(
+    counts: jax.Array, edges: jax.Array, prior: jax.Array, tells: jax.Array
+) -> jax.Array:
     """Return the type I and II errors, ``sum_i P(d != i | class i) + P(d = i | another class)``.
 
     The paper names no classifier d; here it is the most probable class given this column.
@@ -26,7 +35,7 @@ def error_score(counts: jax.Array, edges: jax.Array, prior: jax.Array) -> jax.Ar
     ----------
     Liyanage, Zois and Chelmis (2020), the ordering of features.
     """
-    likelihood = likelihoods(counts, edges)
+    likelihood = _outcomes(counts, edges, tells)
     joint = likelihood * prior[None]
     answers = jax.nn.one_hot(jnp.argmax(coarsen(joint), axis=1), len(prior), dtype=prior.dtype)
     misses = (1 - answers) * likelihood
@@ -34,12 +43,15 @@ def error_score(counts: jax.Array, edges: jax.Array, prior: jax.Array) -> jax.Ar
     return jnp.sum(misses + false_alarms)
 
 
-def gain_score(counts: jax.Array, edges: jax.Array, prior: jax.Array) -> jax.Array:
+def gain_score(
+    counts: jax.Array, edges: jax.Array, prior: jax.Array, tells: jax.Array
+) -> jax.Array:
     """Return the fall in log-loss from this column alone: the mean of ``log(P(v | i) / P(v))``."""
-    likelihood = likelihoods(counts, edges)
-    share = safe_divide(counts[:-1], counts[:-1].sum(axis=0)[None]) * prior[None]
+    gaps = gap_chances(counts, tells)
+    likelihood = with_gaps(likelihoods(counts, edges), gaps)
+    share = with_gaps(safe_divide(counts[:-1], counts[:-1].sum(axis=0)[None]), gaps) * prior[None]
     ratio = safe_divide(likelihood, (likelihood * prior[None]).sum(axis=1)[:, None])
-    return (1 - missing_share(counts)) * jnp.sum(share * jnp.log(jnp.where(share > 0, ratio, 1)))
+    return jnp.sum(share * jnp.log(jnp.where(share > 0, ratio, 1)))
 
 
 def association(counts: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -88,19 +88,18 @@ class Transitions(Record):
 
 
 def bellman_backup(
-    value: jax.Array, risk: jax.Array, price: jax.Array, missing: jax.Array, to: Transitions
+    value: jax.Array, risk: jax.Array, price: jax.Array, to: Transitions
 ) -> tuple[jax.Array, jax.Array]:
     """Return ``J_k = min(g, A_k)`` from ``J_{k+1}``, and the mask of points that stop.
 
     The continuation cost is ``A_k(pi) = c_{k+1} + sum_v P(v | pi) J_{k+1}(pi_v)``, with ``pi_v``
-    the grid point nearest to the belief after v. A missing value leaves the belief where it is.
+    the grid point nearest to the belief after v. A gap is one of the outcomes.
 
     References
     ----------
     Liyanage, Zois and Chelmis (2020), Theorem 2.
     """
-    informed = sum(to.chance * value.at[to.successor].get(mode="clip"))
-    continuation = price + (1 - missing) * informed + missing * value
+    continuation = price + sum(to.chance * value.at[to.successor].get(mode="clip"))
     return jnp.minimum(risk, continuation), should_stop(continuation, risk)
 
 
@@ -141,7 +140,7 @@ class GridSolver(Solver):
             (value, table), number = state, n_blocks - 1 - done
             stages = number * size + jnp.arange(size, dtype=jnp.int32)
             block_prices = jnp.where(stages < n_stages, prices[stages], jnp.inf)
-            block = block_prices, plan.missing[stages], transitions(plan.likelihood[stages])
+            block = block_prices, transitions(plan.naive_bayes.outcomes(stages))
             value, stops = lax.scan(
                 lambda J, own: bellman_backup(J, risk, *own), value, block, reverse=True
             )

@@ -1,0 +1,120 @@
+"""Scaling the costs until new rows read no more than a given number of features on average."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsel._core.compiling import compiled, is_outermost
+from jaxsel._core.numerics import safe_divide, take_padded, weighted_mean
+from jaxsel._core.pytree import select
+from jaxsel._core.sizes import padded_rows
+from jaxsel._core.status import Status, first_status
+from jaxsel._core.types import Array, Scalar
+from jaxsel._data.folds import N_FOLDS
+from jaxsel.etana.plan import Plan
+from jaxsel.etana.policy import Policy
+from jaxsel.etana.problem import Problem
+from jaxsel.etana.rows import Rows, Sample, by_class, sample_rows
+from jaxsel.etana.stopping.rule import Solver
+
+# With a target, a policy comes with the mean number of features that its training rows read.
+Solved: TypeAlias = tuple[Policy, jax.Array | None]
+
+HALVINGS = 12
+_COST_RANGE = 1e6  # searched below the costs at which nothing is worth reading
+_ENOUGH_ROWS = 2048  # held out, after which no further fold is fitted
+
+
+def mean_read(policy: Policy, sample: Sample) -> jax.Array:
+    """Return the mean number of features that some rows read."""
+    reading = policy.read_all(lambda at: take_padded(sample.values, at, 1), len(sample.labels))
+    # Taken from the most, so that rounding cannot put rows that all read k above a target of k.
+    most = jnp.max(jnp.where(sample.weights > 0, reading.n_features, 0))
+    return most - weighted_mean(most - reading.n_features, sample.weights)
+
+
+def meet_target(
+    solver: Solver,
+    plan: Plan,
+    status: jax.Array,
+    target: Scalar,
+    mean_features: Callable[[Policy], jax.Array],
+) -> Solved:
+    """Bisect for the least factor on the costs at which rows read no more than the target."""
+    status = first_status((~jnp.greater(target, 0), Status.INVALID_INPUT), otherwise=status)
+
+    @jax.jit  # so that asking for its shapes, and then running it, trace it once
+    def solved_at(log_scale: jax.Array) -> tuple[Policy, jax.Array]:
+        scaled = plan.replace(cost_scale=jnp.exp(log_scale))
+        policy = Policy.of(scaled, solver.solve(scaled), status)
+        return policy, mean_features(policy)
+
+    def halve(state: tuple, is_first: jax.Array) -> tuple[tuple, None]:
+        low, high, kept = state
+        middle = jnp.where(is_first, high, (low + high) / 2)
+        solved = solved_at(middle)
+        fits = is_first | (solved[1] <= target)
+        return select(fits, (low, middle, solved), (middle, high, kept)), None
+
+    cheapest = jnp.min(jnp.where(plan.opens, plan.costs, jnp.inf))
+    high = jnp.where(plan.opens.any(), jnp.log(plan.misclassification.max() / cheapest), 0)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(solved_at, high))
+    start = high - jnp.log(_COST_RANGE), high, blank
+    return lax.scan(halve, start, jnp.arange(HALVINGS + 1) == 0)[0][2]
+
+
+def target_for_new_rows(
+    problem: Problem, rows: Rows, fit: Callable[[Rows], Solved], target: Scalar
+) -> jax.Array:
+    """Return the target for the training rows under which new rows meet the given one.
+
+    Features were chosen because they settle the training rows, so those decide sooner than others
+    will. Leaving a row out of the counts does not undo that, so the whole fit is repeated on folds.
+    """
+
+    def reads(fold: Array) -> tuple[jax.Array | None, jax.Array]:
+        training, held_out = _split(rows, fold)
+        policy, own = fit(training)
+        return own, _held_out_reads(policy, held_out, problem.trial_rows)
+
+    n_folds = min(-(-N_FOLDS * _ENOUGH_ROWS // padded_rows(len(rows.labels))), N_FOLDS)
+    folds = np.arange(n_folds, dtype=np.int32)
+    if not is_outermost():
+        return _lowered(target, *lax.map(reads, folds))
+    # A loop on the host shares the programs of the fit itself.
+    return _lowered(target, *np.array(jax.device_get([reads(fold) for fold in folds])).T)
+
+
+@compiled()
+def _split(rows: Rows, fold: Array) -> tuple[Rows, Rows]:
+    """Deal each class's observations round like cards; return those outside a fold, and in it."""
+    counts = by_class(rows.labels, lax.stop_gradient(rows.counts), len(rows.class_factors))
+    totals = counts.sum(axis=0)
+    dealt = jnp.cumsum(counts, axis=0) + (jnp.cumsum(totals) - totals)[None]
+    ends = jnp.where(counts > 0, dealt, 0).sum(axis=1)
+    before, after = (
+        x // N_FOLDS + jnp.clip(x % N_FOLDS - fold, 0, 1) for x in (ends - rows.counts, ends)
+    )
+    held = safe_divide(after - before, rows.counts).clip(0, 1)
+    return rows.replace(weights=rows.weights * (1 - held)), rows.replace(
+        weights=rows.weights * held
+    )
+
+
+@compiled("n_sampled")
+def _held_out_reads(policy: Policy, rows: Rows, n_sampled: int | None) -> jax.Array:
+    policy, rows = lax.stop_gradient((policy, rows))
+    return mean_read(policy, sample_rows(policy.plan, rows, n_sampled))
+
+
+@compiled()
+def _lowered(target: Scalar, own: Array, held_out: Array) -> jax.Array:
+    """Shrink what a target allows beyond the first feature, which all rows read or none do."""
+    is_counted = jnp.isfinite(held_out)  # a fold of a tiny table may be empty
+    own, held_out = (jnp.where(is_counted, x - 1, 0).clip(min=0).sum() for x in (own, held_out))
+    share = jnp.where(held_out > own, safe_divide(own, held_out), 1)
+    return jnp.minimum(target, 1 + share * (target - 1))
