@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsel import anytime
 from jaxsel._core.checks import check_count, check_option, check_scalar
 from jaxsel._core.sizes import Bounded, padded_rows
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
 from jaxsel.estimators import linear
 from jaxsel.estimators._inputs.containers import take_columns
@@ -37,6 +38,7 @@ from jaxsel.estimators._inputs.types import (
 from jaxsel.estimators.at_budget import AtBudget
 from jaxsel.estimators.base import FitPlan, Selector, fit_chunks_by_moments, parameters
 from jaxsel.estimators.device import kernel_weighting, progress_bar
+from jaxsel.estimators.interactions import profits_from_the_rest
 from jaxsel.estimators.on_demand import Dialogue, OnDemand, Turn
 from jaxsel.estimators.one_case import Advice, Case
 from jaxsel.estimators.padding import Padding
@@ -207,6 +209,15 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             trim=functools.partial(_trimmed, data=data, limit=limit),
             fold_losses=None if isinstance(self.model, str) else AnytimeSelector._clone_losses,
         )
+
+    def _run(self, data: Data) -> anytime.Path:
+        path = super()._run(data)
+        may_see_more = not isinstance(self.model, str) and self.criterion == "auto"
+        if may_see_more and self._criterion is not None and not Status(int(path.status)).is_error:
+            supported = data.table.features.support_of(np.asarray(path.order)[: path.n_steps])
+            if profits_from_the_rest(self.model, data, supported):
+                return copy.copy(self).set_params(criterion=None)._run(data)
+        return path
 
     def _accept(self, result: anytime.Path, data: Data | None = None) -> None:
         if isinstance(self.model, str):
@@ -488,7 +499,8 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
     criterion : {"auto", "fdr", "ebic", None}
         Under "fdr", prices choose only among the groups that the evidence supports, and the order
         ends where more would predict no better. "ebic" is stricter. None is the paper's order of
-        all groups. "auto" is "fdr", but None if ``max_steps`` or a paper's ``rule`` is given.
+        all groups. "auto" is "fdr", but None given ``max_steps`` or a paper's ``rule``, or if a
+        model of your own clearly does better with all the features.
     cost_exponent : float
         Gains are divided by this power of the cost; 0 is cost-blind.
     budget : float, optional

@@ -14,7 +14,7 @@ from jaxsel.losses.linear import LinearObjective
 from jaxsel.losses.objective import Loss, Objective, PerRow
 from jaxsel.losses.tails import Tails, find_tails
 
-_PRIOR_ROWS = 1.0  # a standard normal prior on the standardised weights of a logistic model
+_PRIOR_ROWS = 0.5  # a normal prior of variance 2 on the standardised weights of a logistic model
 
 
 def bind_with_defaults(

@@ -25,12 +25,14 @@ def assert_follows(path, moves, values):
 @pytest.mark.parametrize(
     ("kind", "ridge", "options"),
     [
-        ("squared", 0, {"route": "gram"}),
+        ("squared", 0, {"route": "gram", "rule": "gradient"}),
+        ("squared", 0, {"route": "gram", "rule": "auto"}),
+        ("squared", 0.01, {"route": "blocks", "rule": "auto", "groups": GROUPS, "always": [5]}),
         ("squared", 0.01, {"route": "blocks", "rule": "objective", "groups": GROUPS}),
-        ("logistic", 1e-4, {}),
+        ("logistic", 1e-4, {"rule": "gradient"}),
         ("logistic", 0.01, {"rule": "objective", "always": [5], "exclude": [6]}),
-        ("multinomial", 1e-3, {"groups": GROUPS}),
-        ("poisson", 1e-4, {}),
+        ("multinomial", 1e-3, {"groups": GROUPS, "rule": "gradient"}),
+        ("poisson", 1e-4, {"rule": "gradient"}),
     ],
 )
 def test_linear_models(kind, ridge, options):
@@ -44,7 +46,7 @@ def test_linear_models(kind, ridge, options):
         loss, t = reference.linear(kind, Z, y, weights, ridge)
         owner = options.get("groups", np.arange(P)).copy()
         owner[options.get("always", [])], owner[options.get("exclude", [])] = -1, -2
-        owner, rule = np.append(-1, owner).repeat(t), options.get("rule", "gradient")
+        owner, rule = np.append(-1, owner).repeat(t), options["rule"]
         moves, values, params = reference.foba(loss, np.zeros(len(owner)), owner, size=4, rule=rule)
 
         removals += assert_follows(path, moves, values)
@@ -64,7 +66,7 @@ def test_every_size_on_the_path_is_what_a_run_for_that_size_gives():
     path = foba.fit(X, y, max_features=4, route="gram")
     loss, _ = reference.linear("squared", reference.standardise(X, weights)[0], y, weights, 0)
     for size in range(5):
-        params = reference.foba(loss, np.zeros(P + 1), np.arange(-1, P), size=size)[2]
+        params = reference.foba(loss, np.zeros(P + 1), np.arange(-1, P), size=size, rule="auto")[2]
         np.testing.assert_array_equal(path.first_selected(size), params[1:] != 0)
         assert path.loss[size] == pytest.approx(loss(params)[0])
 

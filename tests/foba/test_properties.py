@@ -37,7 +37,7 @@ def test_worked_case():
 def test_invariants_of_a_run_stopped_by_its_threshold(seed):
     (X, y), tol = problem(seed), 0.03
     Z, scale = reference.standardise(X, None)
-    path = foba.fit(X, y, tol=tol)
+    path = foba.fit(X, y, tol=tol, rule="gradient")
     assert path.status == Status.THRESHOLD
 
     def fit(chosen):

@@ -39,7 +39,18 @@ def foba(loss, start, owner, *, size=None, tol=0, rule="gradient", backward=True
         moves.append((action, int(group)))
         states.append((len(chosen), params))
 
+    def refitted_with(groups):
+        free = np.isin(owner, [-1, *groups])
+        return minimise(loss, np.where(free, params, 0), free)
+
+    def without(group):
+        if rule == "auto":
+            return refitted_with(set(chosen) - {group})
+        return params * (owner != group)
+
     def score(group):
+        if rule == "auto":
+            return loss(params)[0] - loss(refitted_with([*chosen, group]))[0]
         if rule == "gradient":
             return np.linalg.norm(loss(params)[1][owner == group])
         return loss(params)[0] - loss(minimise(loss, params, owner == group))[0]
@@ -56,7 +67,7 @@ def foba(loss, start, owner, *, size=None, tol=0, rule="gradient", backward=True
         gains.append(before - loss(params)[0])
         record(1, best, params)
         while backward:
-            rises = {g: loss(params * (owner != g))[0] - loss(params)[0] for g in sorted(chosen)}
+            rises = {g: loss(without(g))[0] - loss(params)[0] for g in sorted(chosen)}
             cheapest = min(rises, key=rises.get)
             if rises[cheapest] >= gains[-1] / 2:
                 break

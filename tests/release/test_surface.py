@@ -15,6 +15,7 @@ SNAPSHOTS = sorted(pathlib.Path(__file__).parent.glob("*.json"))
 CORRECTED = {
     "jaxsel.AnytimeClassifier: the default of ridge was 0.0001",
     "jaxsel.AnytimeClassifier: the default of rule was 'omp'",
+    "jaxsel.AnytimeRegressor: the default of rule was 'fr'",
     "jaxsel.FoBaClassifier: the default of ridge was 0.0001",
     "jaxsel.FoBaClassifier: the default of rule was 'gradient'",
     "jaxsel.FoBaRegressor: the default of rule was 'gradient'",
