@@ -22,7 +22,13 @@ from jaxsel.linalg.bundles import Overlaps, column_overlaps
 from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.prices import Prices
 from jaxsel.linalg.rounding import is_lost_in_rounding
-from jaxsel.linalg.scores import difference_error, group_blocks, group_whiteners, rounding_error
+from jaxsel.linalg.scores import (
+    Blocks,
+    difference_error,
+    group_blocks,
+    group_whiteners,
+    rounding_error,
+)
 from jaxsel.linalg.span import tile_width
 from jaxsel.losses.dispersion import glm_evidence
 from jaxsel.losses.glm import GLM
@@ -73,11 +79,13 @@ class GLMOrdering(Method[State]):
         objective, problem, groups = self.objective, self.problem, self.problem.groups
         fit = empty_fit(objective, problem.capacity)
         ordering = problem.start(self.sample.checked(fit.status), objective.ridge)
-        whiteners: tuple[jax.Array | None, ...] = ()
+        blocks = whiteners = cast(Blocks, ())
         if problem.whitens or problem.has_curves:
-            whiteners = group_whiteners(
-                groups, group_blocks(objective.rows, groups), problem.candidates.optional
-            )
+            blocks = group_blocks(objective.rows, groups)
+            whiteners = group_whiteners(groups, blocks, problem.candidates.optional)
+        restriction = LinearRestriction(objective, fit.kept)
+        ridge = safe_divide(objective.ridge, restriction.mean_curvature(fit.theta))
+        ordering = problem.with_criterion(ordering, objective.limits.usable, blocks, ridge)
         return State(
             ordering=ordering,
             planned=ordering,
@@ -92,7 +100,7 @@ class GLMOrdering(Method[State]):
             started=jnp.array(False),
             useless=jnp.zeros(groups.count, bool),
             magnitude=jnp.maximum(jnp.abs(fit.value), objective.limits.magnitude),
-            gradient_size=LinearRestriction(objective, fit.kept).slope_size(fit.theta),
+            gradient_size=restriction.slope_size(fit.theta),
             whiteners=whiteners,
         )
 
@@ -132,8 +140,8 @@ class GLMOrdering(Method[State]):
             useless=state.useless | (counts & ~accepted & ~planned.remaining),
         )
         if problem.criterion is not None:
-            fit, varies = self._evidence(state, restriction), self.objective.limits.usable
-            judged = problem.judged(state.ordering, fit, state.fit.columns, varies)
+            fit = self._evidence(state, restriction)
+            judged = problem.judged(state.ordering, fit, state.fit.columns)
             state = state.replace(ordering=select(accepted, judged, state.ordering))
         ordering, can_select = state.ordering, problem.can_select(state.ordering)
         overlaps_of = functools.partial(self._overlaps, state, restriction)
@@ -302,7 +310,7 @@ class GLMOrdering(Method[State]):
         gradient = safe_divide(gradient, restriction.slope_size(state.fit.theta))
         gradient = jnp.where(problem.candidates.optional[None], gradient, 0)
         scores = problem.charged(scores, problem.explained(gradient, state.whiteners), fit, varies)
-        return problem.with_charges(scores, fall, fit, state.ordering.n_steps, varies)
+        return state.ordering.with_charges(scores, fall, fit)
 
 
 @compiled()

@@ -93,10 +93,10 @@ class LeastSquaresOrdering(Method[State]):
         whitens = not problem.refits_candidates and (problem.whitens or problem.has_curves)
         blocks = group_blocks(self.view, groups) if problem.refits_candidates or whitens else ()
         always, p = problem.candidates.always_columns, jnp.int32(len(groups.members))
+        scaling = self.view.scaling
+        ordering = problem.start(self.residuals.sample.checked(scaling.status), self.ridge)
         return State(
-            ordering=problem.start(
-                self.residuals.sample.checked(self.view.scaling.status), self.ridge
-            ),
+            ordering=problem.with_criterion(ordering, scaling.varies, blocks, self.ridge),
             span=Span.start(
                 self.view, self.capacity, self.ridge, blocks if problem.refits_candidates else ()
             ),
@@ -175,8 +175,7 @@ class LeastSquaresOrdering(Method[State]):
         return self.residuals.evidence(span.fit.columns, weights, span.unexplained(weights))
 
     def _judged(self, state: State, fit: Evidence) -> OrderingState:
-        columns, varies = state.span.fit.columns, self.view.scaling.varies
-        judged = self.problem.judged(state.ordering, fit, columns, varies)
+        judged = self.problem.judged(state.ordering, fit, state.span.fit.columns)
         return select(state.cursor == state.end, judged, state.ordering)
 
     def _scores(self, state: State, fit: Evidence | None) -> Scores:
@@ -196,7 +195,7 @@ class LeastSquaresOrdering(Method[State]):
             return scores
         unexplained, varies = 1 - jnp.square(span.fit.solved).sum(), self.view.scaling.varies
         scores = problem.charged(scores, safe_divide(projected, unexplained), fit, varies)
-        return problem.with_charges(scores, assured / 2, fit, state.ordering.n_steps, varies)
+        return state.ordering.with_charges(scores, assured / 2, fit)
 
     def _overlaps(self, state: State, members: jax.Array) -> Overlaps:
         fit = state.span.fit

@@ -23,10 +23,11 @@ from jaxsel.anytime.stopping import Stopping
 from jaxsel.linalg.bundles import OverlapsOf, bundled_costs
 from jaxsel.linalg.candidates import Candidates
 from jaxsel.linalg.categories import AIC_PRICE
-from jaxsel.linalg.criteria import CRITERIA, Charges, Criterion
+from jaxsel.linalg.criteria import CRITERIA, Charges, Criterion, ridge_shrinkage
 from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.prices import Prices, check_prices
+from jaxsel.linalg.scores import Blocks
 
 RULES = ("auto", "fr", "omp", "doubling", "no_whiten", "single")
 
@@ -57,7 +58,14 @@ class OrderingState(Record):
     spent: jax.Array
     remaining: jax.Array
     status: jax.Array
-    stopping: Stopping | None
+    criterion: Criterion | None = None
+    stopping: Stopping | None = None
+
+    def with_charges(self, scores: Scores, fall: jax.Array, fit: Evidence) -> Scores:
+        """Set each group's expected fall of the loss beside what the criterion asks of it."""
+        if self.criterion is None:
+            return scores
+        return scores.replace(fall=fall, charges=self.criterion.charges(fit, self.n_steps))
 
 
 class Problem(Record):
@@ -144,17 +152,27 @@ class Problem(Record):
             spent=jnp.zeros((), self.prices.costs.dtype),
             remaining=self.groups.max(self.candidates.optional),
             status=first_status((~valid, Status.INVALID_INPUT), otherwise=status),
-            stopping=None if self.criterion is None else Stopping.start(self.prices.costs.dtype),
         )
 
-    def judged(
-        self, ordering: OrderingState, fit: Evidence, columns: jax.Array, varies: jax.Array
+    def with_criterion(
+        self, ordering: OrderingState, varies: jax.Array, blocks: Blocks, ridge: jax.Array | None
     ) -> OrderingState:
-        """Hand the criterion the model of the whole order so far, which may end the run."""
-        if self.criterion is None or ordering.stopping is None:
+        """Put a new ordering under the criterion, if any, given the ridge over the curvature."""
+        if self.criterion is None:
             return ordering
-        criterion = Criterion.of(self.criterion, self.candidates, varies)
-        penalty = criterion.penalty(fit, ordering.n_steps, columns)
+        shrinkage = None
+        if ridge is not None and blocks:
+            shrinkage = ridge_shrinkage(self.candidates, varies, blocks, ridge)
+        return ordering.replace(
+            criterion=Criterion.of(self.criterion, self.candidates, varies, shrinkage),
+            stopping=Stopping.start(self.prices.costs.dtype),
+        )
+
+    def judged(self, ordering: OrderingState, fit: Evidence, columns: jax.Array) -> OrderingState:
+        """Hand the criterion the model of the whole order so far, which may end the run."""
+        if ordering.criterion is None or ordering.stopping is None:
+            return ordering
+        penalty = ordering.criterion.penalty(fit, ordering.n_steps, columns)
         stopping = ordering.stopping.after(fit, ordering.n_steps, penalty)
         gives_up = (ordering.status == Status.RUNNING) & stopping.gives_up(fit)
         status = first_status((gives_up, Status.CRITERION), otherwise=ordering.status)
@@ -211,15 +229,6 @@ class Problem(Record):
             useful=scores.useful & (share > 0),
             error=scores.error * jnp.sqrt(share),
         )
-
-    def with_charges(
-        self, scores: Scores, fall: jax.Array, fit: Evidence, size: jax.Array, varies: jax.Array
-    ) -> Scores:
-        """Set each group's expected fall of the loss beside what the criterion asks of it."""
-        if self.criterion is None:
-            return scores
-        charges = Criterion.of(self.criterion, self.candidates, varies).charges(fit, size)
-        return scores.replace(fall=fall, charges=charges)
 
     def select_group(
         self, ordering: OrderingState, scores: Scores, wanted: jax.Array, overlaps_of: OverlapsOf

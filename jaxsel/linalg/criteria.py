@@ -24,11 +24,13 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
-from jaxsel._core.numerics import safe_divide
+from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel.linalg.candidates import Candidates
 from jaxsel.linalg.categories import AIC_PRICE, category_penalty
 from jaxsel.linalg.evidence import Evidence
+from jaxsel.linalg.scores import Blocks
+from jaxsel.linalg.whitening import whiten
 
 CRITERIA = ("ebic", "fdr")
 
@@ -69,11 +71,19 @@ class Criterion(Record):
     name: str = static()
     candidates: Candidates
     counted: jax.Array  # the mask of columns that are up for choice, and not constant
+    shrinkage: jax.Array | None  # the share of a parameter that each column counts for, if not 1
 
     @classmethod
-    def of(cls, name: str, candidates: Candidates, varies: jax.Array) -> Self:
+    def of(
+        cls,
+        name: str,
+        candidates: Candidates,
+        varies: jax.Array,
+        shrinkage: jax.Array | None = None,
+    ) -> Self:
         """Count only the columns that could be chosen."""
-        return cls(name=name, candidates=candidates, counted=varies & candidates.optional)
+        counted = varies & candidates.optional
+        return cls(name=name, candidates=candidates, counted=counted, shrinkage=shrinkage)
 
     def price(self, fit: Evidence) -> jax.Array:
         """Return the charge for one parameter."""
@@ -85,6 +95,8 @@ class Criterion(Record):
         parameters = fit.rank * self.price(fit)
         if self.name == "fdr":
             most = jnp.maximum(fit.n - 2, most)
+            if self.shrinkage is not None:
+                parameters = AIC_PRICE * take_padded(self.shrinkage, columns).sum()
         elif categories is not None:
             saved, n_wide = categories.rebate(columns, self.counted, fit.n)
             parameters, most = parameters - saved, most + n_wide
@@ -93,22 +105,15 @@ class Criterion(Record):
 
     def charges(self, fit: Evidence, size: jax.Array) -> Charges:
         """Return what each group must gain to join a model of ``size`` groups."""
-        size, widths = size.astype(fit.n.dtype), self.widths(fit.n.dtype)
+        size, widths = size.astype(fit.n.dtype), _widths(self.candidates, self.counted, fit.n.dtype)
+        if self.name == "fdr" and self.shrinkage is not None:
+            widths *= self.candidates.groups.max(self.shrinkage)
         strict = category_penalty(widths, fit.n, jnp.log(fit.n))
         fair = strict if self.name == "ebic" else AIC_PRICE * widths
         fair = fit.n_predictors * fair + self._for_choice(size + 1) - self._for_choice(size)
         clear = fit.n_predictors * strict + 2 * jnp.log(jnp.maximum(self._n_groups(size.dtype), 1))
         unit = self._caution(fit) * fit.noise / 2
         return Charges(fair=fair * unit, clear=jnp.maximum(clear, fair) * unit, noise=fit.noise)
-
-    def widths(self, dtype: jnp.dtype) -> jax.Array:
-        """Return the number of independent columns that each group is expected to bring."""
-        groups, categories = self.candidates.groups, self.candidates.categories
-        widths = groups.sum(self.counted.astype(dtype))
-        if categories is None:
-            return widths
-        implied = categories.sum(self.counted.astype(dtype)) - categories.df(self.counted, dtype)
-        return widths.at[groups.of_column[categories.first_column]].add(-implied)
 
     def _n_groups(self, dtype: jnp.dtype) -> jax.Array:
         return self.candidates.groups.max(self.counted).sum().astype(dtype)
@@ -136,6 +141,40 @@ def has_scouted_enough(fit: Evidence, n_groups: jax.Array, n_columns: jax.Array)
     """Tell whether a search that has gone so far past its best model should give up."""
     wanted = jnp.minimum(_SCOUTED_PARAMETERS, fit.effective_size / _ROWS_A_SCOUTED_PARAMETER)
     return (n_groups >= PATIENCE) & (n_columns * fit.n_predictors >= wanted)
+
+
+def ridge_shrinkage(
+    candidates: Candidates, varies: jax.Array, blocks: Blocks, ridge: jax.Array
+) -> jax.Array:
+    """Return the share of a parameter that a ridge leaves each column: a smooth curve has few.
+
+    A group with the Gram block G has ``trace(G inv(G + ridge I))`` degrees of freedom in effect
+    (Hastie and Tibshirani, 1990). The ridge is relative to the curvature of the loss.
+    """
+    groups, counted = candidates.groups, varies & candidates.optional
+
+    def df(block: jax.Array | None, keep: jax.Array) -> jax.Array:
+        if block is None:
+            return keep[:, 0].astype(ridge.dtype) / (1 + ridge)
+        identity = jnp.broadcast_to(jnp.eye(block.shape[-1], dtype=block.dtype), block.shape)
+        root, pivots = whiten(block + ridge * identity, identity, keep=keep)
+        return jnp.sum(pivots > 0, axis=1, dtype=ridge.dtype) - ridge * jnp.square(root).sum(
+            axis=(1, 2)
+        )
+
+    effective = groups.merge([df(*own) for own in zip(blocks, groups.split(counted), strict=True)])
+    shares = safe_divide(effective, _widths(candidates, counted, ridge.dtype))
+    return jnp.where(counted, groups.spread(jnp.clip(shares, 0, 1)), 0)
+
+
+def _widths(candidates: Candidates, counted: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Return the number of independent columns that each group is expected to bring."""
+    groups, categories = candidates.groups, candidates.categories
+    widths = groups.sum(counted.astype(dtype))
+    if categories is None:
+        return widths
+    implied = categories.sum(counted.astype(dtype)) - categories.df(counted, dtype)
+    return widths.at[groups.of_column[categories.first_column]].add(-implied)
 
 
 def _log_subsets(g: jax.Array, k: jax.Array) -> jax.Array:
