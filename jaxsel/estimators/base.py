@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, is_regressor
+from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
@@ -31,9 +31,8 @@ from jaxsel.estimators._inputs.table import (
     read_stream,
     read_training,
 )
-from jaxsel.estimators._inputs.types import Codes, TableLike
+from jaxsel.estimators._inputs.types import Codes, Label, TableLike
 from jaxsel.estimators.device import Reported, beside, kernel_inputs, precision, run_kernel
-from jaxsel.losses import GLM
 
 Class = TypeVar("Class")
 Result = TypeVar("Result", bound=Reported)
@@ -95,6 +94,20 @@ class Estimator(SelectorMixin, BaseEstimator):
     @classes_.setter
     def classes_(self, labels: ArrayLike) -> None:
         self.table_ = dataclasses.replace(self.table_, classes=np.asarray(labels))
+
+    @property
+    def outliers_(self) -> dict[Label, dict[str, float]]:
+        """What was done with each column that held wild values in training, by name or index.
+
+        ``gaps`` counts the cells outside ``low`` and ``high``, which are read as missing, and
+        ``clipped`` those that were moved to ``floor`` or ``ceiling``. New rows are read likewise.
+        """
+        return self.table_.outliers()
+
+    @property
+    def dropped_rows_(self) -> np.ndarray:
+        """The training rows that were left out because their target is a wild value."""
+        return np.array(self.table_.dropped_rows, int)
 
     def transform(self, X: TableLike) -> TableLike:
         """Keep the selected columns, as they are.
@@ -215,11 +228,6 @@ class Selector(Estimator, Generic[Result]):
                 with precision(np.float64):
                     result = digits.narrowed(new._run(digits.widened(data)))
             new._accept(result, data)
-            plan, fits_lines = new.plan_fit(data), data.table.curves is None
-            if fits_lines and is_regressor(new) and plan.takes_moments:
-                digits.warn_of_wild_cells(data, None)
-            elif fits_lines and isinstance(plan.kernel.keywords.get("loss"), GLM):
-                digits.warn_of_wild_cells(data, new.coef_)
         return self
 
     def _run(self, data: Data) -> Result:
@@ -255,7 +263,7 @@ class Selector(Estimator, Generic[Result]):
 
     def __sklearn_tags__(self) -> Tags:
         tags, options = super().__sklearn_tags__(), self._table_options()
-        tags.input_tags.allow_nan = options.coded or options.missing == "mean"
+        tags.input_tags.allow_nan = options.takes_gaps
         return tags
 
 

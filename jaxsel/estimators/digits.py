@@ -1,4 +1,4 @@
-"""What a linear fit can lose: a feature under rounding or a wild cell, or a forced one."""
+"""What a linear fit can lose: a feature under rounding, or a forced one."""
 
 import dataclasses
 import warnings
@@ -11,17 +11,13 @@ from jaxsel._core.numerics import resolution, rounding_floor
 from jaxsel._core.tuning import has_float64
 from jaxsel._core.types import DTypeLike
 from jaxsel.boosting.outliers import may_be_wild, without_wild_values
-from jaxsel.estimators._inputs.containers import take_columns
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.table import Data
 from jaxsel.estimators.device import Tree
 
 _SAMPLED_ROWS = 2048
 _NEARLY_NOTHING = 1e-3  # of a column's variance
-_MOST_WILD = 0.05  # of the rows
-_NO_EFFECT = 0.01  # on the linear predictor, between a column's quartiles
 _MOST_NAMED = 5
-_MOST_INSPECTED_CELLS = 2**22
 
 
 def can_widen(data: Data, asked: DTypeLike | None) -> bool:
@@ -90,7 +86,7 @@ def hides_a_feature(coef: np.ndarray, data: Data) -> bool:
 
     codes, y = data.stored, centred(data.y.reshape(n, -1))
     if isinstance(codes, Resident):  # a fit far above the floor can be seen so on the device
-        rough = y - centred(codes.centred_product(coef, table.encoding.fill))
+        rough = y - centred(table.encoding.tamed(codes).centred_product(coef, table.encoding.fill))
         if np.square(rough).sum() >= 2 * rounding_floor(data.weights) * np.square(y).sum():
             return False
     X = centred(table.take(codes, used))
@@ -125,48 +121,6 @@ def tamed(data: Data) -> np.ndarray | Resident:
     before = X.columns_on_host(suspects)
     after = without_wild_values(before, weights, np.arange(len(suspects)))
     return X if after is before else X.with_columns(suspects, after)
-
-
-def warn_of_wild_cells(data: Data, coef: np.ndarray | None) -> None:
-    """Name a rare value that holds nearly all of its column's variance, and so flattens its line.
-
-    That always harms least squares, for which ``coef`` is None. Other losses see past a wild value
-    on the side that they would predict anyway, so there only columns without effect are named.
-    """
-    X, encoding, n = data.stored, data.table.encoding, len(data.weights)
-    if data.is_sparse or n * encoding.n_columns > _MOST_INSPECTED_CELLS:
-        return
-    # A cheap first test, against the quartiles of a few rows; gaps are sorted to the end.
-    few = np.sort(data.take(np.arange(0, n, -(-n // 32))).codes, axis=0)
-    quartiles = np.outer([0.25, 0.75], np.isfinite(few).sum(axis=0)).astype(int)
-    spread = np.ptp(np.take_along_axis(few, quartiles, axis=0), axis=0)
-    if isinstance(X, Resident):
-        summary = X.summary()
-        extent = summary.top - summary.bottom
-    else:
-        extent = np.fmax.reduce(X) - np.fmin.reduce(X)
-    is_far = (extent > 30 * spread) & (spread > 0)
-    suspects, share = is_far & (encoding.n_levels == 0) & ~data.table.features.exclude, 0.99
-    if coef is not None:
-        effect = np.bincount(data.table.source, np.abs(np.atleast_2d(coef)).max(axis=0)) * spread
-        suspects, share = suspects & (effect < _NO_EFFECT), 0.9999
-    for column in np.flatnonzero(suspects):
-        values = take_columns(X, np.array([column]))[:, 0]
-        rows = (data.weights > 0) & np.isfinite(values)
-        x, w = values[rows].astype(float), data.weights[rows]
-        if len(x) < 20:
-            continue
-        deviation = (x - np.median(x)) / spread[column]
-        squares = w * deviation**2
-        is_wild = x == x[squares.argmax()]
-        if is_wild.mean() <= _MOST_WILD and squares[is_wild].sum() > share * squares.sum():
-            warnings.warn(
-                f"{encoding.describe(int(column))} holds {x[is_wild][0]:g}, so far from its other "
-                "values that a linear model can hardly use them; correct it, make it a gap, or "
-                "transform the column.",
-                stacklevel=4,
-            )
-            return
 
 
 def warn_of_dependent_columns(coef: np.ndarray, data: Data) -> None:

@@ -10,9 +10,9 @@ from sklearn.base import BaseEstimator
 from jaxsel._core.driver import Progress
 from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.types import PyTree, Scalar, SparseMatrix
-from jaxsel._data.folds import N_FOLDS, held_out_weights
+from jaxsel._data.folds import N_FOLDS
 from jaxsel.estimators._inputs.table import Data, Table
-from jaxsel.estimators.belief_choice import prior_factors
+from jaxsel.estimators.belief_choice import held_out, prior_factors
 from jaxsel.estimators.device import to_host
 from jaxsel.estimators.prefixes import PrefixModels
 from jaxsel.etana import Decision, Policy
@@ -59,7 +59,7 @@ def fit_own_stages(
             progress(next(fits), (N_FOLDS + 1) * len(steps))
 
     proba, labels, weights = [], [], []
-    for held in held_out_weights(data.codes, y, data.weights):
+    for held in held_out(data):
         training = dataclasses.replace(data, weights=data.weights - held)
         clones, rows = PrefixModels.fit(model, training, columns, report), np.flatnonzero(held)
         codes = data.codes[rows]

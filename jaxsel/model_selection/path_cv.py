@@ -20,17 +20,19 @@ from jaxsel import anytime, boosting, etana, foba
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.checks import check_option
 from jaxsel._core.compiling import compiled
-from jaxsel._core.sizes import padded_rows
+from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
-from jaxsel._data.matrix import MatrixLike
+from jaxsel._data.matrix import MatrixLike, as_matrix
 from jaxsel._data.pooling import block_moments, pool
 from jaxsel.estimators import conventions, digits
+from jaxsel.estimators._inputs.folds import depends_on_rows, weighted_to, with_own_encoding
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.table import Data
 from jaxsel.estimators._inputs.types import TableLike
 from jaxsel.estimators.base import Estimator, FitPlan, parameters
 from jaxsel.estimators.device import progress_bar, run_kernel, to_host
+from jaxsel.estimators.threads import one_blas_thread
 from jaxsel.model_selection.protocol import CostedPredictor, Path, PathEstimator
 from jaxsel.model_selection.resampling import Kernel, Resampler
 from jaxsel.model_selection.scoring import FoldScorer, Scoring, mean_and_error, read_scorer
@@ -50,9 +52,8 @@ def _inner_has(name: str) -> Callable[["PathCV"], bool]:
 class PathCV(Resampler):
     """Pick the budget, the size or the iteration of an estimator by cross-validation.
 
-    Folds are weight vectors over one copy of X, and each centres and scales by its own training
-    rows. Only the levels of categories, the means that fill gaps, and the knots and the ridge of
-    curves come from all rows.
+    Folds are weight vectors over X. Each learns from its own training rows alone its centres and
+    scales, its levels, the means that fill gaps, the treatment of wild values, and its curves.
 
     Parameters
     ----------
@@ -133,20 +134,34 @@ class PathCV(Resampler):
         plan = inner.plan_fit(data)
         if scorer is not None and not isinstance(inner, CostedPredictor):
             raise TypeError(f"scoring needs a regressor or a classifier, not {inner!r}.")
+        are_own = depends_on_rows(data, [train for train, _ in folds])
         paths: Sequence[Path | None] = [None] * len(folds)
-        if plan.fold_losses is None:
+        if plan.fold_losses is None and not are_own:
             whole, *paths = self._refit_folds(plan, data, folds, keep=scorer is not None)
         else:
             whole = plan.trim(run_kernel(self, plan.kernel, *plan.inputs(data)))
             self._review(Status(int(np.max(whole.status))), data)
             self.points_: np.ndarray = plan.points(whole)
-        losses, found = [], []
-        for model, test in self._fold_models(data, folds, paths):
+        losses, found, gravest = [], [], Status.RUNNING
+        for (train, test), path in self._with_progress(folds, paths):
+            part = with_own_encoding(data, train) if are_own else weighted_to(data, train)
+            test = test[data.weights[test] > 0]
+            if plan.fold_losses is None and path is None:
+                path, own = self._refit_alone(part, weighted_to(data, test).weights)
+                gravest = max(gravest, Status(int(np.max(path.status))))
+                losses.append(own)
+            if plan.fold_losses is None and scorer is None:
+                continue
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the fit on all rows gives them, once
+                model = cast(CostedPredictor, self._unfitted().fit_read(part, path))
             if plan.fold_losses is not None:
-                losses.append(plan.fold_losses(model, data.take(test), self.points_))
+                rows = dataclasses.replace(part, weights=data.weights).take(test)
+                losses.append(plan.fold_losses(model, rows, self.points_))
             if scorer is not None:
                 found.append(scorer(model, test, self.points_))
-        if plan.fold_losses is not None:
+        self._review(gravest, data)
+        if losses:
             self.losses_ = np.array(losses)
         if scorer is not None:
             self.scores_, costs = np.array(found, float).swapaxes(0, 1)
@@ -163,23 +178,27 @@ class PathCV(Resampler):
         if coef is not None and digits.hides_a_feature(coef, data):
             self._review(Status.ROUNDING, data)
 
-    def _fold_models(
-        self, data: Data, folds: list[Fold], paths: Sequence[Path | None]
-    ) -> Iterator[tuple[CostedPredictor, np.ndarray]]:
-        """Yield an estimator and held-out rows for each path; for None, it runs its own kernel."""
+    def _with_progress(
+        self, folds: list[Fold], paths: Sequence[Path | None]
+    ) -> Iterator[tuple[Fold, Path | None]]:
+        """Yield each fold that has work left, with its path if that has been fitted."""
         if not paths:
             return
         with progress_bar(self) as progress:
-            for number, ((train, test), path) in enumerate(zip(folds, paths, strict=True), 1):
-                counts = np.bincount(train, minlength=len(data.weights)).astype(data.weights.dtype)
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # the fit on all rows gives them, once
-                    model = self._unfitted().fit_read(
-                        dataclasses.replace(data, weights=counts * data.weights), path
-                    )
-                yield cast(CostedPredictor, model), test[data.weights[test] > 0]
+            for number, pair in enumerate(zip(folds, paths, strict=True), 1):
+                yield pair
                 if progress is not None:
                     progress(number, len(folds))
+
+    def _refit_alone(self, part: Data, held_out: np.ndarray) -> tuple[Path, np.ndarray]:
+        """Return the path of a fold that has its own columns, and its held-out losses."""
+        plan = self._unfitted().plan_fit(part)
+        X, y, weights = plan.inputs(part)
+        with one_blas_thread:
+            path = plan.kernel(X, y, weights=weights, progress=None)
+        points = np.resize(self.points_, padded_rows(len(self.points_)))
+        losses = _losses_at(path, as_matrix(X), y, resize(held_out, len(weights)), points)
+        return plan.trim(to_host(path)), np.asarray(losses)[: len(self.points_)]
 
     def _folds(self, data: Data, groups: ArrayLike | None) -> list[Fold]:
         splitter = check_cv(self.cv, data.y, classifier=is_classifier(self.estimator))
@@ -238,11 +257,12 @@ class PathCV(Resampler):
         self, inner: PathEstimator, plan: FitPlan[Path], data: Data, whole: Path
     ) -> None:
         mean, error = self._mean_and_error()
-        slack = _TIE_EPSILONS * np.finfo(mean.dtype).eps * mean[0]
         if "scores_" in vars(self):
             mean, error = mean_and_error(-self.scores_)
-            slack = _TIE_EPSILONS * np.finfo(mean.dtype).eps * np.nanmax(np.abs(mean))
         least = int(np.nanargmin(mean))
+        # Rounding is measured against what the path gains: a unit may add any constant to a loss.
+        gain = np.nan_to_num(mean[0] - mean[least], posinf=0)
+        slack = np.finfo(mean.dtype).eps * (_TIE_EPSILONS * gain + 4 * abs(mean[least]))
         slack += error[least] if self.choose == "one_se" else 0
         self.best_index_ = int(np.argmax(mean <= mean[least] + slack))
         self.best_params_ = {plan.parameter: self.points_[self.best_index_].item()}
@@ -370,6 +390,11 @@ def _refit_pooled(kernel: Kernel, X: jax.Array, y: jax.Array, weights: jax.Array
         return _with_losses(path, X[out], y[out], weights[out])
 
     return map_in_batches(refit, jnp.arange(-1, len(X)), item_size=4 * X.shape[2] ** 2)
+
+
+@compiled()
+def _losses_at(path: Path, X: MatrixLike, y: Array, held_out: Array, points: Array) -> jax.Array:
+    return path.mean_losses(X, y, jnp.asarray(held_out))[path.step_at(points)]
 
 
 @compiled()

@@ -14,6 +14,7 @@ from jaxsel.boosting.stumps import Steps
 from jaxsel.estimators._inputs.curves import Curves
 from jaxsel.estimators._inputs.encoding import Encoding
 from jaxsel.estimators._inputs.features import Features
+from jaxsel.estimators._inputs.limits import Limits
 from jaxsel.estimators._inputs.table import Table
 from jaxsel.etana.models.kernel import KernelModel
 from jaxsel.etana.models.naive_bayes import NaiveBayes
@@ -69,10 +70,12 @@ CLASSES: dict[str, Layout] = {
         jaxsel.StabilitySelection, "frequency_ false_selection_bound_ threshold_ budgeted=_budgeted"
     ),
     **{name: SplitterLayout(getattr(model_selection, name)) for name in _SPLITTERS.split()},
-    "Table": Layout(Table, "encoding features classes coded curves"),
-    "Curves": Layout(Curves, "widths quantiles fill"),
+    "Table": Layout(Table, "encoding features classes coded curves dropped_rows"),
+    "Limits": Layout(Limits, "bounds centre counts"),
+    "Curves": Layout(Curves, "widths quantiles fill slopes noise"),
     "Encoding": Layout(
-        Encoding, "n_columns names numbers dtype levels pooled ignored takes_gaps fill"
+        Encoding,
+        "n_columns names numbers dtype levels pooled ignored takes_gaps fill flagged limits",
     ),
     "Features": Layout(
         Features, "labels of_column members always exclude column_names n_listed grouped"
@@ -106,7 +109,7 @@ CLASSES: dict[str, Layout] = {
         """order scores columns costs model misclassification cost_scale step opens first_stage
         n_columns price_list""",
     ),
-    "etana.NaiveBayes": Layout(NaiveBayes, "edges likelihood missing prior"),
+    "etana.NaiveBayes": Layout(NaiveBayes, "edges likelihood missing prior missing_by_class"),
     "etana.KernelModel": Layout(
         KernelModel, "slots log_kernels stored labels weights prior copies"
     ),

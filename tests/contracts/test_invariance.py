@@ -24,7 +24,6 @@ def selection(model):
 
 
 @over(ESTIMATORS)
-@pytest.mark.filterwarnings("ignore:column 'noise' looks like an identifier")
 @pytest.mark.parametrize("width", [4, 60, 240])
 @settings(max_examples=3)
 @given(seed=seeds)

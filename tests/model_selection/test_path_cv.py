@@ -136,3 +136,28 @@ def test_a_policy_is_scored_by_the_cost_of_its_features_and_errors(kind, options
             assert losses[-1] == pytest.approx(expected)
             compared += 1
     assert compared
+
+
+@pytest.mark.parametrize("name", ["FoBaRegressor", "AnytimeRegressor"])
+def test_a_fold_is_a_fit_to_its_own_rows_whatever_they_hold(name):
+    rng = np.random.default_rng(0)
+    shop = np.where(np.arange(240) < 200, np.arange(240) % 25, np.arange(240) // 2)
+    X = pd.DataFrame(rng.normal(size=(240, 2)), columns=["a", "b"])
+    y = 2 * X["a"] + X["b"] ** 2 + 3 * (shop % 2) + 0.3 * rng.normal(size=240)
+    X["shop"] = [f"k{own}" for own in shop]
+    X.loc[::7, "a"], X.loc[[3, 100], "b"] = np.nan, [99999, -999]
+    options = {"model": "additive", "criterion": None} if "Any" in name else {"max_features": 3}
+    inner = getattr(jaxsel, name)(missing="indicator", **options)
+    folds = [(np.flatnonzero(X.index % 3 != k), np.flatnonzero(X.index % 3 == k)) for k in range(3)]
+    search = PathCV(inner, cv=folds).fit(X, y)
+    for losses, (train, test) in zip(search.losses_, folds, strict=True):
+        model = clone(inner).fit(X.iloc[train], y.iloc[train])
+        errors = [model.at_point(k).predict(X.iloc[test]) - y.iloc[test] for k in search.points_]
+        np.testing.assert_allclose(losses, np.mean(np.square(errors), axis=1) / 2)
+
+
+def test_no_unit_changes_the_size_of_a_graph():
+    X = np.random.default_rng(0).normal(size=(300, 5)).cumsum(axis=1)
+    found = [PathCV(jaxsel.FoBaCovariance(), cv=3).fit(X * unit) for unit in (1, 1e-3, 1e3)]
+    assert found[1].losses_.max() < 0 < found[2].losses_.min()
+    assert found[0].best_index_ == found[1].best_index_ == found[2].best_index_ >= 4

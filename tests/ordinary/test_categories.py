@@ -41,8 +41,7 @@ def chosen(model):
 def test_a_wide_category_of_noise_or_an_id_is_not_chosen(name):
     draws = np.random.default_rng(1).integers(0, [100, 200], (400, 2))
     X = NUMBERS.assign(some=text(draws[:, 0]), more=text(draws[:, 1]), id=text(range(400)))
-    with pytest.warns(UserWarning, match="column 'id' looks like an identifier"):
-        model = SELECTORS[name]().fit(X, Y)
+    model = SELECTORS[name]().fit(X, Y)
     assert chosen(model) == ["a", "b"]
     assert model.transform(X.assign(id="new")).shape == (400, 2)
 
@@ -94,15 +93,16 @@ def test_wide_and_excluded_categories_take_memory_in_proportion_to_the_rows():
     X = pd.DataFrame({"a": rows % 7.0, "id": text(rows), "zip": text(rows % 1000)})
     X = X.assign(other=text(rows % 20_000), day=pd.Timestamp("2020-01-01"))
     tracemalloc.start()
-    with pytest.warns(UserWarning, match="'id' looks like an identifier"):
-        data = FoBaRegressor(exclude=["other", "day"], missing="mean").read_training(X, rows % 3)
+    data = FoBaRegressor(exclude=["other", "day"], missing="mean").read_training(X, rows % 3)
     matrix, peak = data.table.matrix(data.codes), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert scipy.sparse.issparse(matrix) and matrix.shape == (50_000, 1004)
     assert peak < 50_000 * 1000 * 8 / 2
     np.testing.assert_array_equal(matrix[:, 2:1002].sum(axis=0), np.full(1000, 50))
-    with pytest.warns(UserWarning, match="'other' has 20000 levels"):
-        assert len(FoBaRegressor().read_training(X[["other"]], rows).table.source) == 1025
+    with pytest.raises(ValueError, match="'other' has 20000 levels"):
+        FoBaRegressor().read_training(X[["other"]], rows)
+    long_tail = pd.DataFrame({"shop": text(np.where(rows < 4000, rows // 2, 0))})
+    assert len(FoBaRegressor().read_training(long_tail, rows).table.source) == 1025
 
 
 @pytest.mark.parametrize("as_text", [False, True])
@@ -111,61 +111,41 @@ def test_a_marker_among_numbers_is_named_or_taken_for_a_gap(as_text):
     X.loc[5, "b"] = "?"
     with pytest.raises(ValueError, match=r"column 'b'.*'\?'"):
         FoBaRegressor().fit(X, Y)
-    with pytest.warns(UserWarning, match=r"column 'b'.*'\?'"):
-        model = FoBaRegressor(missing="mean").fit(X, Y)
+    model = FoBaRegressor(missing="mean").fit(X, Y)
     clean = NUMBERS.assign(b=NUMBERS["b"].where(NUMBERS.index != 5))
     expected = FoBaRegressor(missing="mean").fit(clean, Y).predict(clean)
     np.testing.assert_allclose(model.predict(X), expected)
 
 
-@pytest.mark.parametrize("form", ["{:.2f} %", "${:,.2f}", "<{:.3f}"])
+@pytest.mark.parametrize("form", ["{:.2f} %", "${:,.2f}", "<{:.3f}", "{:.2f} m/s2", "about {:.2f}"])
 def test_numbers_in_costume_are_refused_by_name(form):
     with pytest.raises(ValueError, match="column 'b' looks numeric, but holds the text"):
         FoBaRegressor().fit(NUMBERS.assign(b=NUMBERS["b"].abs().map(form.format)), Y)
 
 
-def test_a_marker_among_few_numbers_is_named_too():
+def test_a_few_numbers_as_text_and_their_marker_are_levels():
     X = pd.DataFrame({"grade": np.resize(["1", "2", "3", "?"], 400)})
-    for missing, width in (("error", 4), ("mean", 1)):
-        with pytest.warns(UserWarning, match=r"column 'grade'.*'\?'"):
-            assert len(FoBaRegressor(missing=missing).read_training(X, Y).table.source) == width
-
-
-def test_least_squares_names_a_wild_cell():
-    X = NUMBERS.assign(rare=np.arange(400) == 9)
-    X.loc[7, "a"] = 99999
-    with pytest.warns(UserWarning, match="column 'a' holds 99999"):
-        FoBaRegressor().fit(X, Y)
-    assert chosen(FoBaRegressor().fit(X, Y, sample_weight=1.0 * (X.index != 7))) == ["a", "b"]
-
-
-def test_a_repeated_or_contradicted_wild_value_is_named():
-    X = NUMBERS.copy()
-    X.loc[np.argsort(Y)[:8], "a"] = 99999
-    for model, y in ((FoBaRegressor(), Y), (FoBaClassifier(), Y > 0)):
-        with pytest.warns(UserWarning, match="column 'a' holds 99999"):
-            model.fit(X, y)
+    for missing in ("error", "mean"):
+        assert len(FoBaRegressor(missing=missing).read_training(X, Y).table.source) == 4
 
 
 @pytest.mark.parametrize("weights", [np.full(400, 2.0), np.exp(NUMBERS["b"]), 1 + 3.0 * (Y > 1)])
 def test_weights_do_not_disguise_an_id(weights):
-    with pytest.warns(UserWarning, match="column 'id' looks like an identifier"):
-        model = AnytimeRegressor().fit(NUMBERS.assign(id=text(range(400))), Y, weights)
+    model = AnytimeRegressor().fit(NUMBERS.assign(id=text(range(400))), Y, weights)
     assert chosen(model) == ["a", "b"]
 
 
 def test_survey_weights_are_not_silently_taken_for_counts_of_a_level():
     X = NUMBERS.assign(town=text(np.arange(400) % 50))
-    with pytest.warns(UserWarning, match="scale the weights to mean 1"):
+    with pytest.raises(ValueError, match="set weighting="):
         AnytimeRegressor().read_training(X, Y, 500 + np.arange(400))
 
 
-@pytest.mark.parametrize("values", [["7", "12A"], ["250.01", "3.5"]])
-def test_codes_that_resemble_numbers_stay_a_category(values):
-    codes = [f"{k}{values[0]}" for k in range(1, 40)] + values[1:]
-    with pytest.warns(UserWarning, match="'code' holds numbers as text"):
-        data = FoBaRegressor().read_training(pd.DataFrame({"code": np.resize(codes, 400)}), Y)
-    assert len(data.table.source) == 40
+def test_codes_that_resemble_numbers_are_refused_until_declared():
+    X = pd.DataFrame({"house": np.resize([*map(str, range(1, 40)), "12A"], 400)})
+    with pytest.raises(ValueError, match=r"'house' looks numeric.*'12A'"):
+        FoBaRegressor().fit(X, Y)
+    assert len(FoBaRegressor().read_training(X.astype("category"), Y).table.source) == 40
 
 
 def test_a_flag_of_ones_and_blanks_is_a_category():
@@ -189,15 +169,16 @@ def test_decimals_as_text_are_numbers_and_postcodes_are_not():
     encoding = FoBaRegressor().read_training(X, Y).table.encoding
     assert list(encoding.levels) == [1]
     np.testing.assert_array_equal(encoding.read(X)[:, 0], NUMBERS["a"])
-    with pytest.warns(UserWarning, match="'age' holds numbers as text"):
-        FoBaRegressor().read_training(pd.DataFrame({"age": map(str, np.arange(400) % 50)}), Y)
+    ages = pd.DataFrame({"age": map(str, np.arange(400) % 50)})
+    assert FoBaRegressor().read_training(ages, Y).codes.max() == 49
+    with pytest.raises(ValueError, match=r"'price' looks numeric.*'1000'"):
+        FoBaRegressor().fit(pd.DataFrame({"price": map(str, range(1000, 1400))}), Y)
 
 
 def test_a_column_that_changes_type_keeps_its_levels():
     code = np.arange(400) % 3
     model = AnytimeRegressor(missing="mean").fit(pd.DataFrame({"c": map(str, code)}), code**2)
-    with pytest.warns(UserWarning, match="column 'c' has changed type"):
-        np.testing.assert_allclose(model.predict(pd.DataFrame({"c": code})), code**2, atol=1e-9)
+    np.testing.assert_allclose(model.predict(pd.DataFrame({"c": code})), code**2, atol=1e-9)
 
 
 def test_stray_spaces_make_no_new_level():

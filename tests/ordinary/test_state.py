@@ -25,7 +25,7 @@ def test_an_integer_is_a_position_with_a_warning_where_a_label_differs():
     with pytest.warns(UserWarning, match="exclude holds 1, which is read as a position"):
         model = AnytimeRegressor(exclude=[1]).fit(labelled, REAL)
     assert model.support_.tolist() == [True, False, True, True, True]
-    with pytest.warns(UserWarning, match="in another order"):
+    with pytest.raises(ValueError, match="in another order"):
         model.predict(labelled[[2, 1, 3, 4, 5]])
     with pytest.warns(UserWarning, match="always holds 1.*not as the group"):
         model = AnytimeRegressor(groups=[0, 0, 1, 1, 2], always=[1], budget=0).fit(ARRAY, REAL)

@@ -2,13 +2,13 @@
 
 Data is first read as *codes*, with one column for each input column: a number, or a category's
 position among its levels. A gap is NaN, and a level not met in training is `UNSEEN`. Linear
-models then *expand* each category to one column a level.
+models then *expand* each category to one column a level. Codes are what the user gave: wild values
+are treated, and gaps filled and flagged, on the way from them to a kernel or a prediction.
 """
 
 import dataclasses
 import functools
-import warnings
-from typing import Self
+from typing import Self, TypeVar, cast
 
 import numpy as np
 import scipy.sparse
@@ -16,13 +16,23 @@ import scipy.sparse
 from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel.estimators._inputs import containers
 from jaxsel.estimators._inputs.containers import Frame, as_frame, as_table, is_gap, is_number
-from jaxsel.estimators._inputs.levels import UNSEEN, Levels, learn_levels, level_codes, marks_a_gap
+from jaxsel.estimators._inputs.levels import (
+    UNSEEN,
+    Differ,
+    Levels,
+    learn_levels,
+    level_codes,
+    marks_a_gap,
+)
+from jaxsel.estimators._inputs.limits import Limits
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.types import Codes, Label, TableLike
 
 # Past this many cells, a table that is mostly levels is expanded to a sparse matrix.
 _MOST_DENSE_CELLS = 2**22
 _LEVELS_PER_COLUMN = 8
+
+Stored = TypeVar("Stored", bound=Codes | Resident)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +48,8 @@ class Encoding:
     ignored: tuple[int, ...] = ()  # excluded columns, which may hold anything
     takes_gaps: bool = False
     fill: np.ndarray | None = None  # for gaps in the expanded columns
+    flagged: tuple[int, ...] = ()  # columns whose last expanded column is 1 for a gap, else 0
+    limits: Limits | None = None
 
     @classmethod
     def outline(cls, X: TableLike) -> Self:
@@ -59,7 +71,13 @@ class Encoding:
         )
 
     def learn(
-        self, X: TableLike, weights: np.ndarray, dtype: DTypeLike | None, *, pool: bool = True
+        self,
+        X: TableLike,
+        weights: np.ndarray,
+        dtype: DTypeLike | None,
+        *,
+        pool: bool = True,
+        differ: Differ | None = None,
     ) -> Self:
         """Return this outline with the levels of its categories, and the dtype to compute in."""
         frame, found = as_frame(X), {}
@@ -69,9 +87,7 @@ class Encoding:
             kinds = {j: own for j, own in enumerate(frame.schema.values()) if j not in self.ignored}
             is_narrow = _fits_float32(list(kinds.values()))
             found = {
-                j: learn_levels(
-                    frame[:, j], weights, self.describe(j), pool=pool, takes_gaps=self.takes_gaps
-                )
+                j: learn_levels(frame[:, j], weights, self.describe(j), pool=pool, differ=differ)
                 for j, kind in kinds.items()
                 if not is_number(kind)
             }
@@ -87,8 +103,9 @@ class Encoding:
         frame = as_frame(X)
         numbers = _numbers_of(frame)
         if numbers and numbers != self.numbers and set(numbers) == set(self.numbers or ()):
-            message = "the columns of X have the labels of training, in another order"
-            warnings.warn(f"{message}; they are read by position, so reorder them.", stacklevel=2)
+            raise ValueError(
+                "the columns of X have the labels of training, in another order; reorder them."
+            )
         if not self.levels and (frame is None or all(map(is_number, frame.schema.values()))):
             try:
                 return self._without_ignored(as_table(X, self.dtype))
@@ -128,7 +145,7 @@ class Encoding:
         where = self.describe(column)
         if column in self.levels:
             levels = Levels(self.levels[column], pooled=column in self.pooled)
-            return level_codes(entries.tolist(), levels, where)
+            return level_codes(entries.tolist(), levels)
         if entries.dtype.kind not in "biuf":
             cells = entries.tolist()
             marked = list(map(marks_a_gap, cells))
@@ -193,20 +210,55 @@ class Encoding:
     @functools.cached_property
     def source(self) -> np.ndarray:
         """The input column of each expanded column."""
-        return np.repeat(np.arange(self.n_columns), np.maximum(self.n_levels, 1))
+        widths = np.maximum(self.n_levels, 1)
+        widths[list(self.flagged)] += 1
+        return np.repeat(np.arange(self.n_columns), widths)
+
+    @functools.cached_property
+    def is_flag(self) -> np.ndarray:
+        """The mask of the expanded columns that tell of a gap."""
+        return np.isin(self.source, self.flagged) & (np.diff(self.source, append=-1) != 0)
 
     def expanded_names(self) -> np.ndarray:
-        """Name the expanded columns, as ``colour=red`` for a level."""
+        """Name the expanded columns, as ``colour=red`` for a level and ``age=(missing)``."""
         names = self.names or [f"x{j}" for j in range(self.n_columns)]
         levels = self.levels | {j: (*self.levels[j], "(other)") for j in self.pooled}
-        parts = (
+        parts = [
             [f"{name}={level}" for level in levels.get(j, ())] or [name]
             for j, name in enumerate(names)
-        )
+        ]
+        for j in self.flagged:
+            parts[j].append(f"{names[j]}=(missing)")
         return np.array([name for part in parts for name in part], object)
+
+    def tamed(self, codes: Stored, *, as_nan: bool = False) -> Stored:
+        """Treat the wild values of the training rows; see `tamed_some`."""
+        if (limits := self.limits) is None:
+            return codes
+        as_nan = as_nan or self.takes_gaps
+        return cast(Stored, limits.apply_to_table(codes, limits.treated, as_nan=as_nan))
+
+    def tamed_some(
+        self, codes: np.ndarray, columns: np.ndarray, *, as_nan: bool = False
+    ) -> np.ndarray:
+        """Treat the wild values of some columns. Where gaps are refused, theirs get the mean."""
+        if self.limits is None:
+            return codes
+        return self.limits.apply(codes, columns, as_nan=as_nan or self.takes_gaps)
+
+    def with_flags(self, codes: Codes, weights: np.ndarray) -> Self:
+        """Return the encoding that flags gaps in the columns where these rows have some."""
+        codes = self.tamed(codes)
+        if isinstance(codes, np.ndarray):
+            columns = np.flatnonzero(np.isnan(codes)[weights > 0].any(axis=0))
+        else:
+            cells = codes.tocoo()
+            columns = np.unique(cells.col[np.isnan(cells.data) & (weights[cells.row] > 0)])
+        return dataclasses.replace(self, flagged=tuple(columns.tolist()))
 
     def with_means(self, codes: Codes | Resident, weights: np.ndarray) -> Self:
         """Return the encoding that fills gaps with these rows' means."""
+        codes = self.tamed(codes)
         if isinstance(codes, Resident):
             return dataclasses.replace(self, fill=codes.summary(weights).mean.astype(self.dtype))
         if not isinstance(codes, np.ndarray):
@@ -219,8 +271,8 @@ class Encoding:
         for column, count in ((j, self.n_levels[j]) for j in self.levels):
             known = codes[:, column] >= 0
             totals = np.bincount(codes[known, column].astype(int), weights[known], max(count, 1))
-            sums[self.source == column] = totals
-        means = sums / np.where(present > 0, present, 1)[self.source]
+            sums[(self.source == column) & ~self.is_flag] = totals
+        means = np.where(self.is_flag, 0, sums / np.where(present > 0, present, 1)[self.source])
         return dataclasses.replace(self, fill=means.astype(self.dtype))
 
     def is_dense(self, n_rows: int) -> bool:
@@ -229,18 +281,23 @@ class Encoding:
         return n_rows * width <= _MOST_DENSE_CELLS or width < _LEVELS_PER_COLUMN * self.n_columns
 
     def expand(self, codes: Codes) -> Codes:
-        """Return all expanded columns, sparse if the codes are, or if they are many levels."""
+        """Return all expanded columns of training rows; sparse if they are, or are many levels."""
+        codes = self.tamed(codes)
         if not isinstance(codes, np.ndarray):
-            if self.fill is not None and np.isnan(codes.data).any():
-                codes = codes.tocsr(copy=True)
-                codes.data = np.where(np.isnan(codes.data), self.fill[codes.indices], codes.data)
-            return codes
+            if self.fill is None or not (self.flagged or np.isnan(codes.data).any()):
+                return codes
+            codes = codes.tocsr()[:, self.source]
+            is_gap, is_flag = np.isnan(codes.data), self.is_flag[codes.indices]
+            filled = np.where(is_gap, self.fill[codes.indices], codes.data)
+            codes.data = np.where(is_flag, is_gap, filled)
+            codes.eliminate_zeros()
+            return codes.sorted_indices()
         if not self.levels and self.fill is None:
             return codes
         width = len(self.source)
 
         def expanded(rows: np.ndarray) -> np.ndarray:
-            return self.expand_some(rows[:, self.source], np.arange(width))
+            return self._expanded(rows[:, self.source], np.arange(width))
 
         if self.is_dense(len(codes)):
             return expanded(codes)
@@ -250,11 +307,17 @@ class Encoding:
 
     def expand_some(self, codes: np.ndarray, expanded: np.ndarray) -> np.ndarray:
         """Return some expanded columns, given the codes of the `source` of each."""
+        return self._expanded(self.tamed_some(codes, self.source[expanded]), expanded)
+
+    def _expanded(self, codes: np.ndarray, expanded: np.ndarray) -> np.ndarray:
+        given = codes
         if self.levels:
             source = self.source[expanded]
             level = expanded - np.searchsorted(self.source, source)
             indicator = np.where(codes >= 0, codes == level[None], np.nan).astype(self.dtype)
             codes = np.where(np.isin(source, list(self.levels))[None], indicator, codes)
+        if self.flagged:
+            codes = np.where(self.is_flag[expanded][None], np.isnan(given), codes)
         if self.fill is None:
             return codes
         return np.where(np.isnan(codes), self.fill[expanded][None], codes)

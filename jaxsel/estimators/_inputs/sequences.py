@@ -15,8 +15,10 @@ from jaxsel.estimators._inputs.containers import (
     take_columns,
     unmasked,
 )
+from jaxsel.estimators._inputs.evidence import differ_in
 from jaxsel.estimators._inputs.levels import in_order
 from jaxsel.estimators._inputs.table import Table, TableOptions, learn_table
+from jaxsel.estimators._inputs.targets import require_one_spelling
 from jaxsel.estimators._inputs.types import Label, TableLike
 
 Item = TypeVar("Item")
@@ -69,7 +71,11 @@ def read_labels(y: Iterable[Sequence[Label]] | None, X: list[np.ndarray]) -> lis
     for number, (own, sequence) in enumerate(zip(y, X, strict=True)):
         if len(own) != len(sequence):
             raise ValueError(f"sequence {number} has {len(sequence)} steps but {len(own)} labels.")
-    return [[x.item() if isinstance(x, np.generic) else x for x in unmasked(own)] for own in y]
+    labels = [[x.item() if isinstance(x, np.generic) else x for x in unmasked(own)] for own in y]
+    steps = [label for own in labels for label in own]
+    each = np.ones(len(steps))
+    require_one_spelling(steps, each, lambda *masks: differ_in(np.concatenate(X), each)(*masks))
+    return labels
 
 
 def number_labels(y: list[list[Label]], weights: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:

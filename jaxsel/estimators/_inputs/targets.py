@@ -1,6 +1,7 @@
 """Targets, classes and row weights."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._data.matrix import rounding_remainder
 from jaxsel.estimators._inputs.containers import is_gap, unmasked
 from jaxsel.estimators._inputs.features import Keyed
-from jaxsel.estimators._inputs.types import ClassWeight
+from jaxsel.estimators._inputs.levels import Differ, Levels, level_codes, spelt_alike
+from jaxsel.estimators._inputs.types import ClassWeight, Label
 
 
 def read_weights(sample_weight: ArrayLike | None, n_rows: int, dtype: DTypeLike) -> np.ndarray:
@@ -81,9 +83,24 @@ def learn_classes(labels: np.ndarray) -> np.ndarray:
     return classes
 
 
+def require_one_spelling(labels: Sequence[Label], weights: np.ndarray, differ: Differ) -> None:
+    """Refuse labels that are one class spelt in several ways, as an answer has to pick one."""
+    counted = [label if weight else None for label, weight in zip(labels, weights, strict=True)]
+    distinct = [label for label in set(counted) if isinstance(label, str)]
+    only_spaces = len({label.strip() for label in distinct}) < len(distinct)
+    for spellings in spelt_alike(counted, weights, None if only_spaces else differ)[:1]:
+        raise ValueError(
+            f"y holds {', '.join(map(repr, spellings))}, which seem to be one class; spell it in "
+            "one way, or give the classes names that differ in more than case and spaces."
+        )
+
+
 def class_numbers(classes: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return each label's position among the classes; a row without weight may hold any."""
     position = np.searchsorted(classes, y).clip(max=len(classes) - 1)
+    if y.dtype.kind in "OUT" and np.any(classes[position] != y):  # a later chunk's own spelling
+        found = np.array(level_codes(y.tolist(), Levels(tuple(classes.tolist()), pooled=False)))
+        y = np.where(found >= 0, classes[position := found.clip(0)], y)
     for label in y[(classes[position] != y) & (weights > 0)][:1].tolist():
         raise ValueError(f"y holds the new class {label!r}; list all of them in classes.")
     return position.astype(np.int32)
