@@ -238,7 +238,8 @@ class Problem(Record):
         Under a criterion the order may first retreat: see `Stopping.may_retreat`.
         """
         eligible, forced = scores.on_offer(ordering.remaining & scores.useful), jnp.array(False)
-        if ordering.stopping is not None and scores.charges is not None:
+        if ordering.stopping is not None:
+            assert scores.charges is not None and scores.fall is not None
             is_clear = jnp.any(eligible & (scores.charges.clear < scores.fall))
             back = self.cut(ordering).replace(stopping=ordering.stopping.retreated())
             ordering = select(wanted & is_clear & ordering.stopping.may_retreat, back, ordering)

@@ -272,7 +272,7 @@ def _relax(
     return RelaxedPath(
         order=order,
         n_steps=n_steps,
-        status=problem.final_status(ordering),
+        status=problem.finished(ordering).status,
         cumulative_cost=gates @ prices.costs + paid @ prices.setup_costs,
         loss=models.loss,
         forced=ordering.forced,

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.pytree import Record, select
-from jaxsel._core.types import DTypeLike
 from jaxsel.linalg.criteria import has_scouted_enough
 from jaxsel.linalg.evidence import Deviance, Evidence
 
@@ -30,7 +29,7 @@ class Stopping(Record):
     n_retreats: jax.Array
 
     @classmethod
-    def start(cls, dtype: DTypeLike) -> Self:
+    def start(cls, dtype: jnp.dtype) -> Self:
         """Return the state before the first model is judged."""
         zero = jnp.int32(0)
         prefix = Prefix(

@@ -151,7 +151,7 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
 
         # For a unit column x and residual r, the gradient is -x'r and the gain is (x'r)^2 / 2.
         r = jnp.where(self.candidates.optional[None], fit.correlation, 0)
-        squares, magnification = groups.sum(jnp.square(r).sum(axis=0)), 1.0
+        squares, magnification = groups.sum(jnp.square(r).sum(axis=0)), jnp.ones_like(ridge)
         tested, gains = jnp.sqrt(squares), groups.sum(span.column_gains(usable)) / 2
         useful = groups.max(span.column_gains(usable)) > 2 * noise
         if self.rule == "auto":

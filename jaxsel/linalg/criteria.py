@@ -38,6 +38,7 @@ CRITERIA = ("ebic", "fdr")
 # some useless ones beside those that it is shown.
 _UNSEEN_GROUPS = 2
 _LEAST_LOG_ODDS = -0.5  # so no group is charged less than the 1 that noise gains on average
+_MARGIN = 2.0  # over a first purchase's charge: noise then passes in about 3 tables of 100
 _TIE = 1e-3  # in units of deviance
 # A search gives up only this many purchases past its best model...
 PATIENCE = 10
@@ -108,10 +109,11 @@ class Criterion(Record):
         size, widths = size.astype(fit.n.dtype), _widths(self.candidates, self.counted, fit.n.dtype)
         if self.name == "fdr" and self.shrinkage is not None:
             widths *= self.candidates.groups.max(self.shrinkage)
-        strict = category_penalty(widths, fit.n, jnp.log(fit.n))
-        fair = strict if self.name == "ebic" else AIC_PRICE * widths
+        fair = AIC_PRICE * widths
+        clear = fit.n_predictors * fair + 2 * jnp.log(self._n_groups(size.dtype) + 1) + _MARGIN
+        if self.name == "ebic":
+            fair = category_penalty(widths, fit.n, jnp.log(fit.n))
         fair = fit.n_predictors * fair + self._for_choice(size + 1) - self._for_choice(size)
-        clear = fit.n_predictors * strict + 2 * jnp.log(jnp.maximum(self._n_groups(size.dtype), 1))
         unit = self._caution(fit) * fit.noise / 2
         return Charges(fair=fair * unit, clear=jnp.maximum(clear, fair) * unit, noise=fit.noise)
 

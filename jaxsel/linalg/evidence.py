@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jaxsel._core.batching import sum_over_tiles
 from jaxsel._core.numerics import epsilon, gain_tolerance, safe_divide
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.types import DTypeLike, Scalar
+from jaxsel._core.types import Scalar
 from jaxsel._data.views import GramView, LazyGram
 from jaxsel._data.weighting import Sample
 
@@ -115,7 +115,7 @@ class Deviance(Record):
     noise: jax.Array  # 0 before the first model
 
     @classmethod
-    def start(cls, dtype: DTypeLike) -> Self:
+    def start(cls, dtype: jnp.dtype) -> Self:
         """Return the deviance before the first model, whose own is taken as 0."""
         zero = jnp.zeros((), dtype)
         return cls(total=zero, loss=zero, noise=zero)
@@ -152,5 +152,5 @@ def likelihood_evidence(
         effective_size=size,
         rank=rank.astype(size.dtype),
         n_predictors=1,
-        most_columns=most_columns * safe_divide(sample.n, sample.total_weight),
+        most_columns=jnp.asarray(most_columns) * safe_divide(sample.n, sample.total_weight),
     )
