@@ -14,7 +14,7 @@ from jaxsel import AnytimeClassifier, AnytimeRegressor, PathCV, StabilitySelecti
 from tests.reference import anytime as reference
 
 pytestmark = pytest.mark.xdist_group("additive")
-N = 600  # with four columns of eight functions, every fit here is in the small size class
+N = 600
 
 
 def table(seed):
@@ -31,7 +31,7 @@ LABELS = np.where(Y > 2, "high", "low")
 
 
 def additive(kind=AnytimeRegressor, **options):
-    return kind(model="additive", **options)
+    return kind(model="additive", **{"criterion": None} | options)
 
 
 def basis(model, rows):
@@ -53,34 +53,73 @@ def test_known_curves_are_found_in_order_of_size():
 
 def test_the_basis_is_the_running_sums_of_quadratic_b_splines():
     x = np.linspace(0, 1, 2001)
-    found = additive().read_training(x[:, None], x).table.matrix(x[:, None])
     position = (x + np.arccos(1 - 2 * x) / np.pi) / 2
     splines = BSpline.design_matrix(position, np.r_[0, 0, np.linspace(0, 1, 8), 1, 1], 2).toarray()
+    y = splines @ (-1.0) ** np.arange(9) + np.random.default_rng(0).normal(0, 0.3, len(x))
+    found = additive().read_training(x[:, None], y).table.matrix(x[:, None])
     expected = splines[:, :0:-1].cumsum(axis=1)[:, ::-1]
     # Positions are interpolated from a table, which is coarsest over the outermost rows.
     np.testing.assert_allclose(found[100:-100], expected[100:-100], atol=0.005)
     np.testing.assert_allclose(found[[0, -1]], expected[[0, -1]], atol=1e-12)
 
 
+SPREADS = {
+    "uniform": lambda rng, size: rng.random(size),
+    "normal": lambda rng, size: rng.normal(size=size),
+    "lognormal": lambda rng, size: rng.lognormal(0, 2, size),
+}
+
+
+@pytest.mark.parametrize(
+    ("spread", "effect"),
+    [
+        ("uniform", lambda x: np.sin(8 * np.pi * x)),
+        ("uniform", lambda x: np.sin(18 * np.pi * x)),
+        ("normal", lambda x: np.sin(4 * x)),
+        ("lognormal", lambda x: np.sin(2 * np.log(x))),
+    ],
+)
+def test_a_wave_is_followed(spread, effect):
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        rows = SPREADS[spread](rng, (4000, 2))
+        wave = effect(rows[:, 0])
+        model = AnytimeRegressor(model="additive")
+        model.fit(rows[:2000], wave[:2000] + rng.normal(0, 0.2, 2000))
+        assert np.std(model.predict(rows[2000:]) - wave[2000:]) < 0.08
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+def test_straight_effects_are_held_exactly(spread):
+    for seed in range(3):
+        rows = SPREADS[spread](np.random.default_rng(seed), (2 * N, 3)).cumsum(axis=1)
+        y = rows @ [2, -1, 0]
+        found = additive().fit(rows[:N], y[:N]).predict(rows[N:])
+        np.testing.assert_allclose(found, y[N:], atol=1e-5 * y.std())
+
+
 @pytest.mark.parametrize("ridge", [0.0, 0.2])
 def test_every_prefix_is_the_weighted_ridge_fit_of_its_bases(ridge):
     weights, costs = np.resize([1.0, 3, 0, 2], N), np.array([1.0, 1, 1, 30])
     model = additive(costs=costs, ridge=ridge).fit(X, Y, weights)
-    problem = reference.Problem(basis(model, X), Y, weights=weights, ridge=ridge or 4 / 900)
-    order, prefixes = reference.order(problem, np.arange(32) // 8, costs, "fr")
+    noise = model.table_.curves.noise
+    assert noise == pytest.approx(0.3**2 / Y.var(), rel=0.2)
+    ridge = ridge or 4 / 900 * noise / 0.25
+    problem = reference.Problem(basis(model, X), Y, weights=weights, ridge=ridge)
+    order, prefixes = reference.order(problem, model.table_.source, costs, "fr")
     assert model.order_.tolist() == order and order[0] == 1
     for found, columns in zip(model.staged_predict(NEW), prefixes, strict=True):
         np.testing.assert_allclose(found, problem.predict(columns, basis(model, NEW))[:, 0])
     np.testing.assert_allclose(
         basis(model, NEW) @ model.coef_ + model.intercept_, model.predict(NEW)
     )
-    assert model.coef_names_[[0, 31]].tolist() == ["noise[0]", "bowl[7]"]
+    assert model.coef_names_[model.table_.source == 3][:2].tolist() == ["bowl[0]", "bowl[1]"]
 
 
 def test_the_classifier_is_the_logistic_fit_of_its_bases():
     model = additive(AnytimeClassifier).fit(X, LABELS)
     assert X.columns[model.order_[:2]].tolist() == ["bowl", "wave"]
-    scaler, columns = StandardScaler().fit(basis(model, X)), np.r_[8:16, 24:32]
+    scaler, columns = StandardScaler().fit(basis(model, X)), np.isin(model.table_.source, (1, 3))
     train, test = (scaler.transform(basis(model, rows))[:, columns] for rows in (X, NEW))
     peer = LogisticRegression(C=1 / 4, solver="newton-cholesky", tol=1e-10).fit(train, LABELS)
     np.testing.assert_allclose(
@@ -96,12 +135,13 @@ def test_skew_and_outliers_do_no_harm():
     assert model.score(new, NEW_Y) > plain.score(NEW, NEW_Y) - 0.01
 
 
-def test_a_curve_is_level_beyond_the_training_range():
-    model = additive().fit(X, Y)
-    far = 1e300 * np.sign(NEW)
-    np.testing.assert_allclose(
-        model.predict(far), model.predict(far.clip(X.min(), X.max(), axis=1))
-    )
+def test_beyond_the_training_range_a_line_goes_on_and_splines_are_level():
+    skewed = X.assign(bowl=np.exp(6 * X["bowl"]))
+    model = additive().fit(skewed, Y)
+    ends = skewed[:3].assign(trend=[1, 2, 3], bowl=skewed["bowl"].max() * np.array([1, 2, 3]))
+    effects = model.effects(ends)
+    np.testing.assert_allclose(np.diff(effects["trend"]), 0.5, atol=0.05)
+    np.testing.assert_allclose(np.diff(effects["bowl"]), 0, atol=1e-12)
     with pytest.raises(ValueError, match=r"infinity.*'bowl'"):
         model.predict(NEW.assign(bowl=np.inf))
     with pytest.raises(ValueError, match=r"infinity.*'bowl'"):
@@ -113,14 +153,15 @@ def test_few_values_get_few_functions_and_a_common_one_leaves_room():
     rows = pd.DataFrame({"flag": X["wave"] > 0, "grade": np.arange(N) % 3, "one": 1, "rare": rare})
     y = np.array([0, 5, 1])[rows["grade"]] + np.where(rare > 0, 9 * (rare - 2) ** 2, 0)
     model = additive().fit(rows, y)
-    assert np.bincount(model.table_.source).tolist() == [1, 2, 1, 8]
+    *few, curve = np.bincount(model.table_.source).tolist()
+    assert few == [1, 2, 1] and curve >= 8
     assert model.score(rows, y, budget=2) > 0.99 and not model.support_[2]
 
 
 def test_few_rows_get_few_functions_and_so_a_long_order():
     rows = np.random.default_rng(0).normal(size=(36, 10))
-    model = additive().fit(rows, rows.sum(axis=1))
-    assert model.coef_.shape == (30,) and len(model.order_) == 10
+    model = additive().fit(rows, np.square(rows).sum(axis=1))
+    assert np.bincount(model.table_.source).max() <= 3 and len(model.order_) == 10
 
 
 @pytest.mark.parametrize(
@@ -192,9 +233,7 @@ def test_cross_validation_and_stability_keep_the_true_curves():
     search = PathCV(additive(), cv=3, choose="one_se").fit(X, Y)
     assert search.get_feature_names_out().tolist() == ["wave", "trend", "bowl"]
     train, test = np.arange(200, N), np.arange(200)
-    Z = basis(search.best_estimator_, X)
-    problem = reference.Problem(Z[train], Y[train], ridge=4 / N)
-    errors = problem.predict(np.r_[24:32], Z[test])[:, 0] - Y[test]
+    errors = additive().fit(X.iloc[train], Y[train]).predict(X.iloc[test], budget=1) - Y[test]
     assert search.losses_[0, 1] == pytest.approx(np.mean(errors**2) / 2)
     stable = StabilitySelection(additive(), max_features=2, n_subsamples=6, random_state=0)
     assert stable.fit(X, Y).frequency_.tolist() == [0, 1, 0, 1]
