@@ -30,6 +30,7 @@ _LARGEST_SHARE = 1 / 16
 _LARGEST_VALUE = 1e290  # so that no slope between two quantiles overflows
 _BINS = 512
 _SWEEPS = 3
+_MOST_REPEATS = 4  # beyond that, rows are alike because the columns have few values
 _MOST_ROWS, _FEWEST_ROWS, _MOST_CELLS, _MOST_LINES = 20_000, 2000, 2**22, 256
 _LEAST_NOISE = 1e-10  # of y's variance; below it, fits tie and the simplest wins
 
@@ -64,10 +65,13 @@ def learn_curves(encoding: Encoding, rows: Rows) -> Curves:
 
     drawn = rows.draw(int(np.clip(_MOST_CELLS // p, _FEWEST_ROWS, _MOST_ROWS)))
     sample, columns = dataclasses.replace(rows, codes=codes).take(drawn), {}
+    repeats = _repeats(sample)
     for j in numeric.tolist():
         if len((own := distribution(j))[0]) > 1:
             quantiles = np.interp(POSITIONS, _positions_of(own[1]), own[0])
-            columns[j] = _Column(codes[drawn, j], quantiles, len(own[0]), sample, rows.sample_size)
+            columns[j] = _Column(
+                codes[drawn, j], quantiles, len(own[0]), sample, rows.sample_size, repeats
+            )
     shapes, noise = _backfit(columns, encoding, sample)
 
     widest = max([shape.width for shape in shapes.values()], default=1)
@@ -102,16 +106,19 @@ class _Column:
     n_values: int
     sample: Rows
     sample_size: float  # of all the rows
+    repeats: float  # see `_repeats`
 
     def places(self, is_even: bool) -> np.ndarray:
         """Return the value at each of the evenly spaced positions."""
         return np.linspace(*self.quantiles[[0, -1]], len(POSITIONS)) if is_even else self.quantiles
 
-    def shapes(self) -> Iterator[tuple[_Shape, float]]:
+    def shapes(self, n_outcomes: int) -> Iterator[tuple[_Shape, float]]:
         """Yield the bases to try, each with what it must gain beyond the AIC's charge."""
         most = self.n_values - 1
         usual = int(np.clip(self.sample_size // _ROWS_A_FUNCTION, 1, min(_USUAL, most)))
-        finest = min(most, self.sample.sample_size / _ROWS_A_FINE_FUNCTION)
+        finest = min(most, self.sample.sample_size / self.repeats / _ROWS_A_FINE_FUNCTION)
+        if self.sample.y is not None and self.sample.y.ndim == 1:
+            finest = min(finest, _FINE[-1] / n_outcomes)  # a refit solves for all classes at once
         yield _LINE, 0
         for width in sorted({min(_BEND, usual), usual, *_FINE} - {1}):
             if width <= max(usual, finest):
@@ -127,7 +134,7 @@ class _Column:
         Y = Y - w @ Y / max(w.sum(), np.finfo(float).tiny)
         line, total = along(x, self.quantiles), self.sample.shares @ Y**2
         # A sample shows its part of a gain, so a usual basis pays just that part of its charge.
-        rebate = 1 - n / self.sample_size
+        part = n / self.sample_size
 
         @functools.cache
         def binned(is_even: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -136,7 +143,7 @@ class _Column:
             return bins, np.array(sums).T
 
         found = []
-        for shape, charge in self.shapes():
+        for shape, charge in self.shapes(Y.shape[1]):
             sums, S = binned(shape.is_even)[1], _on_bins(shape.width, shape.has_line)
             held = sums[:, 0] > 0
             S_held, sums = S[held], sums[held]
@@ -149,7 +156,8 @@ class _Column:
             coef = np.linalg.solve(gram + ridge, moments)
             left = np.maximum(total - (coef * moments).sum(axis=0), _LEAST_NOISE)
             # The corrected AIC's factor keeps a fine basis from fitting few rows by heart.
-            n_weights = Y.shape[1] * (shape.width - rebate * min(shape.width, _USUAL))
+            usual = min(shape.width, _USUAL)
+            n_weights = Y.shape[1] * (part * usual + self.repeats * (shape.width - usual))
             charge += 2 * n_weights * n / max(n - shape.width - 2, 1)
             found.append((n * np.log(left).sum() + charge, shape, coef))
         score, shape, coef = min(found, key=lambda own: own[0])
@@ -198,6 +206,15 @@ def _backfit(
     spent = lines.shape[1] + sum(shapes[j].width for j in bends)
     noise = np.square(residual).sum(axis=0).max() / max(1 - spent / rows.sample_size, 1e-3)
     return shapes, float(np.clip(noise, _LEAST_NOISE, 1)) if rows.y.ndim == 2 else 1.0
+
+
+def _repeats(rows: Rows) -> float:
+    """Return how often a row occurs, on average. A fine basis would learn copies by heart."""
+    assert isinstance(rows.codes, np.ndarray) and rows.y is not None
+    cells = np.ascontiguousarray(np.column_stack([rows.codes, rows.y]), float)
+    number = np.unique(cells.view(f"V{8 * cells.shape[1]}").ravel(), return_inverse=True)[1]
+    squares = np.square(np.bincount(number, rows.shares)).sum()
+    return float(np.clip(rows.sample_size * squares, 1, _MOST_REPEATS))
 
 
 def _best_lines(encoding: Encoding, rows: Rows, Y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
