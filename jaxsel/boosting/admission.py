@@ -13,8 +13,9 @@ from jaxsel._core.numerics import dependence_tolerance, safe_divide, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._data.views import GramView
 from jaxsel.boosting.learner import Basis
+from jaxsel.boosting.size import Size
 from jaxsel.boosting.start import Start
-from jaxsel.linalg.categories import Categories, category_penalty, sample_size
+from jaxsel.linalg.categories import Categories, category_penalty
 
 # A level with fewer rows cannot speak for its category alone: one outlier would be enough.
 _FEWEST_ROWS = 10
@@ -32,7 +33,8 @@ class Admission(Record):
     line: jax.Array  # (p, r) that line, as a combination of the holder's F
     share: jax.Array  # (p,) of the rows in each level
     df: jax.Array
-    n: jax.Array
+    n: jax.Array  # the effective size
+    n_rows: jax.Array
     least_variance: jax.Array  # of one row, when a level is judged alone
     at_start: jax.Array  # the mask of categories that are always in
     centred: bool = static()
@@ -44,12 +46,16 @@ class Admission(Record):
         # Levels are disjoint, so the sum of squares between them needs no matrix inverse.
         between = categories.sum(gain * (1 - self.share) if self.centred else gain)
         deviance = -n * jnp.log1p(-jnp.minimum(between / mse, 1))
-        as_whole = deviance > category_penalty(self.df, n, jnp.log(n))
+        as_whole = deviance > category_penalty(self.df, n, jnp.log(self.n_rows))
 
         gain = jnp.where(self.share * n > _FEWEST_ROWS - 0.01, gain, 0)
         best = jax.ops.segment_max(gain, categories.of_column, len(self.df))
-        price = jnp.log(n) + _SEARCH_PRICE * jnp.log1p(self.df)
+        price = jnp.log(self.n_rows) + _SEARCH_PRICE * jnp.log1p(self.df)
         return as_whole | (n * best > price * jnp.maximum(mse, self.least_variance))
+
+    def without_levels(self, candidates: jax.Array) -> jax.Array:
+        """Take the levels out of a mask of candidates: their test has paid for the search."""
+        return candidates & (self.needs < 0).all(axis=1)
 
     def allows(self, admitted: jax.Array, eligible: jax.Array) -> jax.Array:
         """Return the eligible candidates whose categories have all been admitted."""
@@ -63,7 +69,7 @@ class Admission(Record):
 
 @compiled("binary")
 def admission_of(
-    categories: Categories, view: GramView, basis: Basis, start: Start, binary: bool
+    categories: Categories, view: GramView, basis: Basis, start: Start, size: Size, binary: bool
 ) -> Admission:
     """Lay out the tests for one response."""
     scaling, candidates = view.scaling, jnp.arange(len(basis.eligible), dtype=jnp.int32)
@@ -80,7 +86,8 @@ def admission_of(
         line=basis.lines(view, holder),
         share=share,
         df=df,
-        n=sample_size(scaling),
+        n=size.effective,
+        n_rows=size.n,
         # Counts of a rare class have long tails, which the largest Bernoulli variance covers.
         least_variance=safe_divide(0.25 * binary, start.scale**2),
         # Two levels are one numeric column.

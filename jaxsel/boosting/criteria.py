@@ -1,19 +1,24 @@
 """Information criteria; smaller is better, and infinity stands for undefined.
 
 Each takes ``mse = RSS / n`` and the degrees of freedom k, the trace of the boosting operator.
+Under relative weights n is the effective size of `jaxsel.linalg.evidence`, and the BIC's
+``log n`` counts the rows.
 
 References
 ----------
 .. [1] Bühlmann and Yu (2006), "Sparse Boosting".
 .. [2] The R package mboost, version 2.9-11.
+.. [3] Chen and Chen (2008), "Extended Bayesian information criteria for model selection with large
+   model spaces".
 """
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import gammaln
 
 from jaxsel._core.numerics import dependence_tolerance, safe_divide
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.types import Scalar
+from jaxsel._core.types import Array, Scalar
 
 CRITERIA = ("gmdl", "aicc", "aic", "bic", "fpe")
 
@@ -40,9 +45,9 @@ def aic(mse: jax.Array, k: jax.Array, n: jax.Array) -> jax.Array:
     return n * jnp.log(mse) + 2.0 * k
 
 
-def bic(mse: jax.Array, k: jax.Array, n: jax.Array) -> jax.Array:
+def bic(mse: jax.Array, k: jax.Array, n: jax.Array, n_rows: jax.Array) -> jax.Array:
     """Return ``n log(RSS / n) + k log n``: the BIC for an unknown noise variance."""
-    return n * jnp.log(mse) + jnp.log(n) * k
+    return n * jnp.log(mse) + jnp.log(n_rows) * k
 
 
 def fpe(mse: jax.Array, k: jax.Array, n: jax.Array, gamma_by_n: jax.Array | None) -> jax.Array:
@@ -63,10 +68,29 @@ class Criterion(Record):
 
     name: str = static()
     is_bernoulli: bool = static()
-    n: jax.Array
+    n: jax.Array  # the effective size
+    n_rows: jax.Array
     scale: jax.Array  # of the response
     initial_mse: jax.Array
     gamma: jax.Array | None
+    least_probability: Array
+    searched: jax.Array | None  # the mask of candidates that pay for having been chosen
+
+    @property
+    def per_deviance(self) -> jax.Array | float:
+        """What a unit of deviance is worth; for "fpe", in the criterion's logarithm."""
+        return 1.0 if self.name in ("aic", "bic") else 1 / self.n
+
+    def for_choice(self, count: jax.Array) -> jax.Array:
+        """Return ``log C(g, count)``: the charge for choosing so many of the g searched candidates.
+
+        The trace pays for fitting a term, but not for finding it, and the best of many useless
+        terms beats any criterion above. This is the extended BIC's charge [3]_, at gamma = 1/2.
+        """
+        assert self.searched is not None
+        g = self.searched.sum().astype(self.n.dtype)
+        k = jnp.minimum(count, g / 2)  # past half it would fall again
+        return self.per_deviance * (gammaln(g + 1) - gammaln(k + 1) - gammaln(g - k + 1))
 
     def of_squares(self, mse: jax.Array, df: jax.Array) -> jax.Array:
         """Return the criterion for a mean squared residual."""
@@ -74,15 +98,18 @@ class Criterion(Record):
         mse = jnp.maximum(mse, floor)
         if self.name == "gmdl":
             return gmdl(mse, df, n, jnp.maximum(self.initial_mse, floor))
+        if self.name == "bic":
+            return bic(mse, df, n, self.n_rows)
         if self.name != "fpe":
-            return {"aicc": aicc, "aic": aic, "bic": bic}[self.name](mse, df, n)
+            return {"aicc": aicc, "aic": aic}[self.name](mse, df, n)
         if self.gamma is None:
             return fpe(mse, df, n, None)
         return fpe(mse, df, n, safe_divide(safe_divide(self.gamma / n, self.scale), self.scale))
 
     def of_log_loss(self, mean_log_loss: jax.Array, df: jax.Array) -> jax.Array:
         """Return the Bernoulli AIC or BIC."""
-        return bernoulli(mean_log_loss, df, self.n, 2.0 if self.name == "aic" else jnp.log(self.n))
+        penalty = 2.0 if self.name == "aic" else jnp.log(self.n_rows)
+        return bernoulli(mean_log_loss, df, self.n, penalty)
 
     def in_units(self, value: jax.Array) -> jax.Array:
         """Restate the result of `of_squares` for the response as it was given."""

@@ -8,11 +8,11 @@ from jax import lax
 
 from jaxsel._core.branching import when
 from jaxsel._core.driver import Method
-from jaxsel._core.numerics import gain_tolerance, set_padded
+from jaxsel._core.numerics import gain_tolerance, safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
-from jaxsel._core.types import Scalar
+from jaxsel._core.types import Array, Scalar
 from jaxsel._data.views import GramView
 from jaxsel.boosting.admission import Admission
 from jaxsel.boosting.criteria import Criterion
@@ -52,8 +52,13 @@ class History(Record):
 
     n_steps: jax.Array
     active: jax.Array  # the picked candidates in order of arrival
+    novelty: jax.Array  # of each on arrival; see `Boosting._novelty`
     slots: jax.Array  # each step's place among them, padded with -1
     table: jax.Array  # the fields of `Updates` side by side, so that a step writes one row
+
+    def choices(self, searched: jax.Array) -> jax.Array:
+        """Return how much of a choice each active candidate was, if the mask holds it."""
+        return self.novelty * take_padded(searched, self.active, fill=False)
 
     @property
     def updates(self) -> Updates:
@@ -91,6 +96,7 @@ class Boosting(Method[State]):
     criterion: Criterion | None  # that scores candidates; None for L2Boost
     admission: Admission | None = None
     rate: jax.Array
+    steady_steps: Array  # past these the rate rises with the steps, up to 1
     full_step: bool = static()
     n_steps: Bounded
 
@@ -120,6 +126,7 @@ class Boosting(Method[State]):
             history=History(
                 n_steps=jnp.int32(0),
                 active=jnp.full(self.tracker.capacity, -1, jnp.int32),
+                novelty=jnp.zeros(self.tracker.capacity, mean.dtype),
                 slots=jnp.full(self.n_steps.bound, -1, jnp.int32),
                 table=jnp.zeros((self.n_steps.bound, correlation.shape[1] + 3), mean.dtype),
             ),
@@ -177,6 +184,11 @@ class Boosting(Method[State]):
         replan = live | (state.pick == _UNPLANNED)
         return after.replace(pick=jnp.where(replan, self._choose(after), state.pick))
 
+    def _rate(self, state: State) -> jax.Array:
+        """Small steps are for finding the terms; among near copies they then take for ever."""
+        steps = state.history.n_steps.astype(self.rate.dtype) / jnp.maximum(self.steady_steps, 1)
+        return jnp.minimum(self.rate * jnp.maximum(steps, 1), 1)
+
     def _eligible(self, state: State) -> jax.Array:
         if self.admission is None or state.admitted is None:
             return self.basis.eligible
@@ -194,13 +206,14 @@ class Boosting(Method[State]):
             active=jnp.where(is_new & (places == slot), pick, history.active),
             n_active=state.n_active + is_new.astype(jnp.int32),
             correlation=state.correlation[pick],
-            rate=jnp.where(live, self.rate, 0),
+            rate=jnp.where(live, self._rate(state), 0),
         )
         buffers, change = self.tracker.advance(self.basis, state.buffers, move, state.traces)
 
         rate, z, fit = move.rate, move.correlation, state.fit
         fall = mse_decrease(rate, z, self.basis.shrinkage[pick], state.mean)
         rise = df_increase(rate, change.trace, state.constant_trace)
+        novelty = self._novelty(change.trace, self.basis.shrinkage[pick])
         if fit is not None:
             fit += rate * self.start.scale * (z @ self.basis.take(pick[None])[0] + state.mean)
         row = jnp.where(live, history.n_steps, -1)
@@ -209,6 +222,7 @@ class Boosting(Method[State]):
             history=History(
                 n_steps=history.n_steps + live.astype(jnp.int32),
                 active=move.active,
+                novelty=jnp.where(is_new & (places == slot), novelty, history.novelty),
                 slots=set_padded(history.slots, row, slot),
                 table=set_padded(history.table, row, entry),
             ),
@@ -242,21 +256,43 @@ class Boosting(Method[State]):
         """Return the criterion that each candidate would bring."""
         basis, criterion, z = self.basis, self.criterion, state.correlation
         assert criterion is not None and state.traces is not None
-        size = 1.0 if self.full_step else self.rate
+        size = 1.0 if self.full_step else self._rate(state)
         mse = state.mse - mse_decrease(size, z, basis.shrinkage, state.mean)
         df = state.df + df_increase(size, state.traces, state.constant_trace)
         score = criterion.of_squares(mse, df)
-        return score if state.fit is None else self._bernoulli_scores(state, score, df, size)
+        charge = size * (2 - size) * self._charges(state)  # as the gain, to the size of the step
+        if state.fit is None:
+            return score + charge
+        return self._bernoulli_scores(state, score + charge, df, charge, size)
+
+    def _charges(self, state: State) -> jax.Array:
+        """Return what each candidate would add to the criterion's charge for the choice."""
+        criterion, history = self.criterion, state.history
+        assert criterion is not None and state.traces is not None
+        if criterion.searched is None:
+            return jnp.zeros_like(state.traces)
+        count = history.choices(criterion.searched).sum()
+        price = criterion.for_choice(count + 1) - criterion.for_choice(count)
+        is_new = set_padded(criterion.searched, history.active, False)
+        return jnp.where(is_new, price * self._novelty(state.traces, self.basis.shrinkage), 0)
+
+    @staticmethod
+    def _novelty(trace: jax.Array, shrinkage: jax.Array) -> jax.Array:
+        """Return the share of a candidate's degrees of freedom that the fit has not yet spent.
+
+        A near copy of a term in the model brings a small gain, and is as small a choice.
+        """
+        return jnp.clip(safe_divide(trace, shrinkage.sum(axis=-1)), 0, 1)
 
     def _bernoulli_scores(
-        self, state: State, by_squares: jax.Array, df: jax.Array, size: Scalar
+        self, state: State, by_squares: jax.Array, df: jax.Array, charge: jax.Array, size: Scalar
     ) -> jax.Array:
         """Score the promising candidates by their likelihood, and give the others infinity."""
         fit, criterion, z = state.fit, self.criterion, state.correlation
         assert fit is not None and criterion is not None
         y, weights = with_rows(self.view).y[None], rows_of(self.view).weights
         (count, r), eligible = z.shape, self._eligible(state)
-        unlisted = jnp.full_like(df, jnp.inf)
+        unlisted, least = jnp.full_like(df, jnp.inf), criterion.least_probability
 
         def places_of_best(listed: jax.Array, scores: jax.Array, length: int) -> jax.Array:
             lead = jnp.where(eligible[listed], jnp.min(scores) - scores, -jnp.inf)
@@ -268,20 +304,26 @@ class Boosting(Method[State]):
             return fit[None] + size * self.start.scale * (steps + state.mean)
 
         def exactly(listed: jax.Array) -> jax.Array:
-            score = criterion.of_log_loss(log_loss(fits_with(listed), y) @ weights, df[listed])
+            score = criterion.of_log_loss(
+                log_loss(fits_with(listed), y, least) @ weights, df[listed]
+            )
+            score += charge[listed]
             return score if len(listed) == count else unlisted.at[listed].set(score)
 
         listed = jnp.arange(count, dtype=jnp.int32)
         length = max(MOST_LOGARITHMS // (len(fit) * -(-r // 16)), _SHORTEST_LIST)
+        if criterion.searched is not None:  # only the paper's own rule asks for every score
+            length = _SHORTEST_LIST
         if length < count:
             listed = places_of_best(listed, by_squares, length)
         if fit.dtype != jnp.float64 or r > 1 or len(listed) <= 3 * _SHORTEST_LIST:
             return exactly(listed)
 
         # Logarithms in float32 tell which few could be the best, unless more of them nearly tie.
-        rises = rough_log_loss_rise(fit[None], fits_with(listed), y)
+        rises = rough_log_loss_rise(fit[None], fits_with(listed), y, least)
         shares = weights.astype(rises.dtype)
         rough = criterion.of_log_loss((rises @ shares).astype(fit.dtype), df[listed])
+        rough += charge[listed]
         few = places_of_best(listed, rough, _SHORTEST_LIST)
         size_of_rises = jnp.max(jnp.abs(rises[few]) @ shares).astype(fit.dtype)
         error = criterion.of_log_loss(_ROUGHNESS * size_of_rises, jnp.zeros_like(size_of_rises))

@@ -8,6 +8,7 @@ from jaxsel.boosting.linear import Linear
 from jaxsel.boosting.loop import MOST_LOGARITHMS
 from jaxsel.boosting.narrowing import resized
 from jaxsel.boosting.path import Path
+from jaxsel.boosting.planning import FIRST_STEPS
 from jaxsel.boosting.smoothers import Spline, ThinPlate
 from jaxsel.boosting.stumps import Stump
 
@@ -41,9 +42,11 @@ def affordable(
 
 
 def trimmed(
-    path: Path, *, learner: Learner, shape: tuple[int, int], n_steps: int, n_always: int
+    path: Path, *, learner: Learner, shape: tuple[int, int], n_steps: int | None, n_always: int
 ) -> Path:
     """Return the NumPy path that a table of this shape would have had in no size class."""
+    if n_steps is None:
+        n_steps = max(int(FIRST_STEPS.value), int(path.n_steps.max()))
     n, count = padded_rows(shape[0]), shape[1]
     if isinstance(learner, Stump):
         count *= learner.n_bins(n) - 1

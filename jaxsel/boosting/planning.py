@@ -3,8 +3,10 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxsel._core.memory import require_memory
+from jaxsel._core.sizes import Bounded
 from jaxsel._data.views import GramView, LazyGram
 from jaxsel.boosting.learner import Basis, rows_of
 from jaxsel.boosting.linear import Columns
@@ -15,6 +17,22 @@ ROUTES = ("auto", "gram", "blocks", "rows")
 
 _SMALL_BUFFER = 2**24
 _STEPS_PER_NEW_CANDIDATE = 8  # a guess, which affects only the time
+
+# Where no number of steps is given: the first run, and the bounds on the later, longer ones.
+FIRST_STEPS = Bounded(value=np.array(1000, np.int32), bound=1024)
+_GROWTH, MOST_STEPS = 8, 64_000
+_MOST_STORED = 2**27  # numbers in the steps' maps
+_MOST_READ = 2**36  # cells, by all steps together
+
+
+def longer(limit: Bounded, view: GramView, basis: Basis) -> Bounded | None:
+    """Return the length of the next run, or None if that would take too long."""
+    (count, r), steps = basis.shrinkage.shape, _GROWTH * int(limit.value)
+    cells = count * r * min(count * r, view.shape[0])
+    is_affordable = steps * r * r <= _MOST_STORED and steps * cells <= _MOST_READ
+    if steps > MOST_STEPS or not (is_affordable or limit is FIRST_STEPS):
+        return None
+    return Bounded(value=np.array(steps, np.int32), bound=_GROWTH * limit.bound)
 
 
 def plan(view: GramView, basis: Basis, n_steps: int, route: str) -> tuple[Basis, Tracker[Any]]:

@@ -1,21 +1,22 @@
 """Cubic smoothing splines in one column, and thin plate splines in two.
 
 Both are ridge regressions on radial functions around knots, beside an unpenalised plane. With a
-knot at every distinct point this is the exact smoother.
+knot at every distinct point this is the exact smoother. A crowded column keeps its line, and gets
+its curves along the axis of `stretching`.
 """
 
 import math
 import numbers
-import warnings
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import block_diag
 
 from jaxsel._core.batching import map_in_batches
-from jaxsel._core.checks import as_array, check_count, is_traced
+from jaxsel._core.checks import as_array, check_count
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lapack import eigh
 from jaxsel._core.memory import require_memory
@@ -26,9 +27,10 @@ from jaxsel._core.numerics import (
     safe_sqrt,
     take_padded,
 )
-from jaxsel._core.pytree import static
+from jaxsel._core.pytree import Record, static
 from jaxsel._data.views import GramView, RowsView, rows_view
 from jaxsel.boosting.learner import Basis, Learner, StoredBasis, Terms, rows_of
+from jaxsel.boosting.stretching import axis_of, nodes_of, stretched
 from jaxsel.linalg.scores import first_best
 from jaxsel.linalg.whitening import whiten
 
@@ -75,10 +77,7 @@ class _Smoother(Learner):
             columns = np.arange(p)[:, None]
         else:
             columns = np.transpose(np.triu_indices(p, 1)) if p > 1 else np.array([[0, -1]])
-        basis = _lay_out(rows, as_array(columns, np.int32), exclude, float(self.df), n_knots)
-        if not is_traced(basis):
-            _warn_if_unresolved(basis)
-        return basis
+        return _lay_out(rows, as_array(columns, np.int32), exclude, float(self.df), n_knots)
 
 
 class Spline(_Smoother):
@@ -122,11 +121,25 @@ class Surfaces(Terms):
     centre: jax.Array
     inverse_radius: jax.Array
     knots: jax.Array
+    nodes: jax.Array | None = None  # and their places: see `stretching`
+    places: jax.Array | None = None
 
     def features(self, x: jax.Array) -> jax.Array:
         points = (x - self.centre[None]) * self.inverse_radius[None]
-        radial = jax.vmap(_radial, (1, 0), 1)(points, self.knots)
-        return jnp.concatenate([_plane(points), radial], axis=2)
+        axis, bent = points, points[..., :0]
+        if self.nodes is not None and self.places is not None:
+            bent = stretched(x, self.nodes, self.places)
+            axis = axis_of(points, bent, self.places)
+        radial = jax.vmap(_radial, (1, 0), 1)(axis, self.knots)
+        return jnp.concatenate([_plane(points), radial, bent], axis=2)
+
+
+class _Layout(Record):
+    """The rows that shape each candidate. A derivative holds these fixed."""
+
+    knot_rows: jax.Array
+    node_rows: jax.Array
+    places: jax.Array
 
 
 class Smoothers(StoredBasis):
@@ -134,7 +147,7 @@ class Smoothers(StoredBasis):
 
     rounding: ClassVar[float] = 64.0
 
-    knot_rows: jax.Array
+    layout: _Layout
     df: float = static()
 
     def lines(self, view: GramView, holder: jax.Array) -> jax.Array:
@@ -144,24 +157,11 @@ class Smoothers(StoredBasis):
 
     def restrict(self, view: GramView, candidates: jax.Array) -> Basis:
         columns = take_padded(self.terms.columns, candidates, fill=-1)
-        knot_rows = take_padded(self.knot_rows, candidates, fill=-1)
+        layout = jax.tree.map(lambda leaf: take_padded(leaf, candidates), self.layout)
+        layout = layout.replace(knot_rows=take_padded(self.layout.knot_rows, candidates, fill=-1))
         few = _centred(rows_of(view), columns.ravel())
         own = jnp.arange(columns.size, dtype=jnp.int32).reshape(columns.shape)
-        return _build(few, own, knot_rows, self.df)
-
-
-def _warn_if_unresolved(basis: Smoothers) -> None:
-    """Warn if rounding left a candidate with less than its df, though it has the points for it."""
-    has_points = np.sum(np.asarray(basis.knot_rows) >= 0, axis=1) > basis.df
-    falls_short = 1 + np.asarray(basis.shrinkage).sum(axis=1) < basis.df - 0.05
-    for candidate in np.flatnonzero(np.asarray(basis.eligible) & has_points & falls_short)[:1]:
-        columns = np.asarray(basis.terms.columns)[candidate].tolist()
-        warnings.warn(
-            f"most values in columns {columns} lie too close together, beside the farthest ones, "
-            f"for a spline in {basis.weights.dtype}, so it is nearly straight there; clip or "
-            "transform the outliers, or use a wider dtype.",
-            stacklevel=4,
-        )
+        return _build(few, own, layout, self.df)
 
 
 def _centred(rows: RowsView, columns: jax.Array) -> RowsView:
@@ -181,42 +181,64 @@ def _lay_out(
     # Half a pair stands in only when a column has no partner at all.
     eligible = present.all(axis=1) | (present.any(axis=1) & (usable.sum() == 1))
     columns = jnp.where(present, columns, -1)
-    knot_rows = map_in_batches(
-        lambda own: _spread_knots(rows.take(own), rows.weights > 0, n_knots),
-        columns,
+    nodes = map_in_batches(
+        lambda column: nodes_of(rows.matrix.take(column)[:, 0], rows.weights > 0),
+        jnp.arange(p, dtype=jnp.int32)[:, None],
         item_size=8 * n,
     )
-    return _build(rows, columns, knot_rows, df).replace(eligible=eligible)
+
+    def lay_out(own: jax.Array) -> _Layout:
+        node_rows, places = (take_padded(part, own) for part in nodes)
+        axis = axis_of(rows.take(own), _bent(rows, own, node_rows, places)[1], places)
+        knot_rows = _spread_knots(axis, rows.weights > 0, n_knots)
+        return _Layout(knot_rows=knot_rows, node_rows=node_rows, places=places)
+
+    layout = map_in_batches(lay_out, columns, item_size=64 * n)
+    return _build(rows, columns, layout, df).replace(eligible=eligible)
 
 
-def _build(rows: RowsView, columns: jax.Array, knot_rows: jax.Array, df: float) -> Smoothers:
-    def build(
-        item: tuple[jax.Array, jax.Array],
-    ) -> tuple[Surfaces, jax.Array, jax.Array, jax.Array]:
-        own, knot_rows = item
-        scaling, points = rows.scaling.take(own), rows.take(own)
-        radius = safe_sqrt(jnp.square(take_padded(points, knot_rows[0])).sum())
-        points = safe_divide(points, radius)
+def _bent(
+    rows: RowsView, columns: jax.Array, node_rows: jax.Array, places: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Return the nodes of one candidate's columns, and the stretched columns."""
+    x = rows.matrix.take(columns).astype(places.dtype)
+    nodes = jnp.take_along_axis(x.T, node_rows, axis=1)
+    return nodes, stretched(x, nodes, places)
+
+
+def _build(rows: RowsView, columns: jax.Array, layout: _Layout, df: float) -> Smoothers:
+    def build(item: tuple[jax.Array, _Layout]) -> tuple[Surfaces, jax.Array, jax.Array, jax.Array]:
+        own, layout = item
+        scaling, points, knot_rows = rows.scaling.take(own), rows.take(own), layout.knot_rows
+        nodes, bent = _bent(rows, own, layout.node_rows, layout.places)
+        axis = axis_of(points, bent, layout.places)
+        radius = safe_sqrt(jnp.square(take_padded(axis, knot_rows[0])).sum())
+        points, bent, axis = (safe_divide(part, radius) for part in (points, bent, axis))
         surface = Surfaces(
             columns=own,
             centre=scaling.mean,
             inverse_radius=safe_divide(scaling.inverse_scale, radius),
-            knots=take_padded(points, knot_rows),
+            knots=take_padded(axis, knot_rows),
+            nodes=nodes,
+            places=safe_divide(layout.places, radius),
         )
-        return surface, *_smoother(points, rows.weights, surface.knots, knot_rows >= 0, df)
+        features = jnp.vstack([_radial(surface.knots, axis), bent.T])
+        return surface, *_smoother(
+            points, features, rows.weights, surface.knots, knot_rows >= 0, df
+        )
 
-    item_size = 4 * rows.shape[0] * knot_rows.shape[1]
+    item_size = 4 * rows.shape[0] * layout.knot_rows.shape[1]
     surfaces, vectors, maps, shrinkage = map_in_batches(
-        build, (columns, knot_rows), item_size=item_size
+        build, (columns, layout), item_size=item_size
     )
     return Smoothers(
         shrinkage=shrinkage,
-        eligible=knot_rows[:, 0] >= 0,
+        eligible=layout.knot_rows[:, 0] >= 0,
         weights=rows.weights,
         vectors=vectors,
         terms=surfaces,
         maps=maps,
-        knot_rows=knot_rows,
+        layout=layout,
         df=df,
     )
 
@@ -287,20 +309,29 @@ def _curves(knots: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _smoother(
-    points: jax.Array, weights: jax.Array, knots: jax.Array, live: jax.Array, df: float
+    points: jax.Array,
+    features: jax.Array,
+    weights: jax.Array,
+    knots: jax.Array,
+    live: jax.Array,
+    df: float,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Return F, the map from features to F, and the shrinkage of each row of F."""
+    """Return F, the map from features to F, and the shrinkage of each row of F.
+
+    The ``features`` beyond the plane are the radial functions, and then the stretched columns.
+    """
     plane = _plane(points).T
     to_flat, is_flat = _orthonormaliser((plane * weights[None]) @ plane.T)
     flat = to_flat @ plane
     curves, n_curves = _curves(knots, live)
-    curved = curves @ _radial(knots, points)
+    curves = block_diag(curves, jnp.eye(points.shape[1], dtype=curves.dtype))
+    curved = curves @ features
     overlap = (curved * weights[None]) @ flat.T
     curved -= overlap @ flat
 
     spare_df = df - is_flat.sum().astype(points.dtype)
     mix, shrinkage = _shrink((curved * weights[None]) @ curved.T, spare_df, n_curves > spare_df)
-    line_maps = jnp.hstack([to_flat[1:], jnp.zeros((len(flat) - 1, len(knots)), flat.dtype)])
+    line_maps = jnp.hstack([to_flat[1:], jnp.zeros((len(flat) - 1, len(features)), flat.dtype)])
     return (
         jnp.vstack([flat[1:], mix @ curved]),
         jnp.vstack([line_maps, mix @ jnp.hstack([-overlap @ to_flat, curves])]),

@@ -1,5 +1,7 @@
 """From the history of a run to its path: the criterion at every step, and the step to stop at."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,9 +16,15 @@ from jaxsel.boosting.criteria import Criterion
 from jaxsel.boosting.learner import Basis, Terms, weights_of, with_rows
 from jaxsel.boosting.loop import History, Updates
 from jaxsel.boosting.path import Path, staged_losses
+from jaxsel.boosting.planning import FIRST_STEPS
 from jaxsel.boosting.probabilities import log_loss
 from jaxsel.boosting.replay import replay
+from jaxsel.boosting.size import Size
 from jaxsel.boosting.start import Start, differentiable_start
+
+# An open-ended run is over once doubling its length gained less than a unit of deviance, or than
+# this much for each row; or once it leaves no more than this share of the variance.
+_LEAST_PROGRESS, _EXACT = 0.005, 1e-8
 
 
 class Options(Record):
@@ -26,19 +34,39 @@ class Options(Record):
     stops: bool = static()  # whether the criterion chooses the step
     binary: bool = static()
     n_steps: Array  # the most that are allowed
+    is_open_ended: Array  # whether that limit is only for now
+    searched: jax.Array | None  # see `Criterion`
+    least_probability: Array  # that the Bernoulli likelihood gives a class
+    size: Size
     rate: jax.Array
     gamma: jax.Array | None
     masks_agree: jax.Array  # whether no column is in both always and exclude
+
+    @compiled()
+    def for_rare_classes(self, y: jax.Array, weights: jax.Array) -> "Options":
+        """Adapt the Bernoulli BIC to the share of the rarer class; y has had 1/2 taken off.
+
+        A line must cross 0 somewhere, and means by that only "unlikely". Taken at its word, the
+        odd event that lies there would veto true terms. And the information in n rows is that of
+        ``4 n share (1 - share)`` balanced ones, so the BIC counts those.
+        """
+        share = 0.5 - jnp.abs(weights @ y / weights.sum())
+        n = jnp.maximum(4 * share * (1 - share) * self.size.n, jnp.minimum(self.size.n, 8))
+        least = jnp.maximum(share / 10, self.least_probability)
+        return self.replace(least_probability=least, size=self.size.replace(n=n))
 
     def criterion(self, start: Start) -> Criterion:
         """Return the criterion for a response."""
         return Criterion(
             name=self.criterion_name,
             is_bernoulli=self.binary and self.criterion_name in ("aic", "bic"),
-            n=start.n,
+            n=self.size.effective,
+            n_rows=self.size.n,
+            searched=self.searched,
             scale=start.scale,
             initial_mse=start.mse,
             gamma=self.gamma,
+            least_probability=self.least_probability,
         )
 
 
@@ -68,7 +96,10 @@ def path_of(
         order=take_padded(history.active, history.slots, fill=-1),
         n_steps=history.n_steps,
         best_step=history.n_steps,
-        status=view.scaling.status,
+        status=first_status(
+            (view.scaling.status != Status.RUNNING, view.scaling.status),
+            otherwise=options.size.status,
+        ),
         df=known.df,
         rss=known.mse * start.n * start.scale**2,
         criterion=known.df,
@@ -83,16 +114,24 @@ def path_of(
         binary=options.binary,
     )
     if criterion.is_bernoulli:
-        scores = values = criterion.of_log_loss(_log_losses(path, with_rows(view)), path.df)
+        scores = values = criterion.of_log_loss(
+            _log_losses(path, with_rows(view), options.least_probability), path.df
+        )
     else:
         scores = criterion.of_squares(known.mse, path.df)
         values = criterion.in_units(scores)
+    if criterion.searched is not None:
+        counts = jnp.cumsum(history.choices(criterion.searched))
+        charge = criterion.for_choice(jnp.pad(take_padded(counts, lax.cummax(path.slots)), (1, 0)))
+        scores, values = scores + charge, values + charge
     best = path.best_step
     if options.stops:
         best = jnp.minimum(jnp.argmin(scores).astype(jnp.int32), path.n_steps)
+    has_settled = _has_settled(scores, criterion, options.n_steps) | (known.mse[best] < _EXACT)
+    has_settled |= 4 * best < 3 * options.n_steps  # the criterion has turned
     return path.replace(
         best_step=best,
-        status=_status(path, best, view, options),
+        status=_status(path, best, has_settled, view, options),
         criterion=values,
         centred_intercept=path.centred_intercept + 0.5 * options.binary,
     )
@@ -132,19 +171,33 @@ def _replayed(view: GramView, fixed: tuple[Basis, History, jax.Array], rate: jax
 
 
 @jax.checkpoint
-def _log_losses(path: Path, view: LazyGram) -> jax.Array:
-    return staged_losses(path, log_loss, view.rows.matrix, view.y, weights_of(view))
+def _log_losses(path: Path, view: LazyGram, least: Array) -> jax.Array:
+    loss = functools.partial(log_loss, least=least)
+    return staged_losses(path, loss, view.rows.matrix, view.y, weights_of(view))
 
 
-def _status(path: Path, best: jax.Array, view: GramView, options: Options) -> jax.Array:
+def _has_settled(scores: jax.Array, criterion: Criterion, n_steps: Array) -> jax.Array:
+    """Tell whether the second half of the steps lowered the criterion too little to matter."""
+    scores = jnp.log(scores) if criterion.name == "fpe" else scores
+    halfway = jnp.min(jnp.where(jnp.arange(len(scores)) <= n_steps // 2, scores, jnp.inf))
+    least = criterion.per_deviance * jnp.maximum(_LEAST_PROGRESS * criterion.n, 1)
+    least *= jnp.sqrt(n_steps / FIRST_STEPS.value).astype(scores.dtype)  # long runs cost more
+    return ~(halfway - scores.min() > least)
+
+
+def _status(
+    path: Path, best: jax.Array, has_settled: jax.Array, view: GramView, options: Options
+) -> jax.Array:
     valid = options.masks_agree & (options.rate > 0) & (options.rate <= 1)
     if options.gamma is not None:
         valid &= (options.gamma >= 0) & (options.gamma < jnp.inf)
     if options.binary:
         valid &= jnp.all(jnp.abs(with_rows(view).y) == 0.5)
+    ran_out = options.is_open_ended & options.stops & (path.n_steps == options.n_steps)
     return first_status(
         (path.status != Status.RUNNING, path.status),
         (~valid, Status.INVALID_INPUT),
+        (ran_out, jnp.where(has_settled, Status.CRITERION, Status.STEP_CAP)),
         ((best == options.n_steps) & (best > 0) & options.stops, Status.STEP_CAP),
         (best == options.n_steps, Status.SIZE_REACHED),
         (best == path.n_steps, Status.NO_GAIN),

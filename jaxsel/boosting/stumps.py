@@ -1,5 +1,6 @@
 """The stump learner: one cut in one column, scored by histograms."""
 
+import math
 from typing import ClassVar
 
 import jax
@@ -16,6 +17,9 @@ from jaxsel._data.quantiles import cuts_after_quantiles
 from jaxsel._data.views import GramView, RowsView
 from jaxsel.boosting.learner import Basis, Learner, Terms, rows_of, weights_of
 
+_FEWEST_FOR_TAILS, _TAIL_SHARE = 32, 1 / 8  # of the bins
+_DEEPEST = 2.0**16  # the last cut leaves about one in so many rows
+
 
 class Stump(Learner):
     """The mean on each side of a cut in one column: the learner that ``"stump"`` names.
@@ -24,7 +28,8 @@ class Stump(Learner):
     ----------
     max_bins : int, static
         A column with at most this many distinct values offers every midpoint between them.
-        Any other offers the midpoints next to its weighted quantiles.
+        Any other offers the midpoints next to its weighted quantiles. From 32 bins on, an eighth
+        of those go to the tails, each about half as far from the end as the one before.
     """
 
     max_bins: int = static(default=256)
@@ -108,8 +113,19 @@ def _find_cuts(rows: RowsView, exclude: jax.Array, n_bins: int) -> Cuts:
 
 def _cut_column(x: jax.Array, weights: jax.Array, n_bins: int) -> tuple[jax.Array, ...]:
     """Return each row's bin, the cuts, and the mask of distinct cuts."""
-    cuts, distinct = cuts_after_quantiles(jnp.where(weights > 0, x, jnp.inf), weights, n_bins)
+    values = jnp.where(weights > 0, x, jnp.inf)
+    if n_bins >= _FEWEST_FOR_TAILS:
+        values, weights = lax.sort((values, weights), num_keys=1)
+        weights = jnp.diff(_with_tails(jnp.cumsum(jnp.pad(weights, (1, 0)))))
+    cuts, distinct = cuts_after_quantiles(values, weights, n_bins)
     return jnp.searchsorted(cuts, x).astype(jnp.int32), cuts, distinct
+
+
+def _with_tails(levels: jax.Array) -> jax.Array:
+    """Stretch quantile levels near 0 and 1: the outermost bin can hold most of a column's range."""
+    levels = jnp.minimum(levels / levels[-1], 1)
+    low, high = (jnp.log1p(_DEEPEST * u) / math.log1p(_DEEPEST) for u in (levels, 1 - levels))
+    return (1 - _TAIL_SHARE) * levels + _TAIL_SHARE * (low + 1 - high) / 2
 
 
 def _normalised_cuts(

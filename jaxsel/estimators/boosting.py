@@ -8,6 +8,7 @@ from typing import Self
 
 import jax
 import numpy as np
+from scipy.special import softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -18,23 +19,27 @@ from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel.boosting.fitting import check_learner, check_rate
 from jaxsel.boosting.learner import Learner
+from jaxsel.boosting.link import Links, by_class, fit_links, link_at
 from jaxsel.boosting.narrowing import coefficients_at, columns_in_use, effects_by_name, on_columns
 from jaxsel.boosting.padding import affordable, trimmed
-from jaxsel.boosting.probabilities import class_probabilities
+from jaxsel.boosting.planning import FIRST_STEPS, MOST_STEPS
+from jaxsel.boosting.probabilities import nearest_probabilities
+from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.table import Data, TableOptions
 from jaxsel.estimators._inputs.types import (
     ClassWeight,
+    Codes,
     Columns,
     Label,
     PathTable,
     TableLike,
 )
 from jaxsel.estimators.base import FitPlan, Selector, fit_chunks_by_moments, parameters
-from jaxsel.estimators.device import by_rows, precision
-from jaxsel.estimators.digits import tamed
+from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
 
 _STAGES_AT_A_TIME = 32
+_LATER_POINTS = 100  # that are compared past the first steps of an open-ended run
 
 
 def _checked_step(step: int | None, last: int) -> int | None:
@@ -49,8 +54,8 @@ class BoostedSelector(Selector[boosting.Path]):
 
     method: str = "sparse"
     learner: str | Learner = "linear"
-    criterion: str | None = "gmdl"
-    n_steps: int = 1000
+    criterion: str | None = "auto"
+    n_steps: int | None = None
     learning_rate: float = 0.1
     step: int | None = None
     gamma: float | None = None
@@ -71,6 +76,7 @@ class BoostedSelector(Selector[boosting.Path]):
             exclude=self.exclude,
             missing=self.missing,
             outliers=self.outliers,
+            fits_lines=self._is_linear,
             weighting=self.weighting,
             dtype=self.dtype,
             needs_size=self.method != "l2" or stops_itself,
@@ -80,16 +86,23 @@ class BoostedSelector(Selector[boosting.Path]):
     def _is_linear(self) -> bool:
         return self.learner == "linear" or isinstance(self.learner, boosting.Linear)
 
+    def _steps_to_compare(self, path: boosting.Path) -> np.ndarray:
+        last = path.order.shape[-1] if self.step is None else self.step
+        every = min(last, int(FIRST_STEPS.value)) if self.n_steps is None else last
+        later = np.geomspace(every or 1, last or 1, _LATER_POINTS).round().astype(int)
+        return np.union1d(np.arange(every + 1), later[later <= last])
+
     def plan_fit(self, data: Data) -> FitPlan[boosting.Path]:
         table = data.table
-        last = _checked_step(self.step, check_count("n_steps", self.n_steps))
-        steps = np.arange((self.n_steps if last is None else last) + 1)
         learner, shape = check_learner(self.learner), (len(data.weights), len(table.source))
-        sizes, limit = data.sizes, Bounded.exactly(self.n_steps)
+        n_steps = None if self.n_steps is None else check_count("n_steps", self.n_steps)
+        sizes = data.sizes
+        _checked_step(self.step, MOST_STEPS if n_steps is None else n_steps)
         if sizes is not None:
-            scores_rows = self.method != "l2" and self.criterion in ("aic", "bic", None)
+            scores_rows = self.method != "l2" and self.criterion in ("auto", "aic", "bic", None)
             sizes = affordable(sizes, shape, learner, bernoulli=table.n_classes > 0 and scores_rows)
-        if sizes is not None:
+        limit = None if n_steps is None else Bounded.exactly(n_steps)
+        if sizes is not None and limit is not None:
             limit = limit.replace(bound=sizes.length(limit.bound, small=1024))
         padding = Padding(table, sizes)
         fixed = padding.options()
@@ -97,7 +110,7 @@ class BoostedSelector(Selector[boosting.Path]):
             trimmed,
             learner=learner,
             shape=shape,
-            n_steps=self.n_steps,
+            n_steps=n_steps,
             n_always=int(fixed["always"].value.sum()),
         )
         kernel = functools.partial(
@@ -110,6 +123,7 @@ class BoostedSelector(Selector[boosting.Path]):
             gamma=None if self.gamma is None else check_scalar("gamma", self.gamma, table.dtype),
             full_step=self.full_step,
             binary=table.n_classes > 0,
+            weighting=kernel_weighting(data, sizes, self.weighting),
             categories=padding.categories(),
             fit_intercept=self.fit_intercept,
             always=fixed["always"],
@@ -118,7 +132,7 @@ class BoostedSelector(Selector[boosting.Path]):
         return FitPlan(
             kernel=kernel,
             parameter="step",
-            points=lambda _: steps,
+            points=self._steps_to_compare,
             takes_moments=self._is_linear and not table.n_classes,
             takes_indicators=table.n_classes > 0,
             sizes=sizes,
@@ -132,16 +146,19 @@ class BoostedSelector(Selector[boosting.Path]):
 
     def _unpack(self, result: boosting.Path) -> None:
         self.path_, count = result, result.n_steps.max() + 1
-        self._step, self.criterion_ = self.step, self.criterion
+        self.criterion_ = self.criterion
         self.best_step_ = result.best_step if result.best_step.ndim else int(result.best_step)
         self.method_ = np.where(result.sparse, "sparse", "l2").tolist()
         self.criterion_path_, self.df_path_ = result.criterion[..., :count], result.df[..., :count]
-        self.support_ = self.table_.support_of(columns_in_use(result, self._step))
+        self._move_to(_checked_step(self.step, result.order.shape[-1]))
+
+    def _move_to(self, step: int | None) -> None:
+        """Set the attributes that describe one model of the path."""
+        self._step, result = step, self.path_
+        self.support_ = self.table_.support_of(columns_in_use(result, step))
         if result.is_linear:
-            coef, intercept = coefficients_at(result, self._step)
+            coef, intercept = coefficients_at(result, step)
             self.coef_, self.intercept_ = coef, intercept[()]
-            if self.table_.n_classes:
-                self.coef_, self.intercept_ = np.atleast_2d(coef), np.atleast_1d(intercept - 0.5)
 
     @property
     def coef_names_(self) -> np.ndarray:
@@ -149,10 +166,9 @@ class BoostedSelector(Selector[boosting.Path]):
         return self.table_.encoding.expanded_names()
 
     def _narrowed(
-        self, X: TableLike, step: int | None
+        self, codes: Codes | Resident, step: int | None
     ) -> tuple[boosting.Path, np.ndarray, np.ndarray]:
         """Return the path on the columns that a step uses, those columns, and their values."""
-        codes = self._read_checked(X)
         columns = columns_in_use(self.path_, step)
         return on_columns(self.path_, columns), columns, self.table_.take(codes, columns)
 
@@ -160,16 +176,22 @@ class BoostedSelector(Selector[boosting.Path]):
         check_is_fitted(self)
         return _checked_step(self._step if step is None else step, self.path_.order.shape[-1])
 
-    def _fit_at(self, X: TableLike, step: int | None) -> np.ndarray:
-        step = self._step_for(step)
-        path, _, values = self._narrowed(X, step)
+    def _fit_on(self, codes: Codes | Resident, step: int | None) -> np.ndarray:
+        path, _, values = self._narrowed(codes, step)
         predict = functools.partial(boosting.predict, path, step=step)
         return by_rows(predict, values, width=path.n_features)
 
-    def _staged_fits(self, X: TableLike) -> Iterator[np.ndarray]:
+    def _scores_at(self, X: TableLike, step: int | None) -> np.ndarray:
+        step = self._step_for(step)
+        return self._scores(self._fit_on(self._read_checked(X), step), step)
+
+    def _scores(self, fit: np.ndarray, step: int | None) -> np.ndarray:
+        return fit
+
+    def _staged_scores(self, X: TableLike) -> Iterator[np.ndarray]:
         check_is_fitted(self)
         last = int(self.path_.n_steps.max())
-        path, _, values = self._narrowed(X, last)
+        path, _, values = self._narrowed(self._read_checked(X), last)
 
         def stages(steps: np.ndarray, X: np.ndarray) -> np.ndarray:
             return np.asarray(boosting.predict(path, X, step=steps)).swapaxes(0, 1)
@@ -177,10 +199,10 @@ class BoostedSelector(Selector[boosting.Path]):
         for first in range(0, last + 1, _STAGES_AT_A_TIME):
             steps = np.minimum(first + np.arange(_STAGES_AT_A_TIME), last)
             fits = by_rows(functools.partial(stages, steps), values, width=path.n_features)
-            yield from fits.swapaxes(0, 1)[: last + 1 - first]
+            yield from map(self._scores, fits.swapaxes(0, 1), range(first, last + 1))
 
-    def _output(self, fit: np.ndarray) -> np.ndarray:
-        return fit
+    def _output(self, scores: np.ndarray) -> np.ndarray:
+        return scores
 
     def predict(self, X: TableLike, *, step: int | None = None) -> np.ndarray:
         """Predict with the model at a step.
@@ -195,23 +217,22 @@ class BoostedSelector(Selector[boosting.Path]):
         -------
         ndarray of shape (m,)
         """
-        return self._output(self._fit_at(X, step))
+        return self._output(self._scores_at(X, step))
 
     def staged_predict(self, X: TableLike) -> Iterator[np.ndarray]:
         """Yield the prediction at every step that was taken, from step 0."""
-        return map(self._output, self._staged_fits(X))
+        return map(self._output, self._staged_scores(X))
 
     def at_point(self, point: float) -> Self:
         """Return a copy that predicts with the model at another step."""
         check_is_fitted(self)
-        other = copy.copy(self).set_params(step=int(point))
-        with precision(self.table_.dtype):
-            other._unpack(self.path_)
+        other = copy.copy(self).set_params(step=self._step_for(int(point)))
+        other._move_to(other.step)
         return other
 
     def mean_cost(self, X: TableLike) -> float:
-        """Return the number of features in the model."""
-        return float(self.support_.sum())
+        """Return the number of features in the model, beside those in ``always``."""
+        return float(np.sum(self.support_ & ~self.table_.features.always))
 
     def frontier(self) -> list[Self]:
         """Return this model alone."""
@@ -230,7 +251,7 @@ class BoostedSelector(Selector[boosting.Path]):
             (m, classes) for more than two classes.
         """
         step = self._step_for(step)
-        path, columns, values = self._narrowed(X, step)
+        path, columns, values = self._narrowed(self._read_checked(X), step)
         places = []
 
         def by_term(X: np.ndarray) -> np.ndarray:
@@ -240,7 +261,11 @@ class BoostedSelector(Selector[boosting.Path]):
 
         effects = by_rows(by_term, values, width=path.n_features)
         totals = effects_by_name(places[0], effects, lambda own: self._term_name(columns[own]))
+        totals = {name: self._scaled(own, step) for name, own in totals.items()}
         return totals if path.order.ndim == 2 else {name: e[:, 0] for name, e in totals.items()}
+
+    def _scaled(self, effect: np.ndarray, step: int | None) -> np.ndarray:
+        return effect
 
     def _term_name(self, columns: np.ndarray) -> Label:
         sources = dict.fromkeys(self.table_.source[columns[columns >= 0]])
@@ -292,10 +317,11 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
         SparseL2Boost, L2Boost, or whichever of the two reaches the smaller criterion.
     learner : {"linear", "spline", "thin_plate", "stump"}
         Or a `jaxsel.boosting.Spline`, ``ThinPlate`` or ``Stump`` with options of its own.
-    criterion : {"gmdl", "aicc", "aic", "bic", "fpe", None}
-        None stops at the last step.
-    n_steps : int
-        The most steps. A best step that equals it brings a ``ConvergenceWarning``.
+    criterion : {"auto", "gmdl", "aicc", "aic", "bic", "fpe", None}
+        "auto" is "gmdl" with a charge for the choice of the terms. None stops at the last step.
+    n_steps : int, optional
+        The most steps. A best step that equals it brings a ``ConvergenceWarning``. By default the
+        run goes on until the criterion turns or levels off.
     learning_rate : float in (0, 1]
     step : int, optional
         Fixes the model behind ``coef_``, ``support_`` and ``predict`` in place of the best step.
@@ -305,8 +331,7 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
     fit_intercept : bool
     always, exclude : list or mask, optional
         Column indices or names: fitted by least squares at step 0, or never in.
-    missing : {"error", "mean"}
-        "mean" fills missing values, and levels not seen in training, with the training mean.
+    missing, outliers, weighting : as in `FoBaRegressor`
     dtype : {"float32", "float64"}, optional
         By default that of X.
     verbose : bool
@@ -342,15 +367,16 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
 class SparseBoostClassifier(ClassifierMixin, BoostedSelector):
     """The same boosting on class indicators, each class against the rest if there are over two.
 
-    The linear learner pulls in training values so wild that they would hide their column.
+    A logistic regression on the boosted fits then turns them into log-odds.
 
     The parameters and attributes are those of `SparseBoostRegressor`, but for these. With more
     than two classes, ``best_step_``, ``method_`` and the paths have a leading axis over them.
 
     Parameters
     ----------
-    criterion : {"bic", "aic", "gmdl", "aicc", "fpe", None}
-        "bic" and "aic" use the Bernoulli likelihood.
+    criterion : {"auto", "bic", "aic", "gmdl", "aicc", "fpe", None}
+        "bic" and "aic" use the Bernoulli likelihood. "auto" is "bic", adapted to rare classes and
+        with a charge for the choice of the terms.
     fit_intercept : bool
         Whether the probability starts from the class's share; otherwise it starts from 1/2.
     class_weight : mapping or "balanced", optional
@@ -371,37 +397,66 @@ class SparseBoostClassifier(ClassifierMixin, BoostedSelector):
     [0, 1, 2]
     """
 
-    criterion: str | None = "bic"
     class_weight: ClassWeight = None
 
     def _table_options(self) -> TableOptions:
-        return dataclasses.replace(super()._table_options(), class_weight=self.class_weight)
+        options = super()._table_options()
+        return dataclasses.replace(options, class_weight=self.class_weight, fits_indicators=True)
 
-    def read_training(
-        self, X: TableLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
-    ) -> Data:
-        """Return the arguments of `fit` as numbers, with their table; nothing is fitted."""
-        data = super().read_training(X, y, sample_weight)
-        if not self._is_linear or data.is_sparse:
-            return data
-        encoding = data.table.encoding
-        codes = tamed(data)
-        if codes is not data.stored and encoding.fill is not None:
-            encoding = encoding.with_means(codes, data.weights)
-        table = dataclasses.replace(data.table, encoding=encoding)
-        return dataclasses.replace(data, table=table, stored=codes)
+    def _accept(self, result: boosting.Path, data: Data | None = None) -> None:
+        super()._accept(result, data)
+        assert data is not None and data.y is not None
+        rows = data if data.weights.all() else data.take(np.flatnonzero(data.weights))
+        steps, matrices = fit_links(
+            lambda step: self._fit_on(rows.stored, step).reshape(len(rows.weights), -1),
+            np.asarray(rows.y),
+            rows.weights,
+            rows.factors,
+            last=int(result.n_steps.max()),
+            best=None if result.best_step.ndim else int(result.best_step),
+            centre=self.fit_intercept,
+        )
+        self._link_steps, self._link_matrices = steps, matrices.astype(result.rss.dtype)
+        self._move_to(self._step)
 
-    def _output(self, fit: np.ndarray) -> np.ndarray:
-        return self.classes_[(fit > 0.5).astype(int) if fit.ndim == 1 else fit.argmax(axis=1)]
+    def _link(self, step: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the slopes and the intercepts that take the fit at a step to its scores."""
+        if "_link_steps" in vars(self):
+            return link_at(Links(self._link_steps, self._link_matrices), step)
+        t, dtype = np.size(self.best_step_), self.path_.rss.dtype
+        return np.eye(t, dtype=dtype), np.full(t, -0.5, dtype)
+
+    def _move_to(self, step: int | None) -> None:
+        super()._move_to(step)
+        if self.path_.is_linear:
+            slopes, intercepts = self._link(step)
+            self.coef_ = slopes.T @ np.atleast_2d(self.coef_)
+            self.intercept_ = np.atleast_1d(self.intercept_) @ slopes + intercepts
+
+    def _scores(self, fit: np.ndarray, step: int | None) -> np.ndarray:
+        slopes, intercepts = self._link(step)
+        return (fit.reshape(len(fit), -1) @ slopes + intercepts).reshape(fit.shape)
+
+    def _scaled(self, effect: np.ndarray, step: int | None) -> np.ndarray:
+        return effect @ self._link(step)[0]
+
+    def _output(self, scores: np.ndarray) -> np.ndarray:
+        return self.classes_[by_class(scores.reshape(len(scores), -1)).argmax(axis=1)]
+
+    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
+        if "_link_steps" not in vars(self):
+            return nearest_probabilities(scores + 0.5)
+        least = np.finfo(scores.dtype).eps
+        return softmax(by_class(scores.reshape(len(scores), -1)), axis=1).clip(least, 1 - least)
 
     def decision_function(self, X: TableLike, *, step: int | None = None) -> np.ndarray:
-        """Return the (m,) or (m, classes) fit less 1/2; the arguments are `predict`'s."""
-        return self._fit_at(X, step) - 0.5
+        """Return the (m,) log-odds, or (m, classes) scores; the arguments are `predict`'s."""
+        return self._scores_at(X, step)
 
     def predict_proba(self, X: TableLike, *, step: int | None = None) -> np.ndarray:
-        """Return the (m, classes) probabilities nearest to the fit, none of them under 1e-6."""
-        return class_probabilities(self._fit_at(X, step))
+        """Return the (m, classes) probabilities; the arguments are `predict`'s."""
+        return self._probabilities(self._scores_at(X, step))
 
     def staged_predict_proba(self, X: TableLike) -> Iterator[np.ndarray]:
         """Yield the probabilities at every step that was taken, from step 0."""
-        return map(class_probabilities, self._staged_fits(X))
+        return map(self._probabilities, self._staged_scores(X))

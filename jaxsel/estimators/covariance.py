@@ -17,9 +17,10 @@ from jaxsel.estimators._graphs.gaps import Gaussian, Observed, log_densities
 from jaxsel.estimators._graphs.relations import exact_relations
 from jaxsel.estimators._graphs.search import GraphWithGaps
 from jaxsel.estimators._inputs.containers import take_columns
+from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.table import Data, TableOptions
 from jaxsel.estimators._inputs.targets import read_weights
-from jaxsel.estimators._inputs.types import Label, TableLike
+from jaxsel.estimators._inputs.types import Codes, Label, TableLike
 from jaxsel.estimators.base import FitPlan, Selector, parameters
 from jaxsel.estimators.device import by_rows, kernel_inputs, kernel_weighting
 from jaxsel.estimators.foba import FoBaSearch, sizes_reached
@@ -27,13 +28,16 @@ from jaxsel.foba.buffers import trimmed
 from jaxsel.losses.log_det import LogDet, covariance_of, pair_of, row_losses
 
 _MOST_NAMED = 5
+_FEW_GAPS = 0.002  # of the rows; means in place of so few wild values invent no edge
 
 
 def _rows_with_gaps(data: Data) -> Observed | None:
     """Return the rows as they were observed, if any has a gap."""
-    if data.table.encoding.fill is None:
+    encoding, wild = data.table.encoding, data.table.outliers().values()
+    n_wild = max((own["gaps"] for own in wild), default=0)
+    if encoding.fill is None and n_wild <= _FEW_GAPS * np.count_nonzero(data.weights):
         return None
-    codes = data.codes
+    codes = encoding.tamed(data.codes, as_nan=True)
     if not np.isnan(codes if isinstance(codes, np.ndarray) else codes.data).any():
         return None
     return Observed.of(codes if isinstance(codes, np.ndarray) else codes.toarray(), data.weights)
@@ -62,9 +66,9 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
     ----------
     max_features : int, optional
         The number of edges. Given neither this nor ``tol``, the extended BIC chooses it.
-    missing : {"error", "mean"}
-        "mean" accepts gaps. The graph, its evidence and the scores of rows then come from the
-        likelihood of the observed cells, so no value is made up.
+    missing : {"error", "mean", "indicator"}
+        The last two accept gaps. The graph, its evidence and the scores of rows then come from
+        the likelihood of the observed cells, so no value is made up.
     rule, backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
 
     Attributes
@@ -94,7 +98,7 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
 
     def _table_options(self) -> TableOptions:
         return TableOptions(
-            missing=self.missing,
+            missing="mean" if self.missing == "indicator" else self.missing,
             outliers=self.outliers,
             weighting=self.weighting,
             dtype=self.dtype,
@@ -145,13 +149,21 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
 
     def _observed_losses(self, data: Data, sizes: np.ndarray) -> np.ndarray:
         """Return minus the mean log-density of some rows' observed cells, at each size."""
-        X, n_edges = take_columns(data.stored, self.table_.source), len(self.path_.support)
+        X, n_edges = self._observed(data.stored), len(self.path_.support)
         losses = []
         for model in map(self._model, sizes.tolist()):
             precision = np.asarray(LogDet().arrange(model.dense(n_edges), model.free))
             densities = log_densities(Gaussian(model.free[1], precision), X)
             losses.append(-np.average(densities, weights=data.weights))
         return np.array(losses)
+
+    def _observed(self, codes: Codes | Resident) -> np.ndarray:
+        """Return dense rows, with NaN for gaps and for wild values."""
+        table = self.table_
+        if table.encoding.fill is not None:  # a model that was fitted with means in its gaps
+            return table.take(codes, table.source)
+        table.require_finite(values := take_columns(codes, table.source))
+        return table.encoding.tamed_some(values, table.source, as_nan=True)
 
     def _name(self, group: int) -> Label:
         return tuple(map(self.table_.features.name, pair_of(group, len(self.table_.source))))
@@ -184,8 +196,7 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
 
     def score_samples(self, X: TableLike) -> np.ndarray:
         """Return the (m,) log-densities of the rows' observed cells, in the columns that varied."""
-        codes = self._read(X)
-        values = self.table_.take(codes, self.table_.source)
+        values = self._observed(self._read(X))
         if np.isnan(values).any():
             model = Gaussian(self.location_, self.precision_)
             return log_densities(model, values).astype(values.dtype)

@@ -10,7 +10,6 @@ import scipy.sparse
 from jaxsel._core.numerics import resolution, rounding_floor
 from jaxsel._core.tuning import has_float64
 from jaxsel._core.types import DTypeLike
-from jaxsel.boosting.outliers import may_be_wild, without_wild_values
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.table import Data
 from jaxsel.estimators.device import Tree
@@ -107,20 +106,6 @@ def hides_a_feature(coef: np.ndarray, data: Data) -> bool:
     best = max(map(gain, np.array_split(allowed, -(-len(allowed) // _SAMPLED_ROWS))))
     by_luck = 2 * np.log(n * len(allowed)) * np.square(w).sum() * left
     return bool(best > by_luck + resolution(data.weights) ** 2 * total)
-
-
-def tamed(data: Data) -> np.ndarray | Resident:
-    """Return dense codes as they are, or a copy with wild values pulled in, for a classifier."""
-    X, weights = data.stored, data.weights
-    if not isinstance(X, Resident):
-        return without_wild_values(X, weights, np.flatnonzero(data.table.encoding.n_levels == 0))
-    own = X.summary(weights)
-    suspects = np.flatnonzero(may_be_wild(weights, own.mean, own.variance, own.top, own.bottom))
-    if not len(suspects):
-        return X
-    before = X.columns_on_host(suspects)
-    after = without_wild_values(before, weights, np.arange(len(suspects)))
-    return X if after is before else X.with_columns(suspects, after)
 
 
 def warn_of_dependent_columns(coef: np.ndarray, data: Data) -> None:

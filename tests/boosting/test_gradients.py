@@ -15,11 +15,13 @@ from tests.boosting.test_paths import problem
         ((30, 4), {"route": "blocks", "always": [3]}),
         ((12, 40), {"route": "rows", "fit_intercept": False}),
         ((30, 4), {"route": "blocks", "learner": boosting.ThinPlate(n_knots=10)}),
+        ((30, 4), {"route": "blocks", "learner": boosting.Spline(n_knots=10)}),
     ],
-    ids=["on-gram", "on-rows", "thin-plate"],
+    ids=["on-gram", "on-rows", "thin-plate", "stretched-spline"],
 )
 def test_fit_and_criterion_against_finite_differences(shape, options):
     def score(X, y, weights, rate):
+        X = jnp.exp(2 * X) if isinstance(options.get("learner"), boosting.Spline) else X
         path = boosting.fit(
             X, y, weights=weights, learning_rate=rate, n_steps=70, method="l2", **options
         )

@@ -82,11 +82,21 @@ def test_stumps_past_max_bins_cut_at_quantiles():
     np.testing.assert_allclose(cuts, np.quantile(X, [0.25, 0.5, 0.75], axis=0, method="midpoint").T)
 
 
-def test_a_spline_that_rounding_straightens_is_reported():
-    X, y = problem()
-    X[0, 2] = 1e9
-    with pytest.warns(UserWarning, match=r"columns \[2\] lie too close together"):
-        fit(X, y, learner="spline")
+@pytest.mark.parametrize("learner", [boosting.Spline(), boosting.ThinPlate()])
+def test_a_far_value_costs_a_smoother_neither_its_curves_nor_its_line(learner):
+    X, _ = problem()
+    X[0, 0] = 1e9
+    hat = hat_matrix(learner, X)
+    assert np.trace(hat) == pytest.approx(learner.df)
+    np.testing.assert_allclose(hat @ X[:, 0], X[:, 0], atol=1e-3)
+
+
+def test_stumps_resolve_a_tail():
+    X = np.random.default_rng(0).lognormal(0, 2, size=(8000, 4))
+    cuts = boosting.Stump().prepare(linalg.gram_view(X, X[:, 0]), np.zeros(4, bool)).cuts
+    beyond = np.unique((X[:, 0, None] > np.asarray(cuts[0])).sum(axis=0))
+    assert beyond[0] == 1 and np.all(beyond[1:] <= 2 * beyond[:-1] + 1)
+    assert np.diff(beyond).max() < 8000 / 200
 
 
 def test_too_many_pairs_are_refused_with_the_remedy():

@@ -1,9 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import comb
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
 
-from jaxsel import SparseBoostClassifier, SparseBoostRegressor
+from jaxsel import SparseBoostClassifier, SparseBoostRegressor, boosting
 from tests.reference.boosting import boost
 
 QUICK = {"n_steps": 60, "learning_rate": 0.5}
@@ -17,7 +19,7 @@ def problem(n=60):
 
 def test_attributes_and_stages_follow_the_oracle():
     X, y = problem()
-    model = SparseBoostRegressor(**QUICK).fit(X, y)
+    model = SparseBoostRegressor(criterion="gmdl", **QUICK).fit(X, y)
     expected = boost(X, y, n_steps=len(model.df_path_) - 1, learning_rate=0.5)
     assert model.best_step_ == expected.criterion.argmin() and model.method_ == "sparse"
     np.testing.assert_allclose(model.criterion_path_, expected.criterion)
@@ -68,11 +70,12 @@ def test_effects_of_an_interaction_add_up_to_the_prediction():
 def test_each_class_is_boosted_against_the_rest():
     X, y = problem()
     labels = np.array([3, 7, 9])[np.digitize(y, [0, 3])]
-    model = SparseBoostClassifier(**QUICK).fit(X, labels)
+    model = SparseBoostClassifier(criterion="bic", **QUICK).fit(X, labels)
+    fits = np.asarray(boosting.predict(model.path_, X))
     scores, proba = model.decision_function(X), model.predict_proba(5 * X)
     for column, label in enumerate(model.classes_):
         alone = boost(X, 1.0 * (labels == label), binary=True, criterion="bic", **QUICK)
-        np.testing.assert_allclose(scores[:, column], alone.fits[model.best_step_[column]] - 0.5)
+        np.testing.assert_allclose(fits[:, column], alone.fits[model.best_step_[column]])
     np.testing.assert_allclose(scores, X @ model.coef_.T + model.intercept_)
     np.testing.assert_allclose(proba.sum(axis=1), 1)
     assert proba.min() > 0 and proba.max() < 1
@@ -96,3 +99,41 @@ def test_separable_classes_stay_finite():
     X[:, 1] = np.sign(y)
     model = SparseBoostClassifier(**QUICK).fit(X, y > 0)
     assert np.isfinite(model.criterion_path_).all() and model.score(X, y > 0) == 1
+
+
+def test_the_default_criterion_is_gmdl_and_a_charge_for_the_choice():
+    X, y = problem()
+    X = np.linalg.qr(X - X.mean(axis=0))[0]  # so that each column is a whole new choice
+    model, paper = (
+        SparseBoostRegressor(criterion=name, method="l2", **QUICK).fit(X, y)
+        for name in ("auto", "gmdl")
+    )
+    sizes = model.path_table()["cost"]
+    charges = np.log(comb(5, np.minimum(sizes, 2.5))) / 60
+    np.testing.assert_allclose(model.criterion_path_, paper.criterion_path_ + charges)
+
+
+def test_the_scores_are_a_logistic_regression_on_the_fit_at_any_step():
+    X, y = problem()
+    labels = y > 2
+    model = SparseBoostClassifier(**QUICK).fit(X, labels)
+    counts = np.bincount(labels)
+    doubt = np.min(counts / (counts + 2)) / counts
+    target = np.where(labels, 1 - doubt[1], doubt[0])
+    for step in (None, 2):
+        fit = np.asarray(boosting.predict(model.path_, X, step=step))[:, None]
+        peer = LogisticRegression(C=1e9, tol=1e-10)
+        peer.fit(np.vstack([fit, fit]), np.repeat([1, 0], 60), np.append(target, 1 - target))
+        found = model.predict_proba(X, step=step)
+        np.testing.assert_allclose(found, peer.predict_proba(fit), atol=1e-3 if step else 1e-5)
+    for step, staged in enumerate(model.staged_predict_proba(X)):
+        np.testing.assert_allclose(staged, model.at_point(step).predict_proba(X))
+
+
+def test_other_steps_keep_what_was_fitted_and_always_is_free():
+    X, y = problem()
+    model = SparseBoostRegressor(always=[4], **QUICK).fit(X, y)
+    expected = model.predict(X, step=2)
+    other = model.set_params(criterion="aic", n_steps=1, always=None).at_point(2)
+    np.testing.assert_array_equal(other.predict(X), expected)
+    assert other.criterion_ == "auto" and other.mean_cost(X) == model.path_table()["cost"][2] == 2
