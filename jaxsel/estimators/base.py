@@ -56,6 +56,7 @@ class FitPlan(Generic[Result]):
     takes_indicators: bool = False  # whether classes come as columns of 0 and 1, not as numbers
     selects_columns: bool = True  # and not, say, pairs of them
     budgeted: bool = False  # whether columns that are not selected may hold anything
+    may_grow: bool = False  # whether the kernel goes on past its cap, unless it is under `vmap`
     sizes: SizeClass | None = None  # that X is padded to; without it, only some rows are added
     trim: Callable[[Result], Result] = lambda result: result  # takes the padding off, on the host
     # Where the kernel's result is not the whole model, each fold gets an estimator of its own.

@@ -135,6 +135,7 @@ class BoostedSelector(Selector[boosting.Path]):
             points=self._steps_to_compare,
             takes_moments=self._is_linear and not table.n_classes,
             takes_indicators=table.n_classes > 0,
+            may_grow=n_steps is None,
             sizes=sizes,
             trim=(lambda path: path) if sizes is None else trim,
         )

@@ -136,9 +136,10 @@ class PathCV(Resampler):
             raise TypeError(f"scoring needs a regressor or a classifier, not {inner!r}.")
         are_own = depends_on_rows(data, [train for train, _ in folds])
         paths: Sequence[Path | None] = [None] * len(folds)
-        if plan.fold_losses is None and not are_own:
+        if together := plan.fold_losses is None and not are_own:
             whole, *paths = self._refit_folds(plan, data, folds, keep=scorer is not None)
-        else:
+        if not together or (plan.may_grow and np.any(whole.status == Status.STEP_CAP)):
+            paths = [None] * len(folds)
             whole = plan.trim(run_kernel(self, plan.kernel, *plan.inputs(data)))
             self._review(Status(int(np.max(whole.status))), data)
             self.points_: np.ndarray = plan.points(whole)

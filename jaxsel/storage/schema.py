@@ -58,7 +58,10 @@ CLASSES: dict[str, Layout] = {
         jaxsel.FoBaCovariance, "path_ precision_ covariance_ location_ edges_"
     ),
     "SparseBoostRegressor": EstimatorLayout(jaxsel.SparseBoostRegressor, _BOOSTING),
-    "SparseBoostClassifier": EstimatorLayout(jaxsel.SparseBoostClassifier, _BOOSTING),
+    "SparseBoostClassifier": EstimatorLayout(
+        jaxsel.SparseBoostClassifier,
+        f"{_BOOSTING} link_steps=_link_steps link_matrices=_link_matrices",
+    ),
     "ETANAClassifier": EstimatorLayout(jaxsel.ETANAClassifier, f"{_ETANA} solver_ model_losses_"),
     "FETANAClassifier": EstimatorLayout(jaxsel.FETANAClassifier, _ETANA),
     "PathCV": EstimatorLayout(
@@ -97,7 +100,7 @@ CLASSES: dict[str, Layout] = {
         level=centred_intercept always always_coef n_features binary""",
     ),
     "boosting.Lines": Layout(Lines, "columns centre"),
-    "boosting.Surfaces": Layout(Surfaces, "columns centre inverse_radius knots"),
+    "boosting.Surfaces": Layout(Surfaces, "columns centre inverse_radius knots nodes places"),
     "boosting.Steps": Layout(Steps, "columns cut left_share"),
     "boosting.Linear": Layout(boosting.Linear),
     "boosting.Spline": Layout(boosting.Spline, "df n_knots"),

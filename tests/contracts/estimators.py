@@ -51,9 +51,8 @@ ESTIMATORS = [
     Row("AnytimeRegressor", {"model": UnitFree()}, takes_sparse=False),
     Row("FoBaRegressor"),
     Row("FoBaClassifier"),
-    Row("SparseBoostRegressor", {"n_steps": 200}),
-    # The classes are nearly separable, so its criterion is still falling at the last step.
-    Row("SparseBoostClassifier", {"n_steps": 200}, warns="cap on steps"),
+    Row("SparseBoostRegressor"),
+    Row("SparseBoostClassifier"),
     Row("ETANAClassifier", takes_gaps=True),
     Row("ETANAClassifier", {"model": "kernel"}, takes_gaps=True),
     Row("FETANAClassifier", {"random_state": 0}, random=True, takes_gaps=True),

@@ -19,6 +19,10 @@ CORRECTED = {
     "jaxsel.FoBaClassifier: the default of ridge was 0.0001",
     "jaxsel.FoBaClassifier: the default of rule was 'gradient'",
     "jaxsel.FoBaRegressor: the default of rule was 'gradient'",
+    "jaxsel.SparseBoostClassifier: the default of criterion was 'bic'",
+    "jaxsel.SparseBoostClassifier: the default of n_steps was 1000",
+    "jaxsel.SparseBoostRegressor: the default of criterion was 'gmdl'",
+    "jaxsel.SparseBoostRegressor: the default of n_steps was 1000",
     "jaxsel.foba.fit: the default of rule was 'gradient'",
 }
 
