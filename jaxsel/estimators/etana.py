@@ -165,12 +165,15 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
 
     def _why_nothing_is_read(self) -> str:
         if not len(self.order_):
-            return "no feature tells the classes apart"
+            return "no feature tells the classes apart better than chance would"
         if self.mean_features is not None and self.mean_features >= 1:
             return "no rule was found that saves errors within mean_features; raise it"
+        plan = self.policy_.plan
+        risk = np.min(np.asarray(plan.prior) @ np.asarray(plan.misclassification))
         return (
-            "costs are in the units of misclassification (by default, 1 for an error), and "
-            "no feature is worth its own; lower the costs, or set mean_features to 1 or more"
+            f"answering at once costs {risk:.2g} a row in the units of misclassification (by "
+            "default, 1 for an error), and no feature saves its own cost; lower the costs, raise "
+            "those of errors, or set mean_features to 1 or more"
         )
 
     def _follow(self, policy: Policy) -> None:
@@ -243,9 +246,9 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
     ) -> Self:
         """Fit from more rows than memory holds.
 
-        Bins and the order come from a sample; the likelihoods and the prior count every row. Any
-        model but naive Bayes learns from the sample alone. The first chunk fixes the columns and
-        the levels of categories.
+        A sample decides the bins, the order and whose gaps are evidence; the likelihoods and the
+        prior count every row. Any model but naive Bayes learns from the sample alone. The first
+        chunk fixes the columns and the levels of categories.
 
         Parameters
         ----------
@@ -298,8 +301,9 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         Parameters
         ----------
         X : array, sparse matrix or frame of shape (m, p)
-            NaN, and a level not seen in training, are paid for and are no evidence. A value that
-            its row does not read has no effect. Under a budget, a frame need hold only the columns
+            NaN is paid for, and is evidence if the column's gaps told the classes apart in
+            training. A level not seen in training is paid for and is no evidence. A value that its
+            row does not read has no effect. Under a budget, a frame need hold only the columns
             that ``transform`` keeps at that budget.
         budget : float or array of shape (m,), optional
             A row also stops when the feature that it wants would take its bill past this.
@@ -392,7 +396,8 @@ class ETANAClassifier(PolicyClassifier):
     """Read features one at a time, and stop each instance when more would not pay.
 
     The policy minimises the expected cost of the features plus that of the answer, under a model of
-    the class given what has been read. NaN is a missing value.
+    the class given what has been read. NaN is a gap, which is evidence if the classes clearly
+    differ in how often they have one.
 
     Parameters
     ----------
@@ -413,19 +418,21 @@ class ETANAClassifier(PolicyClassifier):
         The cost of each answer (column) for each true class (row). By default 1 for every error.
     bins : int
         For each numeric column. A category has a bin for each level, and is charged for them.
-    binning : {"quantile", "uniform", "rounded"}
-        Equal shares of the rows, equal widths, or equal widths between integer ends.
+    binning : {"auto", "quantile", "uniform", "rounded"}
+        Equal shares of the rows, equal widths, or equal widths between integer ends. "auto" starts
+        from equal shares, and moves an edge to where the classes clearly change within a bin.
     groups : sequence or mapping, optional
         One label a column, or a mapping from a name to column indices or names. A group is one
         feature, paid for once.
     order : {"greedy", "variance", "error", "adaptive"}, or a sequence of labels or names
-        "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost.
+        "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost, among
+        those that chance does not explain.
         "variance" and "error" rank each feature alone, as published. "adaptive" lets each instance
         choose among the greedy features, and stops by a rule of its own.
     prior : {"empirical", "uniform"}, mapping or array
     class_weight : mapping or "balanced", optional
-        Multiplies the weights of each class's rows, and so the empirical prior. Any other prior
-        overrides that effect, and ``misclassification`` multiplies it.
+        Multiplies the empirical prior, and adds no evidence. Any other prior overrides that effect,
+        and ``misclassification`` multiplies it.
     solver : {"auto", "grid", "points"}
         "auto" takes the grid where it is small and fine enough for the prior and the costs.
     resolution : int, optional
@@ -435,11 +442,15 @@ class ETANAClassifier(PolicyClassifier):
     max_features : int, optional
         No instance reads more.
     mean_features : float, optional
-        The most that training rows may read on average. ``costs`` then count only in proportion.
+        The most that new rows may read on average, as judged by fits on folds. ``costs`` then count
+        only in proportion.
     n_candidates : int
         The greedy order considers this many features: those that are best alone.
     always, exclude : list or mask, optional
         Column indices, column names or group names: read first for free, or never read.
+    weighting : {"auto", "counts", "relative"}
+        Whether a sample weight is a number of rows, or counts only beside the others. "auto" takes
+        whole weights for counts, and refuses them if nearly all are large.
     dtype : {"float32", "float64"}, optional
         By default that of X.
     verbose : bool

@@ -83,8 +83,9 @@ def fit(
         order of their sorted labels.
     order : {"greedy", "variance", "error", "adaptive"} (static), or array of group numbers
         "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost, until
-        none does. "variance" and "error" rank each feature alone, as published. "adaptive" lets
-        each instance choose among the greedy features by expected information.
+        none does; naive Bayes is not offered those that chance explains. "variance" and "error"
+        rank each feature alone, as published. "adaptive" lets each instance choose among the
+        greedy features by expected information.
     prior : {"empirical", "uniform"} (static), or array of shape (N,)
     solver : {"auto", "grid", "points"}, static
         The recursion runs on a grid over the simplex, or at simulated beliefs. "auto" takes the
@@ -97,7 +98,8 @@ def fit(
     max_features : int, static, optional
         No instance reads more.
     mean_features : float, optional
-        Scales the costs so that new rows read at most about this many features on average.
+        Scales the costs so that new rows read at most this many features on average, as judged by
+        repeating the fit on up to five folds.
     n_candidates : int, static
         The greedy order considers this many features: those that are best alone.
     levels : integer array of shape (p,), static, optional

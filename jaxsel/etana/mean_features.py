@@ -46,11 +46,14 @@ def meet_target(
 ) -> Solved:
     """Bisect for the least factor on the costs at which rows read no more than the target."""
     status = first_status((~jnp.greater(target, 0), Status.INVALID_INPUT), otherwise=status)
+    # All rows read the first feature or none do. A price that stopped the last few from reading a
+    # second could stop them all from reading the first, although the target allows for that one.
+    costs = jnp.where((plan.step == 0) & jnp.greater_equal(target, 1), 0, plan.costs)
 
     @jax.jit  # so that asking for its shapes, and then running it, trace it once
     def solved_at(log_scale: jax.Array) -> tuple[Policy, jax.Array]:
         scaled = plan.replace(cost_scale=jnp.exp(log_scale))
-        policy = Policy.of(scaled, solver.solve(scaled), status)
+        policy = Policy.of(scaled, solver.solve(scaled.replace(costs=costs)), status)
         return policy, mean_features(policy)
 
     def halve(state: tuple, is_first: jax.Array) -> tuple[tuple, None]:

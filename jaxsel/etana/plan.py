@@ -94,7 +94,8 @@ class Plan(Record):
     @property
     def least_price(self) -> jax.Array:
         """A belief with no more risk than this stops under any sensible rule."""
-        return jnp.min(jnp.where(self.opens, self.prices, self.misclassification.max()))
+        is_paid = self.opens & (self.costs > 0)
+        return jnp.min(jnp.where(is_paid, self.prices, self.misclassification.max()))
 
     def charge(self, stage: Array, bought_at: Array) -> Array:
         """Return what a stage, or a stage each, adds to rows' bills. It also runs in NumPy."""

@@ -16,7 +16,7 @@ from jaxsel._core.status import Status, first_status
 from jaxsel.etana.devices import submatrix
 from jaxsel.etana.models import bins, gaps
 from jaxsel.etana.models.naive_bayes import NaiveBayes
-from jaxsel.etana.ordering import scores
+from jaxsel.etana.ordering import scores, screening
 from jaxsel.etana.ordering.bundles import prices_of
 from jaxsel.etana.ordering.greedy import GreedyOrder, greedy_order
 from jaxsel.etana.plan import Plan
@@ -93,11 +93,16 @@ def _tabulate(problem: Problem, rows: Rows, count: Bounded) -> ColumnTables:
             chance = (n_levels > 0) & scores.is_chance(counts)
             edges, counts = select(chance, bins.as_one_bin(edges, counts), (edges, counts))
             chance &= ~tells
-        return edges, counts, tells, worth, bins.varies(counts[:-1]) | tells, chance, infinite
+        p_value = screening.p_value(counts[:-1], True if n_levels is None else n_levels == 0)
+        varies = bins.varies(counts[:-1]) | tells
+        return edges, counts, tells, worth, varies, chance, jnp.where(tells, 0, p_value), infinite
 
-    edges, counts, tells, worth, varies, chance, infinite = rows.matrix.map_columns(
+    edges, counts, tells, worth, varies, chance, p_values, infinite = rows.matrix.map_columns(
         column, mass, problem.levels, entry_size=min(problem.width, bins.FEW_BINS)
     )
+    if problem.model == "naive_bayes" and problem.order in ("greedy", "adaptive"):
+        is_noise = ~screening.discoveries(p_values, varies & ~problem.always & ~problem.exclude)
+        chance = is_noise if chance is None else chance | is_noise
     best, worth = scores.rank_features(problem, worth, varies, chance, count)
     status = first_status(
         (rows.status != Status.RUNNING, rows.status),

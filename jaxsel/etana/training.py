@@ -153,9 +153,6 @@ def swept(plan: Plan, status: jax.Array, solver: SweepSolver, target: Scalar | N
 def _sweep(plan: Plan, status: jax.Array, solver: SweepSolver, target: Scalar | None) -> Solved:
     if target is None:
         return Policy.of(plan, solver.solve(plan), status), None
-    # All rows read the first feature or none do. A price that stopped the last few from reading a
-    # second could stop them all from reading the first, although the target allows for that one.
-    solver = solver.replace(first_is_free=jnp.greater_equal(target, 1))
     return meet_target(solver, plan, status, target, lambda p: solver.mean_features(p.plan, p.rule))
 
 

@@ -82,7 +82,7 @@ class EitherSolver(Solver):
             return rarest >= 2 * cell
         # A belief within half a cell of a corner always stops, however cheap the features.
         hidden_risk = plan.misclassification.max() * cell / 2
-        too_cheap = plan.opens & (plan.costs * plan.cost_scale < hidden_risk)
+        too_cheap = (plan.costs > 0) & (plan.costs * plan.cost_scale < hidden_risk)
         return (rarest >= 8 * cell) & ~too_cheap.any()
 
     def solve(self, plan: Plan) -> EitherRule:

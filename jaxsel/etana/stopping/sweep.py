@@ -205,13 +205,12 @@ class SweepSolver(Solver):
     labels: Array
     weights: Array
     rule: type[RiskRule] = static(default=RiskRule)
-    first_is_free: Array | None = None  # whether the first feature is read for any gain at all
 
     def solve(self, plan: Plan) -> RiskRule:
         never = 2 * plan.misclassification.max()
         costs = jnp.where(self.costs > 0, self.costs * plan.cost_scale, never)
-        if self.first_is_free is not None:
-            costs = costs.at[:1].multiply(~(self.first_is_free & (self.costs[:1] > 0)))
+        is_waived = plan.costs[plan.first_stage[0]] == 0  # as a target for the mean may ask
+        costs = costs.at[:1].multiply(~(is_waived & (self.costs[:1] > 0)))
         proba, labels, weights = map(jnp.asarray, (self.proba, self.labels, self.weights))
         sweep = _backward_sweep(proba, labels, weights, costs, plan.misclassification)
         return self.rule(thresholds=sweep.thresholds[:-1])
