@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterable
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxsel._core.checks import check_count, check_option, check_scalar
