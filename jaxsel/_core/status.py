@@ -5,6 +5,8 @@ import enum
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.types import Array
+
 
 class Status(enum.IntEnum):
     """The ``status`` of a kernel's result.
@@ -85,7 +87,7 @@ class Status(enum.IntEnum):
 
 
 def first_status(
-    *cases: tuple[jax.Array | bool, jax.Array | int], otherwise: jax.Array | int
+    *cases: tuple[Array | bool, jax.Array | int], otherwise: jax.Array | int
 ) -> jax.Array:
     """Return the status of the first case whose condition holds."""
     status = jnp.asarray(otherwise, jnp.int32)

@@ -185,8 +185,8 @@ def fit(
         if layout is not None:
             admission = admission_of(layout, frozen, own, start, size, options.binary)
             searched = admission.without_levels(searched)
-        searched = searched if criterion == "auto" else None
-        these = options.replace(n_steps=limit.value, size=size, searched=searched)
+        charged = searched if criterion == "auto" else None
+        these = options.replace(n_steps=limit.value, size=size, searched=charged)
         if binary and criterion == "auto":
             these = these.for_rare_classes(with_rows(view).y, rows_of(view).row_weights)
         for sparse in _IS_SPARSE[method]:

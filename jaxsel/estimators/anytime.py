@@ -21,7 +21,6 @@ from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
 from jaxsel.estimators import linear
 from jaxsel.estimators._inputs.containers import take_columns
-from jaxsel.estimators._inputs.curves import smoothing_ridge
 from jaxsel.estimators._inputs.table import Data, TableOptions
 from jaxsel.estimators._inputs.types import (
     ByLabel,
@@ -179,7 +178,7 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             limit = padding.limit("max_steps", max_steps, "groups", small=room)
         ridge: Scalar | None = self.ridge
         if table.curves is not None and (ridge is None or np.array_equal(ridge, 0)):
-            ridge = smoothing_ridge(data.sample_size)
+            ridge = table.curves.ridge(data.sample_size)
         if ridge is not None:
             ridge = check_scalar("ridge", ridge, table.dtype)
             if not (ridge or table.n_classes):
@@ -207,11 +206,12 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             budgeted=self.budget is not None,
             sizes=data.sizes,
             trim=functools.partial(_trimmed, data=data, limit=limit),
+            extend=functools.partial(self._with_interactions, data=data),
             fold_losses=None if isinstance(self.model, str) else AnytimeSelector._clone_losses,
         )
 
-    def _run(self, data: Data) -> anytime.Path:
-        path = super()._run(data)
+    def _with_interactions(self, path: anytime.Path, data: Data) -> anytime.Path:
+        """Return the order of all features instead, if the user's model clearly needs them."""
         may_see_more = not isinstance(self.model, str) and self.criterion == "auto"
         if may_see_more and self._criterion is not None and not Status(int(path.status)).is_error:
             supported = data.table.features.support_of(np.asarray(path.order)[: path.n_steps])
@@ -509,13 +509,17 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
     max_steps : int, optional
     ridge : float
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. Curves are
-        always smoothed by one, so for them 0 stands for 4 over the number of rows.
+        always smoothed by one, so for them 0 stands for 4 over the number of rows, or less where
+        y has little noise.
     fit_intercept : bool
     always, exclude : list or mask, optional
         Column indices, column names or group names: in from the start for free, or never in.
-    missing : {"error", "mean"}
+    missing : {"error", "mean", "indicator"}
         "mean" fills gaps, and levels not seen in training, with the training mean. In a curve, a
-        gap gets the curve's mean.
+        gap gets the curve's mean. "indicator" also gives a column's gaps an effect of their own.
+    outliers : {"auto", "keep"}
+        "auto" reads a wild value, such as 99999, as a gap, and clips a tail that misleads the
+        model: see ``outliers_`` and ``dropped_rows_``. "keep" takes every value as it is.
     weighting : {"auto", "counts", "relative"}
         What a sample weight means as evidence: a number of rows, or a factor of any scale. "auto"
         takes whole weights for counts, and refuses them if nearly all are large.
@@ -530,8 +534,8 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
         Group labels, or column indices without ``groups``.
     cumulative_cost_ : ndarray of shape (steps + 1,)
     coef_ : ndarray of shape (p,) or (t, p)
-        A category takes one entry a level, and a curve up to eight: see ``coef_names_``. To read
-        a curve, use `effects`.
+        A category takes one entry a level, and a curve one a basis function: see ``coef_names_``.
+        To read a curve, use `effects`.
     intercept_ : float or ndarray of shape (t,)
     support_ : boolean ndarray of shape (p,)
         The input columns that are paid for or free.

@@ -32,7 +32,7 @@ from jaxsel.estimators._inputs.table import (
     read_training,
 )
 from jaxsel.estimators._inputs.types import Codes, Label, TableLike
-from jaxsel.estimators.device import Reported, beside, kernel_inputs, precision, run_kernel
+from jaxsel.estimators.device import Reported, Verbose, beside, kernel_inputs, precision, run_kernel
 
 Class = TypeVar("Class")
 Result = TypeVar("Result", bound=Reported)
@@ -59,6 +59,7 @@ class FitPlan(Generic[Result]):
     may_grow: bool = False  # whether the kernel goes on past its cap, unless it is under `vmap`
     sizes: SizeClass | None = None  # that X is padded to; without it, only some rows are added
     trim: Callable[[Result], Result] = lambda result: result  # takes the padding off, on the host
+    extend: Callable[[Result], Result] = lambda result: result  # may give a longer path instead
     # Where the kernel's result is not the whole model, each fold gets an estimator of its own.
     # This gives the mean loss of such a fitted estimator at some points, on held-out data.
     fold_losses: Callable[[Any, Data, np.ndarray], np.ndarray] | None = None
@@ -70,6 +71,10 @@ class FitPlan(Generic[Result]):
             y = data.y if count == 2 else data.y[:, None] == np.arange(count)
             data = dataclasses.replace(data, y=y.astype(data.table.dtype))
         return kernel_inputs(data, self.sizes)
+
+    def run(self, estimator: Verbose, data: Data) -> Result:
+        """Return the path of all the rows."""
+        return self.extend(self.trim(run_kernel(estimator, self.kernel, *self.inputs(data))))
 
     @property
     def is_plain_least_squares(self) -> bool:
@@ -199,7 +204,7 @@ class Selector(Estimator, Generic[Result]):
         X : array, sparse matrix, or pandas or polars frame of shape (n, p)
         y : array of shape (n,), or (n, t) where several targets are accepted
         sample_weight : array of shape (n,), optional
-            An integer weight equals repeating the row.
+            A whole weight equals repeating the row; see the estimator's ``weighting``.
 
         Returns
         -------
@@ -232,8 +237,7 @@ class Selector(Estimator, Generic[Result]):
         return self
 
     def _run(self, data: Data) -> Result:
-        plan = self.plan_fit(data)
-        return plan.trim(run_kernel(self, plan.kernel, *plan.inputs(data)))
+        return self.plan_fit(data).run(self, data)
 
     def _reviewed(self, result: Result, data: Data) -> Result:
         """Mark a float32 least-squares fit that stopped itself only because of rounding."""

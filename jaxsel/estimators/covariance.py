@@ -153,7 +153,7 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
         losses = []
         for model in map(self._model, sizes.tolist()):
             precision = np.asarray(LogDet().arrange(model.dense(n_edges), model.free))
-            densities = log_densities(Gaussian(model.free[1], precision), X)
+            densities = log_densities(Gaussian(np.asarray(model.free[1]), precision), X)
             losses.append(-np.average(densities, weights=data.weights))
         return np.array(losses)
 
@@ -198,7 +198,7 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
         """Return the (m,) log-densities of the rows' observed cells, in the columns that varied."""
         values = self._observed(self._read(X))
         if np.isnan(values).any():
-            model = Gaussian(self.location_, self.precision_)
+            model = Gaussian(np.asarray(self.location_), np.asarray(self.precision_))
             return log_densities(model, values).astype(values.dtype)
         return -by_rows(lambda rows: row_losses(self.precision_, self.location_, rows), values)
 

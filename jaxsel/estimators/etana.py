@@ -448,6 +448,9 @@ class ETANAClassifier(PolicyClassifier):
         The greedy order considers this many features: those that are best alone.
     always, exclude : list or mask, optional
         Column indices, column names or group names: read first for free, or never read.
+    outliers : {"auto", "keep"}
+        "auto" reads a wild value, such as 99999, as a gap: see ``outliers_``. "keep" takes every
+        value as it is.
     weighting : {"auto", "counts", "relative"}
         Whether a sample weight is a number of rows, or counts only beside the others. "auto" takes
         whole weights for counts, and refuses them if nearly all are large.
@@ -538,8 +541,7 @@ class ETANAClassifier(PolicyClassifier):
 
         def fit(model: str, data: Data) -> Policy:
             own = self if model == "naive_bayes" else self._for_kernel_model()
-            plan = own._plan(data, model)
-            policy = plan.trim(run_kernel(self, plan.kernel, *plan.inputs(data)))
+            policy = own._plan(data, model).run(self, data)
             self._report(policy.status, data)
             return policy
 

@@ -399,8 +399,12 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, LinearFoBa):
     fit_intercept : bool
     always, exclude : list or mask, optional
         Column indices, column names or group names: in from the start, or never in.
-    missing : {"error", "mean"}
-        "mean" fills gaps, and levels not seen in training, with the training mean.
+    missing : {"error", "mean", "indicator"}
+        "mean" fills gaps, and levels not seen in training, with the training mean. "indicator"
+        also gives a column's gaps an effect of their own.
+    outliers : {"auto", "keep"}
+        "auto" reads a wild value, such as 99999, as a gap, and clips a tail that misleads the
+        model: see ``outliers_`` and ``dropped_rows_``. "keep" takes every value as it is.
     costs : float, mapping, Series or array, optional
         By label, or in the order of the sorted labels (of a mapping's keys). Features are then
         added by gain per cost.

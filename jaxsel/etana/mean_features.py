@@ -89,7 +89,7 @@ def target_for_new_rows(
     if not is_outermost():
         return _lowered(target, *lax.map(reads, folds))
     # A loop on the host shares the programs of the fit itself.
-    return _lowered(target, *np.array(jax.device_get([reads(fold) for fold in folds])).T)
+    return _lowered(target, *np.array(jax.device_get([reads(np.array(fold)) for fold in folds])).T)
 
 
 @compiled()

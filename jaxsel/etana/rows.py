@@ -13,7 +13,7 @@ from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import coarsen, safe_divide
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status, first_status
-from jaxsel._core.types import ArrayLike
+from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix
 from jaxsel._data.sampling import hashed_uniform
 from jaxsel._data.weighting import Weighting, check_sample
@@ -35,8 +35,8 @@ class Rows(Record):
     labels: jax.Array
     weights: jax.Array
     counts: jax.Array  # the observations that each row stands for
-    class_factors: jax.Array  # (N,) of which the largest is 1
-    status: jax.Array  # RUNNING, or what is wrong with the weights that were given
+    class_factors: Array  # (N,) of which the largest is 1
+    status: Array  # RUNNING, or what is wrong with the weights that were given
 
     def shared(self) -> "Rows":
         """Give every device all the labels and weights."""

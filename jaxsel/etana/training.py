@@ -168,7 +168,7 @@ def _solve(
     plan: Plan,
     status: jax.Array,
     rows: Rows | None,
-    target: jax.Array | None,
+    target: Scalar | None,
     n_sampled: int | None,
 ) -> Solved:
     solver, rows, target = lax.stop_gradient((solver, rows, target))

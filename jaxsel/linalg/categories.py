@@ -12,7 +12,6 @@ from jaxsel._core.checks import is_traced
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import ArrayLike, Scalar
-from jaxsel._data.scaling import Scaling
 from jaxsel.linalg.groups import Groups
 
 AIC_PRICE = 2.0
@@ -34,12 +33,6 @@ def category_penalty(df: jax.Array, n: jax.Array, price: Scalar) -> jax.Array:
     """
     narrow = jnp.minimum(df, NARROW_DF)
     return price * narrow + AIC_PRICE * (df - narrow) * n / jnp.maximum(n - df - 1, 1)
-
-
-def sample_size(scaling: Scaling) -> jax.Array:
-    """Return the sum of the weights, or the number of rows if the weights were scaled down."""
-    n_rows = scaling.max_rank + int(scaling.fit_intercept)
-    return jnp.maximum(scaling.total_weight, n_rows.astype(scaling.total_weight.dtype))
 
 
 class Categories(Record):

@@ -31,7 +31,7 @@ from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.table import Data
 from jaxsel.estimators._inputs.types import TableLike
 from jaxsel.estimators.base import Estimator, FitPlan, parameters
-from jaxsel.estimators.device import progress_bar, run_kernel, to_host
+from jaxsel.estimators.device import progress_bar, to_host
 from jaxsel.estimators.threads import one_blas_thread
 from jaxsel.model_selection.protocol import CostedPredictor, Path, PathEstimator
 from jaxsel.model_selection.resampling import Kernel, Resampler
@@ -140,7 +140,7 @@ class PathCV(Resampler):
             whole, *paths = self._refit_folds(plan, data, folds, keep=scorer is not None)
         if not together or (plan.may_grow and np.any(whole.status == Status.STEP_CAP)):
             paths = [None] * len(folds)
-            whole = plan.trim(run_kernel(self, plan.kernel, *plan.inputs(data)))
+            whole = plan.run(self, data)
             self._review(Status(int(np.max(whole.status))), data)
             self.points_: np.ndarray = plan.points(whole)
         losses, found, gravest = [], [], Status.RUNNING
@@ -195,6 +195,7 @@ class PathCV(Resampler):
         """Return the path of a fold that has its own columns, and its held-out losses."""
         plan = self._unfitted().plan_fit(part)
         X, y, weights = plan.inputs(part)
+        assert y is not None
         with one_blas_thread:
             path = plan.kernel(X, y, weights=weights, progress=None)
         points = np.resize(self.points_, padded_rows(len(self.points_)))

@@ -23,6 +23,10 @@ CORRECTED = {
     "jaxsel.SparseBoostClassifier: the default of n_steps was 1000",
     "jaxsel.SparseBoostRegressor: the default of criterion was 'gmdl'",
     "jaxsel.SparseBoostRegressor: the default of n_steps was 1000",
+    "jaxsel.ETANAClassifier: the default of binning was 'quantile'",
+    "jaxsel.FETANAClassifier: the default of binning was 'quantile'",
+    "jaxsel.etana.fit: the default of binning was 'quantile'",
+    "jaxsel.etana.fit_thresholds: the default of binning was 'quantile'",
     "jaxsel.foba.fit: the default of rule was 'gradient'",
 }
 

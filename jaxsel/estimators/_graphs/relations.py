@@ -33,7 +33,7 @@ def exact_relations(
         return _confirmed(found, columns, among, tolerance)
     # So few rows relate any columns, if they are enough. Look at each with its best predictors.
     relations: dict[int, np.ndarray] = {}
-    for column in columns:
+    for column in columns.tolist():
         if column not in relations:
             few = _with_predictors(rough, column, list(relations), among, tolerance)
             found = _relations_in(*among(few), tolerance)

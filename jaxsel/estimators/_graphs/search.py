@@ -46,7 +46,7 @@ class GraphWithGaps:
         model, graph = Gaussian(np.zeros(p), np.eye(p)), np.zeros(len(pairs), bool)
 
         for _round in range(_MOST_ROUNDS if is_open.any() else 0):
-            _, offer, start = self._propose(model, is_open, progress)
+            offer, start = self._propose(model, is_open, progress)[1:]
             # Filling hides most of the gain of a pair that is seldom seen together.
             slopes = rows.expected(model).products - np.linalg.inv(model.precision)
             spread = np.sqrt(np.diag(model.precision))
@@ -77,7 +77,7 @@ class GraphWithGaps:
         mean[nodes] = model.mean + now.shift
         # These 2 p rows have just that mean and covariance.
         X = self.rows.mean + self.rows.scale * (mean + np.sqrt(p) * np.vstack([root, -root]))
-        joins_nodes = self.is_node[np.transpose(np.triu_indices(p, 1))].all(axis=1)
+        joins_nodes = np.logical_and(*self.is_node[np.array(np.triu_indices(p, 1))])
         exclude = ~joins_nodes
         exclude[joins_nodes] = ~allowed
         weights = np.full(2 * p, self.n / (2 * p), self.dtype)

@@ -64,8 +64,3 @@ def splines(width: int) -> BSpline:
     degree = min(width, 2)
     knots = np.pad(np.linspace(0, 1, width + 2 - degree), degree, mode="edge")
     return BSpline(knots, np.tri(width + 1, width, -1), degree)
-
-
-def smoothing_ridge(sample_size: float) -> float:
-    """Return the ridge for a noisy target."""
-    return _RIDGE_ROWS / sample_size

@@ -18,7 +18,7 @@ def depends_on_rows(data: Data, parts: list[np.ndarray]) -> bool:
         if isinstance(codes, Resident):
             has_gaps = not codes.summary().are_finite.all()
         else:
-            has_gaps = np.isnan(codes if isinstance(codes, np.ndarray) else codes.data).any()
+            has_gaps = bool(np.isnan(codes if isinstance(codes, np.ndarray) else codes.data).any())
         if has_gaps:
             return True
     return any(
@@ -39,6 +39,7 @@ def with_own_encoding(data: Data, rows: np.ndarray) -> Data:
         is_kept = levels_of_part(_counts(data, column, rows), is_pooled=column in old.pooled)[0]
         levels[column] = tuple(name for name, kept in zip(names, is_kept, strict=False) if kept)
         pooled += [column] * int(len(levels[column]) in new)
+        assert isinstance(codes, np.ndarray)
         known = codes[:, column] >= 0
         codes[known, column] = new[codes[known, column].astype(int)]
     # A level that only the held-out rows have is no mistake of the user's: it is read as a gap.

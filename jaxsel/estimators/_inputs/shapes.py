@@ -110,7 +110,8 @@ class _Column:
 
     def places(self, is_even: bool) -> np.ndarray:
         """Return the value at each of the evenly spaced positions."""
-        return np.linspace(*self.quantiles[[0, -1]], len(POSITIONS)) if is_even else self.quantiles
+        first, last = self.quantiles[[0, -1]]
+        return np.linspace(first, last, len(POSITIONS)) if is_even else self.quantiles
 
     def shapes(self, n_outcomes: int) -> Iterator[tuple[_Shape, float]]:
         """Yield the bases to try, each with what it must gain beyond the AIC's charge."""

@@ -471,7 +471,8 @@ def read_stream(
             "call fit on a sample."
         )
     table: Table | None = None
-    tally, dropped, n_read = Tally.of(np.zeros(0)), [], 0
+    tally, n_read = Tally.of(np.zeros(0)), 0
+    dropped: list[int] = []
     limits: wild.LimitsOfChunks | None = None
     unseen: collections.Counter[int] = collections.Counter()
 

@@ -12,7 +12,6 @@ import warnings
 from typing import NamedTuple, Self
 
 import numpy as np
-import scipy.sparse
 from sklearn.linear_model import LogisticRegression
 
 from jaxsel.estimators._inputs.containers import take_columns
@@ -61,7 +60,7 @@ def learn_limits(
             return limits
         if not len(suspects := _suspects(rows, numeric & np.isfinite(top - bottom), bottom, top)):
             return limits
-        if scipy.sparse.issparse(rows.codes):
+        if not isinstance(rows.codes, np.ndarray | Resident):
             rows = dataclasses.replace(rows, codes=rows.codes.tocsc())
         # With more long tails than rows, y cannot vouch for any of them.
         cuts_tails = fits_lines and len(suspects) <= rows.n_observations
@@ -90,7 +89,8 @@ def _choose(
         for own in in_blocks(suspects, len(rows.weights)):
             Z = np.where(rows.weights[:, None] > 0, take_columns(rows.codes, own), np.nan)
             drawn = np.union1d(drawn, [np.nanargmin(Z, axis=0), np.nanargmax(Z, axis=0)])
-    sample, rivals = rows.take(drawn), {}
+    sample = rows.take(drawn)
+    rivals: dict[int, np.ndarray] = {}
     for own in in_blocks(suspects, len(drawn)):
         Z = sample.columns(own)
         bounds[:, own], *others = _treatments(Z, sample, cuts_tails, gaps_tell)
@@ -256,7 +256,7 @@ def _suspects(rows: Rows, numeric: np.ndarray, bottom: np.ndarray, top: np.ndarr
     """
     few = rows.codes[rows.draw(_GLANCED_ROWS)]
     few = few.on_host() if isinstance(few, Resident) else few
-    if scipy.sparse.issparse(few):
+    if not isinstance(few, np.ndarray):
         few = few.tocsc()
         numeric = numeric & ((np.diff(few.indptr) > 0) | ((bottom < 0) & (top > 0)))
     found = [np.zeros(0, int)]
