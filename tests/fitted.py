@@ -26,6 +26,8 @@ ARRAY = X.to_numpy()
 SPARSE = scipy.sparse.csr_array(np.where(np.abs(ARRAY) < 0.5, 0, ARRAY))
 SEQUENCES = [X[:25], X[25:]], [BINARY[:25], BINARY[25:]]
 GROUPS = {"first": ["a", "b"], ("second", 2): ["c"], 3: ["e", "d"]}
+WILD = MIXED.assign(a=X["a"].where(X.index != 7, 99999))
+AS_GIVEN = {"outliers": "keep", "weighting": "relative"}
 FIXED = {"always": ["e"], "exclude": ["d"]}
 
 
@@ -146,6 +148,18 @@ RECIPES = {
         n_iterations=200, tol=1e-9, max_features=2, mean_features=1.5, n_candidates=3,
         random_state=1, dtype="float32", verbose=True, **FIXED,
     ),
+    "AnytimeRegressor-wild": recipe(WILD, np.r_[-99999, REAL[1:]], missing="indicator"),
+    "AnytimeRegressor-given": recipe(X, REAL, criterion="ebic", **AS_GIVEN),
+    "AnytimeClassifier-given": recipe(X, BINARY, criterion=None, **AS_GIVEN),
+    "FoBaRegressor-given": recipe(X, REAL, criterion="fdr", **AS_GIVEN),
+    "FoBaClassifier-given": recipe(X, BINARY, criterion="fdr", **AS_GIVEN),
+    "FoBaCRF-given": recipe(*SEQUENCES, criterion="ebic", **AS_GIVEN),
+    "FoBaCovariance-given": recipe(X.cumsum(axis=1), None, criterion="ebic", **AS_GIVEN),
+    "SparseBoostRegressor-given": recipe(X, REAL, **AS_GIVEN),
+    "SparseBoostClassifier-given": recipe(X, CLASSES, **AS_GIVEN),
+    "ETANAClassifier-wild": recipe(WILD, WILD["d"].isna().to_numpy() | (REAL > 2)),
+    "ETANAClassifier-given": recipe(X, BINARY, **AS_GIVEN),
+    "FETANAClassifier-given": recipe(X, BINARY, random_state=0, **AS_GIVEN),
     "PathCV": recipe(
         X, REAL, estimator=jaxsel.AnytimeRegressor(),
         cv=RepeatedKFold(n_splits=2, n_repeats=2, random_state=0),

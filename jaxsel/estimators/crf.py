@@ -55,7 +55,7 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
         nothing. False is the paper's form.
     always, exclude : list or mask, optional
         Inputs, by index or name, whose weights are all in from the start, or never in.
-    rule, backward, tol, dtype, verbose : as in `FoBaRegressor`
+    rule, criterion, backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
         The objective rule needs a line search for every candidate, and is slow.
 
     Attributes
@@ -87,6 +87,7 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
     fit_intercept: bool = True
     always: Columns = None
     exclude: Columns = None
+    outliers: str = "auto"
 
     def fit(
         self,
@@ -107,14 +108,18 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
         self
         """
         X = sequences.as_sequences(X, "X")
-        options = TableOptions(always=self.always, exclude=self.exclude, dtype=self.dtype)
+        options = TableOptions(
+            always=self.always, exclude=self.exclude, outliers=self.outliers, dtype=self.dtype
+        )
         with self._refitted() as new:
             describe_inputs(new, table := sequences.learn_inputs(X, options))
             inputs = sequences.read_inputs(new, table, X)
             weights = read_weights(sample_weight, len(X), table.dtype)
             classes, labels = sequences.number_labels(sequences.read_labels(y, inputs), weights)
+            if self.outliers == "auto":
+                table = sequences.with_limits(table, inputs, labels, weights)
             describe_inputs(new, dataclasses.replace(table, classes=classes))
-            new._fit(inputs, labels, weights)
+            new._fit(sequences.tamed(table, inputs), labels, weights)
         return self
 
     def _fit(self, inputs: list[np.ndarray], labels: list[np.ndarray], weights: np.ndarray) -> None:
@@ -188,7 +193,8 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
     ) -> list[np.ndarray]:
         """Run inference on batches of sequences of similar length, so that padding stays small."""
         check_is_fitted(self)
-        inputs, model = sequences.read_inputs(self, self.table_, X), self._model(size)
+        inputs = sequences.tamed(self.table_, sequences.read_inputs(self, self.table_, X))
+        model = self._model(size)
         lengths = np.array([len(sequence) for sequence in inputs], np.int32)
         padded_lengths = np.array([power_of_two(n, least=64) for n in lengths])
         results: dict[int, np.ndarray] = {}

@@ -231,3 +231,24 @@ def test_the_indicator_is_a_column_of_the_least_squares_fit(form):
     design = np.column_stack([np.nan_to_num(X), is_gap, np.ones(2 * N)])
     expected = design @ np.linalg.lstsq(design, y)[0]
     np.testing.assert_allclose(through_a_file(model).predict(X), expected, atol=1e-8)
+
+
+@over(ESTIMATORS)
+def test_a_gap_beside_a_skewed_column_is_refused_or_fitted_but_never_hangs(make):
+    X, y, rng = problem(make, 0)
+    X[:, 2], X[3, 1] = rng.lognormal(0, 2, 2 * N), np.nan
+    if not make.takes_gaps:
+        with pytest.raises(ValueError, match="NaN in column 1"):
+            make().fit(X, y)
+    assert with_gaps(make).fit(X, y).support_[0]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_code_in_a_sequence_is_read_as_its_inputs_mean(seed):
+    X, y, _ = problem(CLASSIFIERS[0], seed)
+    wild = np.where(np.arange(2 * N)[:, None] % 350 == 5, 99999, X)
+    model = jaxsel.FoBaCRF(select="input").fit(np.split(wild[:N], 8), np.split(y[:N], 8))
+    assert model.outliers_[0]["gaps"] == 2
+    assert model.score(np.split(X[N:], 8), np.split(y[N:], 8)) > 0.8
+    mean = np.where(wild == 99999, X[:N][wild[:N, 0] < 99999].mean(axis=0), X)
+    np.testing.assert_allclose(*(model.predict_marginals([own[N:]])[0] for own in (wild, mean)))

@@ -300,7 +300,8 @@ def test_wild_cells_and_dependent_columns_are_noticed_on_the_device(rows_stay):
     X, y = table()
     X[5, 0], X[:, 2] = 1e6, X[:, 1]
     said = assert_fits_alike(rows_stay, lambda: jaxsel.AnytimeRegressor(always=[1, 2]), X, y)
-    assert len(said) == 2
+    assert len(said) == 1 and "column 2 in always" in said[0]
+    assert jaxsel.AnytimeRegressor().fit(jnp.asarray(X), y).outliers_[0]["gaps"] == 1
     labels = table(classifies=True)[1]
     assert_fits_alike(rows_stay, lambda: jaxsel.SparseBoostClassifier(n_steps=200), X, labels)
 

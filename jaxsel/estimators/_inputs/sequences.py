@@ -1,5 +1,6 @@
 """Lists of sequences, each a table of steps, and their labels."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence, Sized
 from typing import TypeVar
 
@@ -15,11 +16,12 @@ from jaxsel.estimators._inputs.containers import (
     take_columns,
     unmasked,
 )
-from jaxsel.estimators._inputs.evidence import differ_in
+from jaxsel.estimators._inputs.evidence import Rows, differ_in
 from jaxsel.estimators._inputs.levels import in_order
 from jaxsel.estimators._inputs.table import Table, TableOptions, learn_table
 from jaxsel.estimators._inputs.targets import require_one_spelling
 from jaxsel.estimators._inputs.types import Label, TableLike
+from jaxsel.estimators._inputs.wild import learn_limits
 
 Item = TypeVar("Item")
 
@@ -61,6 +63,28 @@ def read_inputs(estimator: BaseEstimator, table: Table, X: Iterable[TableLike]) 
             table.encoding.require_finite(codes, remedy="")
         inputs.append(codes)
     return inputs
+
+
+def with_limits(
+    table: Table, inputs: list[np.ndarray], labels: list[np.ndarray], weights: np.ndarray
+) -> Table:
+    """Choose the treatment of wild values, taking each step for a row."""
+    by_step = weights.repeat([len(sequence) for sequence in inputs])
+    n = float(np.count_nonzero(by_step))
+    rows = Rows(
+        codes=np.concatenate(inputs),
+        weights=by_step,
+        y=np.concatenate(labels),
+        n_observations=n,
+        sample_size=float(1 / np.square(by_step / by_step.sum(dtype=float)).sum()),
+    )
+    limits = learn_limits(rows, ~table.features.exclude)
+    return dataclasses.replace(table, encoding=dataclasses.replace(table.encoding, limits=limits))
+
+
+def tamed(table: Table, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the sequences with their wild values treated."""
+    return [table.encoding.tamed_some(sequence, table.source) for sequence in inputs]
 
 
 def read_labels(y: Iterable[Sequence[Label]] | None, X: list[np.ndarray]) -> list[list[Label]]:
