@@ -78,8 +78,11 @@ class Residuals(Record):
         if self.view is not None:
             row_weights = self.view.rows.weights
             squares = jnp.square(residuals_of(self.view, columns, weights)).sum(axis=1)
-        # Precision weights can at best make the rows as good as equal ones.
-        size = jnp.minimum(effective_size(self.sample, row_weights, squares, rank), self.sample.n)
+        size = effective_size(self.sample, row_weights, squares, rank)
+        # Small residuals on the heavy rows can make them better than equal ones, as in a study of
+        # cases and controls. That is believed only as far as they are too many to fit by heart.
+        kish = self.sample.effective_size
+        size = jnp.minimum(size, jnp.maximum(self.sample.n, kish * (kish / (rank + 1))))
         left = jnp.maximum(unexplained, 10 * gain_tolerance(unexplained))
         return Evidence(
             loss=left / 2,

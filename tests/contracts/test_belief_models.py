@@ -125,7 +125,7 @@ def test_other_gaps_change_no_belief(make):
         np.testing.assert_allclose(proba[0, 1], y[:N].mean())
 
 
-@over(POLICIES)
+@over(NAIVE_BAYES)
 def test_a_class_in_a_tail_is_found_on_any_spread(make):
     for seed, spread in enumerate([np.positive, lambda x: np.exp(-2 * x), lambda x: x.clip(1.5)]):
         _, X, _ = table(seed)

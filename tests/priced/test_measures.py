@@ -18,8 +18,9 @@ RECALL = make_scorer(recall_score, pos_label="sick")
 @over([row for row in ESTIMATORS if row.classifies])
 @pytest.mark.filterwarnings("ignore:.*cap on steps")
 @pytest.mark.parametrize("class_weight", ["balanced", {"sick": 3}])
-def test_class_weights_are_scikit_learns_row_weights(make, class_weight):
-    expected = make().fit(X, LABELS, compute_sample_weight(class_weight, LABELS))
+def test_class_weights_are_scikit_learns_row_weights_taken_as_relative(make, class_weight):
+    weights = compute_sample_weight(class_weight, LABELS)
+    expected = make(weighting="relative").fit(X, LABELS, weights)
     found = make(class_weight=class_weight).fit(X, LABELS)
     np.testing.assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-9)
 

@@ -12,7 +12,7 @@ from jaxsel._core.numerics import safe_divide
 from jaxsel.etana.models.belief import normalise
 
 # The useless columns that may be expected to pass: so many, and this share of all that do.
-_FALSE_COUNT, _FALSE_SHARE = 0.5, 0.1
+_FALSE_COUNT, _FALSE_SHARE = 0.2, 0.1
 
 
 def p_value(counts: jax.Array, is_ordered: jax.Array | bool) -> jax.Array:
@@ -45,7 +45,7 @@ def _chi_squared_tail(x: jax.Array, df: jax.Array) -> jax.Array:
 
 
 def discoveries(p_values: jax.Array, tested: jax.Array) -> jax.Array:
-    """Mark the k least of m tested p-values, for the largest k with ``m p_(k) <= 0.5 + 0.1 k``.
+    """Mark the k least of m tested p-values, for the largest k with ``m p_(k) <= 0.2 + 0.1 k``.
 
     That is the rule of Benjamini and Hochberg (1995), so many weak effects vouch for each other.
     The added constant leaves a table of a few columns nearly alone.
