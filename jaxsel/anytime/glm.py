@@ -256,6 +256,10 @@ class GLMOrdering(Method[State]):
         fit = self._evidence(state, restriction)
         contested = jnp.sum(merit >= CONTENDING_SHARE * merit.max()) > 1
         evident = 2 * hoped_fall > fit.noise * jnp.log(fit.n) * fit.n_predictors
+        # As classes come apart, the gradient underrates a strong group many times over. That only
+        # delays it a step, unless it is dearer than the leader: then a budget may never reach it.
+        is_dearer = costs > costs[jnp.argmax(merit)]
+        heavy |= is_dearer & (merit >= CONTENDING_SHARE**2 * merit.max())
         return Shortlist(
             # Without the clipped gradient: an estimate that only it raised must not win unchecked.
             scores=charged.replace(

@@ -1,8 +1,9 @@
 """Stretching a column whose values crowd together, so that a spline can follow them all.
 
 A spline spends its knots and its roughness evenly along its axis. Along a skewed or heavy-tailed
-column, that leaves nothing for the bulk of the rows. Such a column's axis is its rank instead: the
-arcsine of it, which keeps room for the tails, and linear between a few nodes.
+column, that leaves nothing for the bulk of the rows. So half of such a column's axis is its rank:
+the arcsine of it, and linear between a few nodes. The other half is its value, which keeps room for
+the tails and lets a curve go on beyond them.
 """
 
 import jax
@@ -35,9 +36,12 @@ def nodes_of(x: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def stretched(x: jax.Array, nodes: jax.Array, places: jax.Array) -> jax.Array:
-    """Return the places of (m, ...) values, given (..., nodes) arrays; level beyond the ends."""
+    """Return the places of (m, ...) values, given (..., nodes) arrays."""
     passed = safe_divide(x[..., None] - nodes[None, ..., :-1], jnp.diff(nodes)[None])
-    return places[None, ..., 0] + jnp.sum(jnp.clip(passed, 0, 1) * jnp.diff(places)[None], axis=-1)
+    ranked = places[None, ..., 0] + jnp.sum(passed.clip(0, 1) * jnp.diff(places)[None], axis=-1)
+    first, last = nodes[None, ..., 0], nodes[None, ..., -1]
+    plain = places[None, ..., -1] * safe_divide(2 * x - first - last, last - first)
+    return (ranked + plain) / 2
 
 
 def axis_of(plain: jax.Array, bent: jax.Array, places: jax.Array) -> jax.Array:

@@ -618,7 +618,8 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector):
         budget: ArrayLike | None = None,
     ) -> float:
         """Return the accuracy of `predict` at a budget."""
-        return accuracy_score(y, self.predict(X, budget=budget), sample_weight=sample_weight)
+        answers = self.predict(X, budget=budget)
+        return accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
 
     @available_if(_offers("decision_function"))
     def decision_function(self, X: TableLike, *, budget: ArrayLike | None = None) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import SelectorMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -270,6 +271,14 @@ class Selector(Estimator, Generic[Result]):
         tags, options = super().__sklearn_tags__(), self._table_options()
         tags.input_tags.allow_nan = options.takes_gaps
         return tags
+
+
+def accuracy(
+    self: Estimator, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+) -> float:
+    """Return the accuracy of `predict`. Labels may differ from the classes in case and spaces."""
+    answers = self.predict(X)
+    return accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
 
 
 Fitted = TypeVar("Fitted", bound=Selector)

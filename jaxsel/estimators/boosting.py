@@ -34,7 +34,7 @@ from jaxsel.estimators._inputs.types import (
     PathTable,
     TableLike,
 )
-from jaxsel.estimators.base import FitPlan, Selector, fit_chunks_by_moments, parameters
+from jaxsel.estimators.base import FitPlan, Selector, accuracy, fit_chunks_by_moments, parameters
 from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
 
@@ -399,6 +399,8 @@ class SparseBoostClassifier(ClassifierMixin, BoostedSelector):
     """
 
     class_weight: ClassWeight = None
+
+    score = accuracy
 
     def _table_options(self) -> TableOptions:
         options = super()._table_options()

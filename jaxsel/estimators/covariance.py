@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxsel import foba
-from jaxsel._core.numerics import dependence_tolerance
+from jaxsel._core.numerics import epsilon
 from jaxsel._core.sizes import size_class
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.views import rows_view
@@ -28,6 +28,7 @@ from jaxsel.foba.buffers import trimmed
 from jaxsel.losses.log_det import LogDet, covariance_of, pair_of, row_losses
 
 _MOST_NAMED = 5
+_ROUNDED = 1e-6  # of a column's variance
 _FEW_GAPS = 0.002  # of the rows; means in place of so few wild values invent no edge
 
 
@@ -45,8 +46,9 @@ def _rows_with_gaps(data: Data) -> Observed | None:
 
 def _relations(data: Data, rows: Observed | None) -> dict[int, np.ndarray]:
     """Map each column that gets no edge to the columns that determine it."""
-    # A margin on the kernel's test for a singular fit, so that no relation falls between the two.
-    tolerance = 2 * dependence_tolerance(data.weights)
+    # A refit's Hessian has the square of the covariance's condition number, so half the digits are
+    # all that it can spare. This also takes in a total that was rounded for a file.
+    tolerance = max(math.sqrt(epsilon(data.weights)), _ROUNDED)
     if rows is not None:
         return exact_relations(rows.filled_correlations(), rows.correlations, tolerance)
     X, _, weights = kernel_inputs(data)

@@ -347,7 +347,8 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         budget: ArrayLike | None = None,
     ) -> float:
         """Return the accuracy of `predict` at a budget."""
-        return accuracy_score(y, self.predict(X, budget=budget), sample_weight=sample_weight)
+        answers = self.predict(X, budget=budget)
+        return accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
 
     def _recode(self, codes: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return the values that the reader takes, given the codes of some columns."""

@@ -32,7 +32,7 @@ from jaxsel.estimators._inputs.types import (
     Setups,
     TableLike,
 )
-from jaxsel.estimators.base import FitPlan, Selector, fit_chunks_by_moments, parameters
+from jaxsel.estimators.base import FitPlan, Selector, accuracy, fit_chunks_by_moments, parameters
 from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
 from jaxsel.foba.buffers import largest_model, trimmed
@@ -495,6 +495,8 @@ class FoBaClassifier(ClassifierMixin, LinearFoBa):
     """
 
     class_weight: ClassWeight = None
+
+    score = accuracy
 
     def _table_options(self) -> TableOptions:
         return dataclasses.replace(super()._table_options(), class_weight=self.class_weight)

@@ -44,7 +44,7 @@ _TIE = 1e-3  # in units of deviance
 PATIENCE = 10
 # ...and, if the rows allow it, this many parameters: two columns may matter only together.
 _SCOUTED_PARAMETERS = 100
-_ROWS_A_SCOUTED_PARAMETER = 10
+_ROWS_A_SCOUTED_PARAMETER = 3
 
 
 class Charges(Record):

@@ -1,10 +1,11 @@
 """Quick tests on a sample of the training rows, by which a table's encoding is chosen."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import rel_entr
 
 from jaxsel.estimators._inputs.containers import take_columns
 from jaxsel.estimators._inputs.limits import in_blocks
@@ -44,6 +45,11 @@ class Rows:
     @property
     def shares(self) -> np.ndarray:
         return self.weights.astype(float) / self.weights.sum(dtype=float)
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether y holds class numbers, or indicators of classes."""
+        return self.y is not None and (self.y.ndim == 1 or bool(np.isin(self.y, (0, 1)).all()))
 
     def columns(self, columns: np.ndarray) -> np.ndarray:
         return take_columns(self.codes, columns).astype(float)
@@ -88,21 +94,49 @@ def deviances(Z: np.ndarray, Y: np.ndarray, rows: Rows) -> np.ndarray:
     return -rows.sample_size * np.log1p(-squares).sum(axis=0)
 
 
-def stand_out(rows: Rows, marked: np.ndarray, levels: np.ndarray, offered: np.ndarray) -> bool:
-    """Tell whether some column or level sets the marked rows apart, by more than chance.
+class Separation(NamedTuple):
+    """How well the best cut of a column, or the best level, sets some rows apart."""
 
-    The last two masks are of the columns that are categories, and of those to look at.
+    is_clear: bool  # more than chance would
+    purity: float  # the share of those rows that it takes, times their share of what it takes
+
+
+def separation(
+    rows: Rows, marked: np.ndarray, levels: np.ndarray, offered: np.ndarray
+) -> Separation:
+    """Set marked rows against the others. Each row counts once.
+
+    The last two masks are of the columns that are categories, and of those to look at. If a part
+    holds a share q of all rows, the chance that it holds a greater share s of the m marked ones is
+    at most ``exp(-m KL(s, q))`` (Hoeffding, 1963). Unlike a chi-squared test, that holds for m = 1.
     """
-    if rows.sample_size <= 2:
-        return False
     drawn = np.union1d(rows.draw(), np.flatnonzero(marked & (rows.weights > 0))[:_MOST_ROWS])
     rows, marked = rows.take(drawn), marked[drawn]
-    mark, best = standardised(marked[:, None], rows.shares), 0.0
-    for own in in_blocks(np.flatnonzero(offered), len(drawn)):
-        Z = rows.columns(own)
-        Z = np.where(levels[own], Z[marked][0] == Z, Z)
-        best = max(best, deviances(Z, mark, rows).max())
-    return best * (1 - 2 / rows.sample_size) > MARGIN + 2 * np.log(len(offered))
+    n, m, deviance, purity = len(marked), int(marked.sum()), 0.0, 0.0
+    if not 1 < m < n:  # any one row is the furthest out in something
+        return Separation(is_clear=False, purity=0.0)
+    for own in in_blocks(np.flatnonzero(offered), n):
+        for size, hits, n_parts in _parts(rows.columns(own), marked, levels[own]):
+            s, q = np.maximum(hits / m, size / n), size / n
+            found = 2 * m * (rel_entr(s, q) + rel_entr(1 - s, 1 - q))
+            deviance = max(deviance, found.max(initial=0) - 2 * np.log(n_parts))
+            purity = max(purity, np.max(hits**2 / (m * np.maximum(size, 1)), initial=0))
+    return Separation(bool(deviance > MARGIN + 2 * np.log(len(offered))), float(purity))
+
+
+def _parts(
+    Z: np.ndarray, marked: np.ndarray, levels: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    """Yield the sizes of levels or tails, the marked rows in each, and the number of tries."""
+    for codes in Z[:, levels].T:
+        level = np.unique(codes, return_inverse=True)[1]
+        yield np.bincount(level), np.bincount(level, marked), level.max() + 1
+    order = np.argsort(Z := np.nan_to_num(Z[:, ~levels], nan=np.inf), axis=0)
+    ordered = np.take_along_axis(Z, order, axis=0)
+    last, column = np.nonzero(ordered[1:] > ordered[:-1])
+    size, hits = last + 1, np.cumsum(marked[order], axis=0)[last, column]
+    yield size, hits, 1
+    yield len(Z) - size, marked.sum() - hits, 1
 
 
 def differ_in(
@@ -111,7 +145,7 @@ def differ_in(
     levels: np.ndarray | None = None,
     offered: np.ndarray | None = None,
 ) -> Callable[[np.ndarray, np.ndarray], bool]:
-    """Return a test of whether marked rows `stand_out` among some others. Each row counts once."""
+    """Return a test of whether the `separation` of marked rows among some others is clear."""
     every = np.ones(codes.shape[1], bool)
     masks = ~every if levels is None else levels, every if offered is None else offered
 
@@ -119,6 +153,6 @@ def differ_in(
         counted = among & (weights > 0)
         n = float(counted.sum())
         rows = Rows(codes=codes, weights=1.0 * counted, y=None, n_observations=n, sample_size=n)
-        return stand_out(rows, marked, *masks)
+        return any(separation(rows, own, *masks).is_clear for own in (marked, ~marked))
 
     return differ

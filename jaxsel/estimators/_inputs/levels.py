@@ -26,9 +26,16 @@ _MOST_POOLED = 0.2  # of the rows, in levels that recur but are beyond the most
 _ID_SHARE = 0.9  # of the rows that have a value of their own
 # What exports write for a missing number, in lower case.
 _MARKERS = re.compile(r"[?.*_\-\u2013\u2014]*|#?n[/.]?a\.?|nan|nil|null|none|missing|unknown|\\n")
-# Digits after nothing but signs or a currency, and before at most a unit or two: "$1,200", "<0.5",
-# "3 m/s2", "5 ft 11", "2020-01-31". Or a word and a decimal: "about 2.5". Not "k17" or "shop 12".
-_AMOUNT = re.compile(r"(\W*|[A-Z]{3} |R\$ ?)\d+(\W+\d+)*(\D+(\d{1,2}\D*)?)?|\D*\s\W?\d+[.,]\d+\D*")
+# What an amount looks like, where "k17", "shop 12" and "E11.9" are names.
+_AMOUNT = re.compile(
+    r"""(?! \W* \d+ [-/)\ ]+ \d+ [-/] \d )  # three groups are a date or a telephone number
+    (?: (\W* | [A-Z]{3}\  | R\$\ ?) \d+ (\W+\d+)* (\D+ (\d{1,2}\D*)?)?  # $1,200  <0.5  5 ft 11
+      | \d+ ([.,]\d+)? \ \S+  # 66 mL/min/1.73m2
+      | \d+[a-z]+ (\ \d+[a-z]+)+  # 6h 40m 8s
+      | (\D*\s\W? | [A-Z]{3}) \d+[.,]\d+ \D*  # about 2.5  USD66.69
+    )""",
+    re.VERBOSE,
+)
 
 # Tells, of two masks of rows, whether the first stands out among the second.
 Differ = Callable[[np.ndarray, np.ndarray], bool]
@@ -129,11 +136,11 @@ def _storable(level: Label) -> Label:
 
 
 def _stripped(level: Label) -> Label:
-    return level.strip() if isinstance(level, str) else level
+    return str(level).strip()
 
 
 def _folded(level: Label) -> Label:
-    return level.strip().casefold() if isinstance(level, str) else level
+    return str(level).strip().casefold()
 
 
 def spelt_alike(

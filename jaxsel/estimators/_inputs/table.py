@@ -47,6 +47,7 @@ from jaxsel.estimators._inputs.types import (
     Setups,
     TableLike,
 )
+from jaxsel.estimators._inputs.wild_targets import wild_targets
 from jaxsel.linalg.prices import Prices
 
 _MOST_UNSEEN = 0.05  # of a stream's rows, whose level is read as a gap because it came late
@@ -264,6 +265,11 @@ class Table:
         support[self.source[columns[columns >= 0]]] = True
         return support
 
+    def respelt(self, y: ArrayLike) -> ArrayLike:
+        """Return true labels in the spelling of the classes, to compare them with answers."""
+        assert self.classes is not None
+        return targets.respelt(self.classes, y)
+
     def label(self, numbers: Array) -> np.ndarray:
         """Turn class numbers into the user's labels."""
         assert self.classes is not None
@@ -441,7 +447,7 @@ def _without_wild_targets(data: Data) -> Data:
     if data.options.takes_rates and data.factors is not None:  # a short exposure gives any rate
         rows = dataclasses.replace(rows, y=rows.y * data.factors[:, None])
     encoding = data.table.encoding
-    found = wild.wild_targets(rows, encoding.n_levels > 0, ~data.table.features.exclude)
+    found = wild_targets(rows, encoding.n_levels > 0, ~data.table.features.exclude)
     if not len(found):
         return data
     y, weights = data.y.copy(), data.weights.copy()

@@ -95,12 +95,19 @@ def require_one_spelling(labels: Sequence[Label], weights: np.ndarray, differ: D
         )
 
 
+def respelt(classes: np.ndarray, y: ArrayLike) -> ArrayLike:
+    """Return labels of text, each as the class that it spells in any case, if there is one."""
+    if (labels := np.asarray(y)).dtype.kind not in "OUT" or classes.dtype.kind not in "OUT":
+        return y
+    codes = level_codes(labels.ravel().tolist(), Levels(tuple(classes.tolist()), pooled=False))
+    found = np.nan_to_num(codes, nan=-1).astype(int).reshape(labels.shape)
+    return np.where(found >= 0, classes[found], labels)
+
+
 def class_numbers(classes: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return each label's position among the classes; a row without weight may hold any."""
+    y = np.asarray(respelt(classes, y))
     position = np.searchsorted(classes, y).clip(max=len(classes) - 1)
-    if y.dtype.kind in "OUT" and np.any(classes[position] != y):  # a later chunk's own spelling
-        found = np.array(level_codes(y.tolist(), Levels(tuple(classes.tolist()), pooled=False)))
-        y = np.where(found >= 0, classes[position := found.clip(0)], y)
     for label in y[(classes[position] != y) & (weights > 0)][:1].tolist():
         raise ValueError(f"y holds the new class {label!r}; list all of them in classes.")
     return position.astype(np.int32)

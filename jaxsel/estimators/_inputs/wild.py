@@ -20,11 +20,11 @@ from jaxsel.estimators._inputs.evidence import (
     Rows,
     deviances,
     known_mean,
-    stand_out,
     standardised,
 )
 from jaxsel.estimators._inputs.limits import Limits, in_blocks, within
 from jaxsel.estimators._inputs.resident import Resident
+from jaxsel.estimators._inputs.types import Codes
 
 _FEWEST_OBSERVATIONS = 20  # fewer say nothing about the values to come
 _FENCE = 5  # ranges beyond the ends of a column
@@ -34,9 +34,10 @@ _WIDEST_BREAK = 100  # ranges; a training value beyond that is presumed stray, w
 _FAR = 6  # interquartile ranges beyond the quartiles: 8.8 standard deviations of a normal column
 _SUSPECT = 4  # the same, for a first look at a few rows, whose quartiles are rough
 _CLIPS, _CUTS = (1.5, 6, 24), (6, 24, 96)  # where, in that unit, a far tail may be clipped or cut
-_REPEATS = 5  # rows with one and the same far value, which a real tail would hardly give
+REPEATS = 5  # rows with one and the same far value, which a real tail would hardly give
 # More strays than this, in share and in distinct values, are a second population.
 _MOST_STRAY_SHARE, _MOST_CODES = 0.05, 10
+_TRENDING = 0.95  # of a column's steps from row to row, that go one way
 _MOST_ROUNDS = 32
 _GLANCED_ROWS = 128
 _MOST_COMPANIONS = 128
@@ -58,13 +59,19 @@ def learn_limits(
         limits = Limits(bounds=bounds, centre=centre, counts=np.zeros((2, len(top)), int))
         if rows.n_observations < _FEWEST_OBSERVATIONS:
             return limits
-        if not len(suspects := _suspects(rows, numeric & np.isfinite(top - bottom), bottom, top)):
-            return limits
-        if not isinstance(rows.codes, np.ndarray | Resident):
-            rows = dataclasses.replace(rows, codes=rows.codes.tocsc())
-        # With more long tails than rows, y cannot vouch for any of them.
-        cuts_tails = fits_lines and len(suspects) <= rows.n_observations
-        _choose(limits, rows, suspects, np.flatnonzero(numeric), cuts_tails, gaps_tell)
+        few = rows.codes[rows.draw(_GLANCED_ROWS)]
+        few = few.on_host() if isinstance(few, Resident) else few
+        suspects = _suspects(few, numeric & np.isfinite(top - bottom), bottom, top)
+        if len(suspects):
+            if not isinstance(rows.codes, np.ndarray | Resident):
+                rows = dataclasses.replace(rows, codes=rows.codes.tocsc())
+            # With more long tails than rows, y cannot vouch for any of them.
+            cuts_tails = fits_lines and len(suspects) <= rows.n_observations
+            _choose(limits, rows, suspects, np.flatnonzero(numeric), cuts_tails, gaps_tell)
+        if isinstance(few, np.ndarray):  # a column that moves one way, as a date does, will go on
+            falls, rises = (f(few[1:], few[:-1]).mean(0) > _TRENDING for f in (np.less, np.greater))
+            bounds[0, falls & (bottom >= bounds[0])] = -np.inf
+            bounds[3, rises & (top <= bounds[3])] = np.inf
         is_cut = (bottom < bounds[:2].max(axis=0)) | (top > bounds[2:].min(axis=0))
         for own in in_blocks(np.flatnonzero(is_cut), len(rows.weights)):
             Z = take_columns(rows.codes, own)[rows.weights > 0]
@@ -102,6 +109,26 @@ def _choose(
         limits.centre[own] = known_mean(within(sample.columns(own), bounds[:, own]), sample.shares)
 
 
+def strays_of(column: np.ndarray, rows: Rows) -> np.ndarray:
+    """Return the mask of an (n, 1) column's strays, however many they are."""
+    own = dataclasses.replace(rows, codes=column, y=None)
+    if rows.n_observations < _FEWEST_OBSERVATIONS:
+        return np.zeros(len(column), bool)
+    with np.errstate(all="ignore"):
+        bottom, top = _ends(own)
+        if not len(_suspects(column[own.draw(_GLANCED_ROWS)], top > bottom, bottom, top)):
+            return np.zeros(len(column), bool)
+        own = own.take(np.flatnonzero(own.weights))
+        Z = own.columns(np.zeros(1, int))
+        bounds = _without_strays(Z, _bulk(Z, own.shares), own)
+    return ((column < bounds[0]) | (column > bounds[3]))[:, 0] & (rows.weights > 0)
+
+
+def are_a_population(share: np.ndarray, n_values: np.ndarray) -> np.ndarray:
+    """Tell whether strays are too many, and too varied, to be codes or slips."""
+    return (share > _MOST_STRAY_SHARE) & (n_values > _MOST_CODES)
+
+
 class LimitsOfChunks:
     """Limits that hold for all of a stream, in which each chunk was treated by its own."""
 
@@ -125,27 +152,6 @@ class LimitsOfChunks:
         return Limits(
             bounds=bounds, centre=np.asarray(self._total / self._weight), counts=self._counts
         )
-
-
-def wild_targets(rows: Rows, levels: np.ndarray, offered: np.ndarray) -> np.ndarray:
-    """Return the rows whose target is stray, unless their features account for it.
-
-    The masks are of the columns that are categories, and of those that the model may use.
-    """
-    assert rows.y is not None
-    targets = dataclasses.replace(rows, codes=rows.y, y=None)
-    limits, found = learn_limits(targets, np.ones(rows.y.shape[1], bool)), []
-    for target in limits.treated:
-        y = rows.y[:, target]
-        is_stray = np.isnan(within(y[:, None], limits.bounds[:, [target]]))[:, 0]
-        strays = np.flatnonzero(is_stray & (rows.weights > 0))
-        is_code = len(strays) >= _REPEATS and np.ptp(y[strays]) == 0
-        is_code &= len(np.unique(y)) > _FEWEST_OBSERVATIONS
-        record = rows.take(strays[:1]).columns(np.flatnonzero(offered))
-        is_code |= bool(np.any(record == y[strays[0]]))  # as when it fills a whole record
-        if is_code or not stand_out(rows, is_stray, levels, offered):
-            found += strays.tolist()
-    return np.unique(np.array(found, int))
 
 
 # ---- Fences ----
@@ -248,14 +254,12 @@ class _Bulk(NamedTuple):
         return self.low - widths * self.width, self.high + widths * self.width
 
 
-def _suspects(rows: Rows, numeric: np.ndarray, bottom: np.ndarray, top: np.ndarray) -> np.ndarray:
+def _suspects(few: Codes, numeric: np.ndarray, bottom: np.ndarray, top: np.ndarray) -> np.ndarray:
     """Return the columns whose ends lie far from the quartiles of a few rows.
 
     Cells at either end are left out of the quartiles: there a code, or 0, may fill many rows. A
     column that is nearly all one value, as a word's counts are, must reach much further.
     """
-    few = rows.codes[rows.draw(_GLANCED_ROWS)]
-    few = few.on_host() if isinstance(few, Resident) else few
     if not isinstance(few, np.ndarray):
         few = few.tocsc()
         numeric = numeric & ((np.diff(few.indptr) > 0) | ((bottom < 0) & (top > 0)))
@@ -269,7 +273,11 @@ def _suspects(rows: Rows, numeric: np.ndarray, bottom: np.ndarray, top: np.ndarr
         least, most = bulk.reach(
             np.where((high == low) | (10 * count < len(Z)), _CUTS[1], _SUSPECT)
         )
-        found.append(own[(count > 0) & ((bottom[own] < least) | (top[own] > most))])
+        is_far = (count > 0) & ((bottom[own] < least) | (top[own] > most))
+        (repeat,) = np.nonzero((count > 0) & (count + 2 < len(Z)) & ~is_far)
+        for side in (Z[:, repeat], -Z[:, repeat]):
+            is_far[repeat] |= _before_a_lone_end(side, 2) < np.inf
+        found.append(own[is_far])
     return np.concatenate(found)
 
 
@@ -293,9 +301,21 @@ def _before_a_code(Z: np.ndarray, bulk: _Bulk) -> np.ndarray:
     top = np.fmax.reduce(Z)
     following = np.fmax.reduce(np.where(top > Z, Z, np.nan))
     is_apart = (top - following > following - bulk.low) & (top > bulk.reach(_FAR)[1])
-    return np.where(
-        is_apart & ((top == Z).sum(axis=0) >= _REPEATS), top / 2 + following / 2, np.inf
-    )
+    return np.where(is_apart & ((top == Z).sum(axis=0) >= REPEATS), top / 2 + following / 2, np.inf)
+
+
+def _before_a_lone_end(Z: np.ndarray, repeats: int) -> np.ndarray:
+    """Return a bound below each column's greatest value if that repeats, and is off the scale.
+
+    So is 9 beside 0 and 1, or beside 1 to 5. It is too near to presume a code, so y must tell.
+    """
+    top, bottom = np.fmax.reduce(Z), np.fmin.reduce(Z)
+    rest = np.sort(np.where(top > Z, Z, np.nan), axis=0)
+    following, step = np.fmax.reduce(rest), np.fmax.reduce(np.diff(rest, axis=0))
+    count = (top == Z).sum(axis=0)
+    is_apart = (step > 0) & (top - following > np.maximum(2 * step, (following - bottom) / 4))
+    is_lone = is_apart & (count >= repeats) & (3 * count < len(Z))
+    return np.where(is_lone, top / 2 + following / 2, np.inf)
 
 
 def _without_strays(Z: np.ndarray, bulk: _Bulk, rows: Rows) -> np.ndarray:
@@ -319,7 +339,7 @@ def _treatments(Z: np.ndarray, rows: Rows, cuts_tails: bool, gaps_tell: bool) ->
     is_stray = (presumed[0] > Z) | (presumed[3] < Z)
     strays = np.sort(np.where(is_stray, Z, np.nan), axis=0)
     n_codes = 1 + (strays[1:] > strays[:-1]).sum(axis=0)
-    are_many = (rows.shares @ is_stray > _MOST_STRAY_SHARE) & (n_codes > _MOST_CODES)
+    are_many = are_a_population(rows.shares @ is_stray, n_codes)
     presumed = np.where(are_many | ~is_stray.any(axis=0), keep, presumed)
     if gaps_tell:
         keep = np.where(n_codes == 1, presumed, keep)
@@ -339,7 +359,13 @@ def _treatments(Z: np.ndarray, rows: Rows, cuts_tails: bool, gaps_tell: bool) ->
     bottom, top = np.fmin.reduce(Z), np.fmax.reduce(Z)
     bottom, top = np.where(bottom < least, bottom, np.inf), np.where(top > most, top, -np.inf)
     acts = (np.vstack([own[:2] > bottom, own[2:] < top]) for own in np.array(rivals))
-    return [presumed, keep, *map(np.where, acts, rivals, [keep] * len(rivals))]
+    treatments = [*map(np.where, acts, rivals, [keep] * len(rivals))]
+    if rows.has_classes:  # a clipped stray tells the class as well, and cannot wreck a line
+        keep = np.where((rest == Z).all(axis=0), keep, treatments[0])
+    lone = presumed.copy()
+    lone[0] = np.maximum(low, -_before_a_lone_end(-rest, REPEATS))
+    lone[3] = np.minimum(high, _before_a_lone_end(rest, REPEATS))
+    return [presumed, keep, *treatments, lone]
 
 
 # ---- What the target says ----
