@@ -80,7 +80,7 @@ def test_model_selection(ax):
 
 
 def test_searches_and_other_selectors_are_drawn_too(ax):
-    search = GridSearchCV(AnytimeRegressor(), {"ridge": [0.0]}, cv=2).fit(X, REAL)
+    search = GridSearchCV(AnytimeRegressor(criterion=None), {"ridge": [0.0]}, cv=2).fit(X, REAL)
     peer = RFE(LinearRegression(), n_features_to_select=2).fit(X, REAL)
     lines = labelled(plot.score_against_cost({"search": search, "peer": peer}, X, REAL, ax=ax))
     assert len(lines["search"]) == 6 and lines["peer"].tolist() == [[2, peer.score(X, REAL)]]

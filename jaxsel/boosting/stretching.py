@@ -31,7 +31,8 @@ def nodes_of(x: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
         safe_divide(wanted, rank[-1].astype(x.dtype)),
     )
     widths, shares = safe_divide(jnp.diff(x[rows]), jnp.ptp(x[rows])), jnp.diff(share)
-    log_gap = shares @ jnp.log(jnp.where(shares > 0, safe_divide(widths, shares), 1))
+    # Rows are compared, as fused arithmetic can leave a trace between two equal shares.
+    log_gap = shares @ jnp.log(jnp.where(rows[1:] != rows[:-1], safe_divide(widths, shares), 1))
     return rows, jnp.where(log_gap < np.log(_CROWDED), _SPREAD * jnp.arcsin(2 * share - 1), 0)
 
 

@@ -38,10 +38,13 @@ def test_twenty_shapes_need_few_programs(compilations):
     assert counts[0] == counts[-1] <= 12
 
 
-def test_classifiers_share_their_programs(compilations):
+@pytest.mark.parametrize("criterion", ["fdr", None])
+def test_classifiers_share_their_programs(criterion, compilations):
     for n, p, steps in [(200, 6, 2), (333, 9, None), (90, 30, 3)]:
         X, y = table(n, p)
-        AnytimeClassifier(max_steps=steps, costs=np.arange(1, p + 1)).fit(X, y > 0)
+        AnytimeClassifier(criterion=criterion, max_steps=steps, costs=np.arange(1, p + 1)).fit(
+            X, y > 0
+        )
         if n == 200:
             compilations.clear()
     assert compilations == []
@@ -51,7 +54,7 @@ def test_more_rows_do_not_compile_the_loop_again(compilations):
     AnytimeRegressor().fit(*table(1500, 40))
     compilations.clear()
     AnytimeRegressor().fit(*table(3000, 41))
-    assert set(compilations) <= {"jit(_measure)", "jit(gram)"}
+    assert set(compilations) <= {"jit(_measure)", "jit(_sample)", "jit(gram)"}
 
 
 @pytest.mark.parametrize("encoded", [False, True])
@@ -67,10 +70,10 @@ def test_folds_with_other_levels_share_their_programs(encoded, compilations):
 
 
 def test_path_cv_takes_its_options_as_data(compilations):
-    PathCV(AnytimeRegressor(ridge=0.1)).fit(*table(200, 10))
+    PathCV(AnytimeRegressor(criterion=None, ridge=0.1)).fit(*table(200, 10))
     compilations.clear()
     for options in [{"ridge": 0.5}, {"ridge": 2, "max_steps": 3}, {"ridge": 1e-3, "budget": 4}]:
-        search = PathCV(AnytimeRegressor(**options)).fit(*table(310, 12))
+        search = PathCV(AnytimeRegressor(criterion=None, **options)).fit(*table(310, 12))
         assert search.points_[-1] == options.get("max_steps", options.get("budget", 12))
     assert compilations == []
 
@@ -115,8 +118,9 @@ RAGGED = np.repeat(np.arange(8), [1, 1, 2, 3, 9, 1, 5, 11])[::-1]
         (AnytimeClassifier, 1025, 33, {"rule": "auto", "groups": RAGGED, "always": [20]}),
     ],
 )
-def test_padding_changes_no_path(kind, n, p, options):
-    X, y = table(n, p)
+@pytest.mark.parametrize("criterion", ["fdr", None])
+def test_padding_changes_no_path(kind, n, p, options, criterion):
+    (X, y), options = table(n, p), options | {"criterion": criterion}
     y, loss = (y, Squared()) if kind is AnytimeRegressor else (1.0 * (y > 0), Logistic())
     with jax.enable_x64():
         assert_same_path(kind(**options).fit(X, y).path_, anytime.fit(X, y, loss=loss, **options))
@@ -127,7 +131,7 @@ def test_padding_changes_no_path_with_a_category():
     # Levels of like size: after a rare one, rounding decides how they share their common constant.
     X = X.assign(kind=(np.arange(200) % 5).astype(str))
     y = y + X.kind.to_numpy(float)
-    model = AnytimeRegressor().fit(X, y)
+    model = AnytimeRegressor(criterion=None).fit(X, y)
     groups = np.minimum(np.arange(9), 4)
     with jax.enable_x64():
         direct = anytime.fit(

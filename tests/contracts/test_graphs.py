@@ -1,6 +1,8 @@
 """Neither gaps, exact relations nor the scale of the weights change which edges a graph has."""
 
 import itertools
+import re
+import warnings
 
 import numpy as np
 import pytest
@@ -76,11 +78,21 @@ def test_an_exact_relation_is_named_and_the_rest_is_found(relation, place, dtype
     assert np.isfinite(model.score(X))
 
 
+@pytest.mark.parametrize("decimals", range(1, 8))
+def test_a_total_that_was_rounded_loses_no_edge(decimals):
+    X = chain(decimals, p=9)[1]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "column 9 is a weighted sum")
+        model = FoBaCovariance().fit(np.column_stack([X, X[:, 0] + X[:, 4]]).round(decimals))
+    assert np.diag(model.precision_, 1)[:8].all()
+
+
 def test_with_more_columns_than_rows_only_true_relations_are_named():
     _, X = chain(0, n=40, p=45, correlation=0.9)
     X[:, 44] = X[:, 5] + X[:, 30]
-    with pytest.warns(ConvergenceWarning, match="^column 44 is [^;]*5, column 30, up"):
+    with pytest.warns(ConvergenceWarning, match="^[^;]* is a weighted sum of [^;]*, up") as said:
         model = FoBaCovariance().fit(X)
+    assert set(re.findall(r"column (\d+)", str(said[0].message))) == {"5", "30", "44"}
     assert np.count_nonzero(np.diag(model.precision_, 1)) >= 41
 
 

@@ -100,6 +100,7 @@ def test_lowers_for_accelerators_at_full_precision(kernel):
 @every_differentiable_kernel
 def test_gradient_equals_finite_differences(kernel):
     point, rng = [*problem(kernel.targets), np.float64(0.02)], np.random.default_rng(0)
+    point[2] = point[2] / 3  # whole weights are counts, which any step would turn into relative
     function, moving = gradient(kernel)
     for index, found in zip(moving, function(*point)[1], strict=True):
         direction = rng.normal(size=np.shape(point[index]))

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from sklearn.metrics import log_loss
 
 import jaxsel
 from tests.contracts.estimators import ESTIMATORS, over
@@ -121,6 +122,85 @@ def test_a_wild_target_loses_its_row(make, code, count):
         expected = make().fit(np.delete(X[:N], rows, 0), np.delete(spoilt, rows))
         assert model.dropped_rows_.tolist() == rows.tolist()
         np.testing.assert_allclose(model.predict(X), expected.predict(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_small_level_or_far_row_vouches_for_one_wild_target(seed):
+    X, y, rng = problem(REGRESSORS[0], seed)
+    frame = pd.DataFrame({"x": X[:, 0], "skewed": np.exp(2 * X[:, 2])})
+    frame["shop"], row = [f"s{k}" for k in rng.integers(0, 50, 2 * N)], X[:, 2].argmax()
+    y[row] = 123456
+    assert jaxsel.FoBaRegressor().fit(frame, y).dropped_rows_.tolist() == [row]
+
+
+@over(REGRESSORS)
+def test_a_repeated_far_target_is_kept_dropped_or_refused_by_what_sets_it_apart(make):
+    X, y, rng = problem(make, 0)
+    is_far = X[:, 2] + rng.normal(size=2 * N) > 2.3
+    named = np.column_stack([X[:, :2], is_far])
+    assert not len(make().fit(named, np.where(is_far, 5000, y)).dropped_rows_)
+    ratings = np.where(is_far, 99, y.round().clip(-2, 2) + 3)
+    assert make().fit(X, ratings).dropped_rows_.tolist() == np.flatnonzero(is_far).tolist()
+    for doubtful in (np.where(is_far, 5000, y), np.where(np.arange(2 * N) % 12, 1, 1e3) * (y + 20)):
+        with pytest.raises(ValueError, match=r"in \d+ rows \(\d+, .*outliers='keep'"):
+            make().fit(X, doubtful)
+
+
+def test_zeros_and_fixed_amounts_are_real_targets():
+    X, y, rng = problem(REGRESSORS[0], 0)
+    tiers = rng.choice([0, 100, 250, 5000], 2 * N, p=[0.8, 0.1, 0.07, 0.03])
+    for real in (tiers, (100 + y) * (rng.random(2 * N) < 0.9)):
+        assert not len(jaxsel.FoBaRegressor().fit(X, real).dropped_rows_)
+
+
+@pytest.mark.parametrize("kind", ["AnytimeRegressor", "FoBaRegressor", "SparseBoostRegressor"])
+@pytest.mark.parametrize(("n_values", "code"), [(2, 9), (2, -7), (5, 9)])
+def test_a_code_just_off_a_short_scale_is_found(kind, n_values, code):
+    X, y, rng = problem(REGRESSORS[0], 0)
+    X[:, 2] = rng.integers(0, n_values, 2 * N)
+    y = y + 3 * X[:, 2]
+    X[:N:20, 2] = code
+    assert getattr(jaxsel, kind)().fit(X[:N], y[:N]).outliers_[2]["gaps"] == N / 20
+
+
+@over(CLASSIFIERS)
+def test_a_code_in_a_row_of_a_rare_class_spoils_nothing(make):
+    X, _, rng = problem(make, 0)
+    y = 2 * X[:, 0] + rng.logistic(size=2 * N) > 5
+    spoilt = np.where(np.arange(2 * N)[:, None] == y.argmax(), [99999, 0, 0], X)
+    clean, found = (make().fit(own, y).predict_proba(X) for own in (X, spoilt))
+    assert log_loss(y, found) < log_loss(y, clean) + 0.01
+
+
+def test_a_trend_is_followed_far_beyond_its_training_range():
+    X, y, _ = problem(REGRESSORS[0], 0)
+    X[:, 2] = np.arange(2 * N)
+    model = jaxsel.FoBaRegressor().fit(X, y + X[:, 2])
+    np.testing.assert_allclose(model.predict([[0, 0, 1e4], [0, 0, -99999]]), [1e4, N], rtol=0.01)
+
+
+@over(CLASSIFIERS)
+def test_a_score_reads_labels_in_any_case(make):
+    X, y, _ = problem(make, 0)
+    model = make().fit(X, np.where(y, "yes", "no"))
+    assert model.score(X, np.where(y, "YES ", "No")) == model.score(X, np.where(y, "yes", "no"))
+
+
+@pytest.mark.parametrize(
+    ("form", "is_amount"),
+    [
+        *((own, True) for own in ("USD{}.69", "{}.7 mL/min/1.73m2", "{}h 40m 8s", "{}/80")),
+        *((own, False) for own in ("1{:03}-10-28", "(555) {:03}-4567", "E{}.9", "shop {}")),
+    ],
+)
+def test_amounts_are_told_from_dates_and_names(form, is_amount):
+    X, y, _ = problem(REGRESSORS[0], 0)
+    frame = pd.DataFrame({"x": X[:, 0], "text": [form.format(k) for k in range(2 * N)]})
+    if is_amount:
+        with pytest.raises(ValueError, match="column 'text' looks numeric"):
+            jaxsel.FoBaRegressor().fit(frame, y)
+    else:
+        assert jaxsel.FoBaRegressor().fit(frame, y).support_.tolist() == [True, False]
 
 
 def test_a_rare_large_target_that_a_level_explains_is_kept():

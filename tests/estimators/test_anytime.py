@@ -142,7 +142,7 @@ def test_categories_and_gaps_equal_a_model_encoded_by_hand(library):
     by_hand.iloc[2, :3] = np.nan
     by_hand = by_hand.fillna(by_hand.mean())
 
-    model = AnytimeRegressor(missing="mean").fit(frame, y)
+    model = AnytimeRegressor(missing="mean", criterion=None).fit(frame, y)
     assert model.coef_names_.tolist() == ["colour=blue", "colour=green", "colour=red", "size"]
     np.testing.assert_allclose(
         model.predict(frame), LinearRegression().fit(by_hand, y).predict(by_hand)
@@ -181,7 +181,7 @@ def test_the_last_classifier_equals_scikit_learn(n_classes):
     data = rng.normal(size=(60, 5))
     data = (data - data.mean(axis=0)) / data.std(axis=0)
     labels = np.array([3, 7, 9])[(data[:, :3] + rng.normal(size=(60, 3)))[:, :n_classes].argmax(1)]
-    model = AnytimeClassifier(ridge=0.01).fit(data, labels)
+    model = AnytimeClassifier(ridge=0.01, criterion=None).fit(data, labels)
     peer = LogisticRegression(C=1 / 0.6, tol=1e-10, max_iter=1000).fit(data, labels)
     np.testing.assert_allclose(model.predict_proba(data), peer.predict_proba(data), atol=1e-5)
     np.testing.assert_allclose(model.coef_, peer.coef_, atol=1e-5)
@@ -193,7 +193,9 @@ def test_the_last_classifier_equals_scikit_learn(n_classes):
 
 def test_heart_with_its_prices_and_gaps(shared_data):
     data = shared_data("heart")
-    model = AnytimeRegressor(groups=data["groups"], costs=data["group_costs"], missing="mean")
+    model = AnytimeRegressor(
+        groups=data["groups"], costs=data["group_costs"], missing="mean", criterion=None
+    )
     filled = np.where(np.isnan(data["X"]), np.nanmean(data["X"], axis=0), data["X"])
     expected, _ = reference.order(
         reference.Problem(filled, data["y"]), data["groups"], data["group_costs"], "fr"

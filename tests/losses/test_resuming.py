@@ -161,7 +161,7 @@ def test_a_kept_hessian_is_dropped_when_a_rare_indicator_loses_its_curvature():
     effects, X = 1.5 * rng.normal(size=90), (rng.random((1000, 90)) < 0.01) * 1.0
     y, model = (
         rng.poisson(np.exp(X @ effects)) * 1.0,
-        FoBaRegressor(loss="poisson", max_features=64),
+        FoBaRegressor(loss="poisson", rule="gradient", max_features=64),
     )
     expected = model.fit(X, y).coef_
     np.testing.assert_allclose(model.fit(X.astype(np.float32), y).coef_, expected, atol=0.02)

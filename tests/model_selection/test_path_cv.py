@@ -31,7 +31,7 @@ def plain_loop(estimator, name, points, folds, X, y):
     return np.array([[loss(point, *fold) for point in points] for fold in folds])
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:only .* spent")
 @pytest.mark.parametrize(
     ("kind", "options", "name", "cv"),
     [

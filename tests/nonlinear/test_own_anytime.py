@@ -51,7 +51,7 @@ def test_each_prefix_of_the_additive_order_has_a_clone():
 
 
 def test_every_way_of_asking_gives_the_same_clone():
-    model = AnytimeClassifier(model=CLASS_TREE, always=["c"]).fit(X, LABELS)
+    model = AnytimeClassifier(model=CLASS_TREE, always=["c"], criterion=None).fit(X, LABELS)
     prefixes = [[2, *model.order_[:step]] for step in range(4)]
     stages = np.array([by_hand(CLASS_TREE, own, LABELS, "predict_proba") for own in prefixes])
     np.testing.assert_allclose([*model.staged_predict_proba(NEW)], stages)

@@ -75,5 +75,6 @@ def test_a_wild_value_does_not_hide_its_column_from_the_classifier():
     spoilt = np.where(X[:, 0].max() == X, 99999, X)
     model = SparseBoostClassifier().fit(spoilt, y)
     assert model.score(spoilt, y) > LogisticRegression().fit(X, y).score(X, y) - 0.02
-    np.testing.assert_allclose(model.coef_, SparseBoostClassifier().fit(X, y).coef_, atol=0.01)
+    filled = np.where(spoilt == X, X, X[spoilt[:, 0] < 99999, 0].mean())
+    np.testing.assert_allclose(model.coef_, SparseBoostClassifier().fit(filled, y).coef_)
     assert spoilt.max() == 99999

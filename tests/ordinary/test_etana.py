@@ -67,8 +67,13 @@ def test_memory_does_not_grow_with_rows_times_levels():
     assert program.memory_analysis().temp_size_in_bytes < 50_000 * 1025 / 2
 
 
-def test_a_wild_value_changes_no_answer():
+def test_a_wild_value_is_a_gap_or_if_kept_only_the_largest():
     frame, y = table(200)
     spoilt = frame.assign(a=frame.a.where(frame.a < frame.a.max(), 99999))
     expected = ETANAClassifier().fit(frame, y).predict_proba(frame)
-    np.testing.assert_array_equal(ETANAClassifier().fit(spoilt, y).predict_proba(spoilt), expected)
+    kept = ETANAClassifier(outliers="keep").fit(spoilt, y)
+    np.testing.assert_array_equal(kept.predict_proba(spoilt), expected)
+    gappy = spoilt.replace(99999, np.nan)
+    np.testing.assert_array_equal(
+        *(ETANAClassifier().fit(own, y).predict_proba(own) for own in (spoilt, gappy))
+    )

@@ -10,7 +10,6 @@ import pytest
 import scipy.optimize
 import scipy.sparse
 from scipy.special import expit
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.utils.class_weight import compute_sample_weight
@@ -81,11 +80,11 @@ class TestWildValues:
         model = FoBaClassifier(max_features=2, dtype="float32").fit(X, y)
         assert chosen(model) == [1, 2] and model.score(X, y) > expected - 0.01
 
-    def test_a_column_that_one_ruins_is_not_chosen_for_its_bulk(self):
+    def test_nor_does_one_that_contradicts_its_class(self):
         X, y = spoilt("wild")
         y[X[:, 1].argmax()] = 0
-        with pytest.warns(UserWarning, match="column 1 holds 99999"):
-            assert chosen(FoBaClassifier().fit(X, y)) == [2]
+        assert chosen(FoBaClassifier().fit(X, y)) == [1, 2]
+        assert chosen(FoBaClassifier(outliers="keep").fit(X, y)) == [2]
 
     def test_they_reach_the_shortlist_of_a_large_table(self):
         X, y = spoilt("wild")
@@ -95,8 +94,7 @@ class TestWildValues:
     def test_explicit_settings_keep_their_meaning(self):
         X, y = spoilt("wild")
         model = FoBaClassifier(rule="gradient", ridge=1e-4, always=[1, 2], max_features=0)
-        with pytest.warns(UserWarning, match="column 1 holds 99999"):
-            model.fit(X, y)
+        model.set_params(outliers="keep").fit(X, y)
         scale = X[:, 1:3].std(axis=0)
         expected = LogisticRegression(C=1 / (1e-4 * N), tol=1e-10).fit(X[:, 1:3] / scale, y)
         np.testing.assert_allclose(model.coef_[0, 1:3] * scale, expected.coef_[0], rtol=1e-3)
@@ -194,12 +192,11 @@ class TestCounts:
         assert abs(jax.grad(slope)(1.0)) < 1e-9
 
 
-def test_separating_wide_data_is_reported_with_its_remedy(shared_data):
+def test_the_default_ridge_guards_against_separating_wide_data(shared_data):
     data = shared_data("west_breast")
     X, y, train = data["X"], data["y"], np.arange(49) % 4 > 0
-    with pytest.warns(ConvergenceWarning, match="separated.*ridge=0.1"):
-        sure = FoBaClassifier(max_features=5).fit(X[train], y[train])
-    mended = FoBaClassifier(max_features=5, ridge=0.1).fit(X[train], y[train])
+    sure = FoBaClassifier(max_features=5, ridge=1e-4).fit(X[train], y[train])
+    mended = FoBaClassifier(max_features=5).fit(X[train], y[train])
     before, after = (log_loss(y[~train], m.predict_proba(X[~train])) for m in (sure, mended))
     assert after < before
 

@@ -23,7 +23,7 @@ def through_a_file(model):
 def test_an_integer_is_a_position_with_a_warning_where_a_label_differs():
     labelled = pd.DataFrame(ARRAY, columns=range(1, 6))
     with pytest.warns(UserWarning, match="exclude holds 1, which is read as a position"):
-        model = AnytimeRegressor(exclude=[1]).fit(labelled, REAL)
+        model = AnytimeRegressor(exclude=[1], criterion=None).fit(labelled, REAL)
     assert model.support_.tolist() == [True, False, True, True, True]
     with pytest.raises(ValueError, match="in another order"):
         model.predict(labelled[[2, 1, 3, 4, 5]])
@@ -39,7 +39,7 @@ def test_an_integer_is_a_position_with_a_warning_where_a_label_differs():
 
 def test_a_mask_in_a_series_goes_by_its_names():
     mask = pd.Series([True, False, False, False, False], list("edcba"))
-    model = AnytimeRegressor(exclude=mask).fit(X, REAL)
+    model = AnytimeRegressor(exclude=mask, criterion=None).fit(X, REAL)
     for own in (model, clone(through_a_file(model)).fit(X, REAL)):
         assert own.get_feature_names_out().tolist() == list("abcd")
 
@@ -89,7 +89,7 @@ def test_stability_selection_refuses_edges():
 def test_levels_of_any_type_survive_a_file():
     days = pd.Categorical(pd.to_datetime(np.resize(["2020-01-01", "2021-06-01"], 60)))
     frame = pd.DataFrame({"a": pd.cut(X["a"], 3), "day": days, "c": X["c"]})
-    model = AnytimeRegressor().fit(frame, REAL)
+    model = AnytimeRegressor(criterion=None).fit(frame, REAL)
     design = pd.get_dummies(frame).to_numpy(float)
     expected = design @ np.linalg.lstsq(design, REAL)[0]
     np.testing.assert_allclose(through_a_file(model).predict(frame), expected)
@@ -113,14 +113,10 @@ def test_the_streams_total_weight_decides(empty):
         FoBaRegressor().fit_chunks(chunks[empty : empty + 1])
 
 
-@pytest.mark.parametrize("weights", [np.full(60, 1000), np.full(60, 0.01), 900 + ARRAY[:, 1]])
-def test_weights_that_are_no_counts_bring_a_warning(weights):
-    with pytest.warns(UserWarning, match="takes that sum as the sample size"):
-        FoBaRegressor().fit(X, REAL, weights)
-
-
-def test_a_table_of_frequencies_brings_none():
-    assert FoBaRegressor().fit(X, REAL, np.arange(60)).support_[0]
+def test_a_table_of_frequencies_equals_its_rows():
+    counts = np.arange(60) % 30
+    expected = FoBaRegressor().fit(ARRAY.repeat(counts, axis=0), REAL.repeat(counts))
+    np.testing.assert_allclose(FoBaRegressor().fit(ARRAY, REAL, counts).coef_, expected.coef_)
 
 
 def test_a_fold_with_nothing_to_learn_favours_no_size():

@@ -183,10 +183,11 @@ def test_a_search_scores_its_frontier():
     assert table["score"][1] == pytest.approx(np.mean(scores))
 
 
-def test_class_weights_are_row_weights():
+def test_class_weights_are_relative_row_weights():
     weighted = ETANAClassifier(**OPTIONS, class_weight={"sick": 3}).fit(X, LABELS)
-    repeated = ETANAClassifier(**OPTIONS).fit(X, LABELS, np.where(LABELS == "sick", 3, 1))
-    np.testing.assert_array_equal(weighted.predict_proba(X), repeated.predict_proba(X))
+    by_row = ETANAClassifier(**OPTIONS, weighting="relative")
+    by_row.fit(X, LABELS, np.where(LABELS == "sick", 3, 1))
+    np.testing.assert_array_equal(weighted.predict_proba(X), by_row.predict_proba(X))
     balanced = ETANAClassifier(**OPTIONS, class_weight="balanced").fit(X, LABELS)
     np.testing.assert_allclose(balanced.policy_.plan.prior, 0.5, rtol=1e-5)
 

@@ -92,7 +92,7 @@ def test_vmap_over_prices_and_budgets_equals_a_loop():
 
 @pytest.mark.parametrize("budget", [2, 14, 27, 29.5, 33, 100])
 def test_the_estimator_finds_the_best_subset_at_its_true_bill(budget):
-    model = FoBaRegressor(**PRICES, budget=budget).fit(X, REAL)
+    model = FoBaRegressor(**PRICES, budget=budget, criterion=None).fit(X, REAL)
     masks = map(np.array, itertools.product([False, True], repeat=6))
     masks = [mask for mask in masks if bill(X.columns[mask]) <= budget]
     best = max(masks, key=lambda mask: explained(X.to_numpy(), REAL, mask))

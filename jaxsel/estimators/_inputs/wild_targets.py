@@ -14,6 +14,7 @@ from jaxsel.estimators._inputs.wild import REPEATS, are_a_population, strays_of
 
 _DETERMINED = 0.9  # the purity from which a feature all but names the rows
 _CODE = re.compile(r"9*[6-9]|(\d)\1+")  # such as 9, 98, 997 and 8888
+_MOST_TIERS = 20
 _MOST_NAMED = 5
 
 
@@ -22,7 +23,7 @@ def wild_targets(rows: Rows, levels: np.ndarray, offered: np.ndarray) -> np.ndar
     assert rows.y is not None
     is_wild = np.zeros(len(rows.y), bool)
     for y in rows.y.T.astype(float):
-        is_stray = strays_of(y[:, None], rows)
+        is_stray = strays_of(y[:, None], rows) & (y != 0)  # nothing sold is a real outcome
         if is_stray.any() and not _are_real(y, is_stray, rows, levels, offered):
             is_wild |= is_stray
     return np.flatnonzero(is_wild)
@@ -39,12 +40,12 @@ def _are_real(
         return True
     if _follow_a_line(y, is_stray, rows, offered & ~levels):
         return True
-    if len(strays) < REPEATS and not apart.is_clear:
-        return False
     rest = y[~is_stray & (rows.weights > 0)]
     if all(_looks_like_a_code(value, rest) for value in values):
         return False
     is_one_value = len(values) == 1 and len(strays) >= REPEATS
+    if is_one_value and len(np.unique(rest)) < _MOST_TIERS:
+        return True  # the highest of a few fixed amounts
     if apart.is_clear and not is_one_value:
         return True
     if not is_one_value and not are_a_population(rows.shares @ is_stray, np.array(len(values))):
