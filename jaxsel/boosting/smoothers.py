@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import block_diag
 
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.checks import as_array, check_count
@@ -324,7 +323,8 @@ def _smoother(
     to_flat, is_flat = _orthonormaliser((plane * weights[None]) @ plane.T)
     flat = to_flat @ plane
     curves, n_curves = _curves(knots, live)
-    curves = block_diag(curves, jnp.eye(points.shape[1], dtype=curves.dtype))
+    arity = points.shape[1]
+    curves = jnp.pad(curves, (0, arity)).at[-arity:, -arity:].set(jnp.eye(arity, dtype=flat.dtype))
     curved = curves @ features
     overlap = (curved * weights[None]) @ flat.T
     curved -= overlap @ flat

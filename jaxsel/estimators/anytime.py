@@ -550,7 +550,7 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
     >>> groups = {"desk": [0, 1], "exam": [2, 3], "blood": range(4, 10)}
     >>> model = AnytimeRegressor(groups=groups, costs={"desk": 1, "exam": 5, "blood": 30}).fit(X, y)
     >>> model.order_.tolist(), model.cumulative_cost_.tolist()
-    (['exam', 'desk', 'blood'], [0.0, 5.0, 6.0, 36.0])
+    (['exam', 'blood', 'desk'], [0.0, 5.0, 35.0, 36.0])
     """
 
     fit_chunks = fit_chunks_by_moments

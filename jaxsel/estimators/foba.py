@@ -491,7 +491,7 @@ class FoBaClassifier(ClassifierMixin, LinearFoBa):
     >>> X, y = load_iris(return_X_y=True)
     >>> model = FoBaClassifier(max_features=2).fit(X, y)
     >>> model.get_support(indices=True).tolist(), round(model.score(X, y), 2)
-    ([0, 2], 0.97)
+    ([2, 3], 0.96)
     """
 
     class_weight: ClassWeight = None

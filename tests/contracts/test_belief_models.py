@@ -140,7 +140,7 @@ def test_sparse_rows_get_the_same_edges_and_columns_without_a_sharp_change_keep_
     _, X, _ = table(0)
     X, y = X[:N].clip(0), X[:N, 0] > 2
     dense, sparse, plain = (
-        ETANAClassifier(order=range(6), binning=binning).fit(own, y).policy_.plan.edges
+        ETANAClassifier(order=range(6), costs=1e-4, binning=binning).fit(own, y).policy_.plan.edges
         for own, binning in [(X, "auto"), (scipy.sparse.csr_array(X), "auto"), (X, "quantile")]
     )
     np.testing.assert_array_equal(dense, sparse)

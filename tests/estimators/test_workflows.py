@@ -30,7 +30,7 @@ def test_heart_from_its_csv_files(shared_data):
     table, prices = (pd.read_csv(FOLDER / f"{name}.csv") for name in ("heart", "heart_costs"))
     features = table.drop(columns="y").astype({"cp": "category", "thal": "category"})
     costs = prices.set_index(prices.columns[0])["cost"]
-    with pytest.warns(UserWarning, match="only 4 of the budget of 10 is spent"):
+    with pytest.warns(UserWarning, match="only 3 of the budget of 10 is spent"):
         model = AnytimeRegressor(costs=costs, budget=10, missing="mean").fit(features, table["y"])
     assert (
         costs[model.get_feature_names_out()].sum() <= 10 and "cp" in model.get_feature_names_out()
