@@ -86,9 +86,7 @@ class Status(enum.IntEnum):
         return self >= Status.NON_FINITE
 
 
-def first_status(
-    *cases: tuple[Array | bool, jax.Array | int], otherwise: jax.Array | int
-) -> jax.Array:
+def first_status(*cases: tuple[Array | bool, Array | int], otherwise: jax.Array | int) -> jax.Array:
     """Return the status of the first case whose condition holds."""
     status = jnp.asarray(otherwise, jnp.int32)
     for condition, code in reversed(cases):

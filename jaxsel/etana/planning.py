@@ -76,7 +76,7 @@ def _tabulate(problem: Problem, rows: Rows, count: Bounded) -> ColumnTables:
     def column(values: jax.Array, mass: jax.Array, n_levels: jax.Array | None) -> tuple:
         weights = mass @ rows.class_factors
         if problem.binning == "auto":
-            edges = bins.edges_by_class(values, mass, rows.class_factors, problem.bins)
+            edges = bins.edges_by_class(values, mass, jnp.asarray(rows.class_factors), problem.bins)
         else:
             edges = bins.bin_edges(values, weights, problem.bins, problem.binning)
         if n_levels is not None:

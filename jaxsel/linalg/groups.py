@@ -11,6 +11,8 @@ from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import SizeClass
 
+_FEW_GROUPS, _NARROW = 32, 64
+
 
 class Groups(Record):
     """A partition of p columns into g groups, numbered in the order of their sorted labels.
@@ -119,8 +121,9 @@ def lay_out(of_column: np.ndarray, sizes: SizeClass | None = None) -> Groups:
     """
     widths, p = np.bincount(of_column), len(of_column)
     members = np.argsort(of_column, kind="stable")
-    is_small = sizes is not None and sizes.is_small
-    bucket_of = np.zeros_like(widths) if is_small else np.ceil(np.log2(widths)).astype(int)
+    # A few narrow groups share one bucket, so that their widths call for no other program.
+    are_few = sizes is not None and len(widths) <= _FEW_GROUPS and widths.max() <= _NARROW
+    bucket_of = np.zeros_like(widths) if are_few else np.ceil(np.log2(widths)).astype(int)
     bucket_of = np.unique(bucket_of, return_inverse=True)[1]
     counts = np.bincount(bucket_of)
     breadths = [int(widths[bucket_of == number].max()) for number in range(len(counts))]

@@ -14,6 +14,7 @@ from jaxsel.losses.linear import LinearObjective
 from jaxsel.losses.objective import Loss, Objective, PerRow
 from jaxsel.losses.tails import Tails, find_tails
 
+_AMPLE_ROWS = 10  # for each column
 _PRIOR_ROWS = 0.5  # a normal prior of variance 2 on the standardised weights of a logistic model
 
 
@@ -52,7 +53,7 @@ def bind_with_defaults(
     tails = find_tails(objective.rows)
     if adapts:
         objective = objective.replace(
-            ridge=_default_ridge(objective, sample.n),
+            ridge=_default_ridge(objective, sample.effective_size),
             tails=tails,
             ridge_is_default=True,
         )
@@ -75,10 +76,11 @@ def _are_rates(y: PerRow, weights: PerRow, weighting: Weighting) -> Array | bool
 
 @compiled()
 def _default_ridge(objective: LinearObjective, n: jax.Array) -> jax.Array:
-    # From half as many columns as rows, some of them separate any classes by chance (Cover, 1965).
-    # The fit would then be far too sure of itself, so the weights get a prior as well.
+    # With few rows for each column, some columns all but separate any classes by chance (Cover,
+    # 1965). The fit would then be far too sure of itself, so the weights get a prior as well.
     n_columns = objective.rows.scaling.varies.sum().astype(n.dtype)
-    prior = safe_divide(_PRIOR_ROWS * jnp.clip(safe_divide(2 * n_columns, n) - 1, 0, 1), n)
+    crowding = jnp.clip(safe_divide(_AMPLE_ROWS * n_columns, n) - 1, 0, 1)
+    prior = safe_divide(_PRIOR_ROWS * crowding, n)
     free, y = objective.start(), objective.y
     second = jax.vmap(objective.row_curvature, (None, 0))(free, y)
     curvature = objective.rows.weights @ jnp.trace(second, axis1=1, axis2=2) / len(free)

@@ -166,7 +166,7 @@ def test_a_code_just_off_a_short_scale_is_found(kind, n_values, code):
 @over(CLASSIFIERS)
 def test_a_code_in_a_row_of_a_rare_class_spoils_nothing(make):
     X, _, rng = problem(make, 0)
-    y = 2 * X[:, 0] + rng.logistic(size=2 * N) > 5
+    y = 4 * X[:, 0] + rng.logistic(size=2 * N) > 8
     spoilt = np.where(np.arange(2 * N)[:, None] == y.argmax(), [99999, 0, 0], X)
     clean, found = (make().fit(own, y).predict_proba(X) for own in (X, spoilt))
     assert log_loss(y, found) < log_loss(y, clean) + 0.01
@@ -231,7 +231,7 @@ def test_codes_are_found_in_any_form_of_table(form):
 def test_a_column_may_drift_from_chunk_to_chunk():
     time = np.arange(4000.0)[:, None]
     model = jaxsel.FoBaRegressor().fit_chunks((own, own[:, 0]) for own in np.split(time, 40))
-    np.testing.assert_allclose(model.predict([[10.0], [8000], [1e9]]), [10, 8000, 1999.5])
+    np.testing.assert_allclose(model.predict([[10.0], [1e5], [-1e9]]), [10, 1e5, 1999.5])
 
 
 @over(ESTIMATORS)
