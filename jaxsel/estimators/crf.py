@@ -55,7 +55,7 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
         nothing. False is the paper's form.
     always, exclude : list or mask, optional
         Inputs, by index or name, whose weights are all in from the start, or never in.
-    rule, criterion, backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
+    rule, backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
         The objective rule needs a line search for every candidate, and is slow.
 
     Attributes
