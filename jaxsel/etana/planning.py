@@ -24,7 +24,7 @@ from jaxsel.etana.problem import Problem
 from jaxsel.etana.rows import Rows, by_class, even_sample, require_sample_room, sample_rows
 
 _SCORES = {"variance": scores.variance_score, "error": scores.error_score}
-_MOST_TELLING, _ROWS_FOR_GAPS = 256, 2048  # columns whose gaps are compared, and on so many rows
+_MOST_TELLING, _ROWS_FOR_GAPS = 256, 1024  # columns whose gaps are compared, and on so many rows
 
 Planned: TypeAlias = tuple[Plan, jax.Array]  # with the `Status` that says why its order ends
 

@@ -1,10 +1,12 @@
 """Binding a loss to data, with the defaults that depend on those data."""
 
+from typing import TypeGuard
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.checks import as_array, check_flag
+from jaxsel._core.checks import as_array, check_flag, is_traced
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.types import Array, Scalar
@@ -68,10 +70,15 @@ def _are_rates(y: PerRow, weights: PerRow, weighting: Weighting) -> Array | bool
     """Tell whether some targets are not whole, so that their weights are exposures."""
     if weights is None or not isinstance(weighting, str) or weighting != "auto":
         return False
-    targets, present = as_array(y), as_array(weights) > 0
+    targets, weights = (own if _spans_hosts(own) else as_array(own) for own in (y, weights))
     if targets.dtype.kind != "f":
         return False
-    return ((targets != targets.round()).reshape(len(targets), -1).any(axis=1) & present).any()
+    is_fraction = (targets != targets.round()).reshape(len(targets), -1).any(axis=1)
+    return (is_fraction & (weights > 0)).any()
+
+
+def _spans_hosts(value: object) -> TypeGuard[jax.Array]:
+    return isinstance(value, jax.Array) and not is_traced(value) and not value.is_fully_addressable
 
 
 @compiled()

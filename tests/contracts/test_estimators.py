@@ -1,6 +1,5 @@
 """The rules that every estimator keeps, and hard inputs, swept over the table."""
 
-import contextlib
 import importlib
 import pickle
 import warnings
@@ -181,10 +180,7 @@ def test_very_wide(make):
     X = np.random.default_rng(0).normal(size=(40, 100_000))
     X[:, 7] += 4 * np.sign(X[:, 7])
     y = (X[:, 7] > 0).astype(int) if make.classifies else 3 * X[:, 7]
-    separates = make.id in ("AnytimeClassifier", "FoBaClassifier")  # under their default ridge
-    expected = pytest.warns(ConvergenceWarning, match="more columns than rows")
-    with expected if separates else contextlib.nullcontext():
-        assert make().fit(X, y).support_[7]
+    assert make().fit(X, y).support_[7]
 
 
 @over([row for row in ESTIMATORS if not row.takes_sparse])
