@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import jax
@@ -16,7 +16,7 @@ from jaxsel import boosting
 from jaxsel._core.checks import check_count, check_scalar
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
-from jaxsel._core.types import ArrayLike, DTypeLike
+from jaxsel._core.types import Array, ArrayLike, DTypeLike
 from jaxsel.boosting.fitting import check_learner, check_rate
 from jaxsel.boosting.learner import Learner
 from jaxsel.boosting.link import Links, by_class, fit_links, link_at
@@ -410,8 +410,12 @@ class SparseBoostClassifier(ClassifierMixin, BoostedSelector):
         super()._accept(result, data)
         assert data is not None and data.y is not None
         rows = data if data.weights.all() else data.take(np.flatnonzero(data.weights))
+        n = len(rows.weights)
+        fit_at: Callable[..., Array] = functools.partial(self._fit_on, rows.stored)
+        if isinstance(rows.stored, Resident):  # only the fits leave the device
+            fit_at = functools.partial(boosting.predict, result, rows.kernel_matrix(n, None))
         steps, matrices = fit_links(
-            lambda step: self._fit_on(rows.stored, step).reshape(len(rows.weights), -1),
+            lambda step: np.asarray(fit_at(step=step)).reshape(n, -1),
             np.asarray(rows.y),
             rows.weights,
             rows.factors,

@@ -168,7 +168,8 @@ def test_a_code_in_a_row_of_a_rare_class_spoils_nothing(make):
     X, _, rng = problem(make, 0)
     y = 4 * X[:, 0] + rng.logistic(size=2 * N) > 8
     spoilt = np.where(np.arange(2 * N)[:, None] == y.argmax(), [99999, 0, 0], X)
-    clean, found = (make().fit(own, y).predict_proba(X) for own in (X, spoilt))
+    options = {"costs": 0.001} if make.takes_gaps else {}  # or no feature is worth its cost
+    clean, found = (make(**options).fit(own, y).predict_proba(X) for own in (X, spoilt))
     assert log_loss(y, found) < log_loss(y, clean) + 0.01
 
 

@@ -302,7 +302,8 @@ def test_wild_cells_and_dependent_columns_are_noticed_on_the_device(rows_stay):
     said = assert_fits_alike(rows_stay, lambda: jaxsel.AnytimeRegressor(always=[1, 2]), X, y)
     assert len(said) == 1 and "column 2 in always" in said[0]
     assert jaxsel.AnytimeRegressor().fit(jnp.asarray(X), y).outliers_[0]["gaps"] == 1
-    labels = table(classifies=True)[1]
+    # A wild value is judged on a sample of up to 4096 rows, so the table must be taller than that.
+    X, labels = np.tile(X, (30, 1)), np.tile(table(classifies=True)[1], 30)
     assert_fits_alike(rows_stay, lambda: jaxsel.SparseBoostClassifier(n_steps=200), X, labels)
 
 
