@@ -24,14 +24,8 @@ from jaxsel._data.matrix import MatrixLike
 from jaxsel._data.moments import moments
 from jaxsel.estimators import conventions, digits
 from jaxsel.estimators._inputs.containers import take_columns, with_zeros
-from jaxsel.estimators._inputs.table import (
-    Data,
-    Table,
-    TableOptions,
-    describe_inputs,
-    read_stream,
-    read_training,
-)
+from jaxsel.estimators._inputs.reading import describe_inputs, read_stream, read_training
+from jaxsel.estimators._inputs.table import Data, Table, TableOptions
 from jaxsel.estimators._inputs.types import Codes, Label, TableLike
 from jaxsel.estimators.device import Reported, Verbose, beside, kernel_inputs, precision, run_kernel
 

@@ -18,7 +18,8 @@ from jaxsel._core.sizes import padded_rows, power_of_two, size_class
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.weighting import relative_factors
 from jaxsel.estimators._inputs import sequences
-from jaxsel.estimators._inputs.table import TableOptions, describe_inputs
+from jaxsel.estimators._inputs.reading import describe_inputs
+from jaxsel.estimators._inputs.table import TableOptions
 from jaxsel.estimators._inputs.targets import read_weights
 from jaxsel.estimators._inputs.types import Columns, Label, PathTable, TableLike
 from jaxsel.estimators.base import Estimator, parameters

@@ -20,7 +20,8 @@ from jaxsel._core.sizes import padded_rows
 from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._data.chunks import Chunk
 from jaxsel._data.sampling import Block, first_rows, reservoir_sample
-from jaxsel.estimators._inputs.table import Data, TableOptions, read_stream
+from jaxsel.estimators._inputs.reading import read_stream
+from jaxsel.estimators._inputs.table import Data, TableOptions
 from jaxsel.estimators._inputs.targets import by_class
 from jaxsel.estimators._inputs.types import (
     ByLabel,

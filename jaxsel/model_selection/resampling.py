@@ -25,7 +25,8 @@ from jaxsel._data.dense import Dense
 from jaxsel._data.matrix import Matrix, as_matrix
 from jaxsel._data.views import DataLike
 from jaxsel.estimators import conventions, digits
-from jaxsel.estimators._inputs.table import Data, describe_inputs
+from jaxsel.estimators._inputs.reading import describe_inputs
+from jaxsel.estimators._inputs.table import Data
 from jaxsel.estimators.base import Estimator, FitPlan
 from jaxsel.estimators.device import precision, progress_bar
 from jaxsel.estimators.threads import one_blas_thread

@@ -108,7 +108,7 @@ def separation(
 
     The last two masks are of the columns that are categories, and of those to look at. If a part
     holds a share q of all rows, the chance that it holds a greater share s of the m marked ones is
-    at most ``exp(-m KL(s, q))`` (Hoeffding, 1963). Unlike a chi-squared test, that holds for m = 1.
+    at most ``exp(-m KL(s, q))`` (Hoeffding, 1963). Unlike a chi-squared test, that holds for few.
     """
     drawn = np.union1d(rows.draw(), np.flatnonzero(marked & (rows.weights > 0))[:_MOST_ROWS])
     rows, marked = rows.take(drawn), marked[drawn]

@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 
 from jaxsel.estimators._inputs.levels import UNSEEN, levels_of_part
+from jaxsel.estimators._inputs.reading import learn_values
 from jaxsel.estimators._inputs.resident import Resident
-from jaxsel.estimators._inputs.table import Data, learn_values
+from jaxsel.estimators._inputs.table import Data
 
 
 def depends_on_rows(data: Data, parts: list[np.ndarray]) -> bool:

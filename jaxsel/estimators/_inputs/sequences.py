@@ -18,7 +18,8 @@ from jaxsel.estimators._inputs.containers import (
 )
 from jaxsel.estimators._inputs.evidence import Rows, differ_in
 from jaxsel.estimators._inputs.levels import in_order
-from jaxsel.estimators._inputs.table import Table, TableOptions, learn_table
+from jaxsel.estimators._inputs.reading import learn_table
+from jaxsel.estimators._inputs.table import Table, TableOptions
 from jaxsel.estimators._inputs.targets import require_one_spelling
 from jaxsel.estimators._inputs.types import Label, TableLike
 from jaxsel.estimators._inputs.wild import learn_limits

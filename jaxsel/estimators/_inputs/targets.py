@@ -99,7 +99,10 @@ def respelt(classes: np.ndarray, y: ArrayLike) -> ArrayLike:
     """Return labels of text, each as the class that it spells in any case, if there is one."""
     if (labels := np.asarray(y)).dtype.kind not in "OUT" or classes.dtype.kind not in "OUT":
         return y
-    codes = level_codes(labels.ravel().tolist(), Levels(tuple(classes.tolist()), pooled=False))
+    entries, known = labels.ravel().tolist(), tuple(classes.tolist())
+    if set(entries) <= set(known):  # as nearly always, which spares a look at each row
+        return y
+    codes = level_codes(entries, Levels(known, pooled=False))
     found = np.nan_to_num(codes, nan=-1).astype(int).reshape(labels.shape)
     return np.where(found >= 0, classes[found], labels)
 
