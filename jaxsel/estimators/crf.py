@@ -237,9 +237,12 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
         """Return the share of time steps that `predict` labels correctly."""
         predicted = self.predict(X)
         weights = read_weights(sample_weight, len(predicted), float)
+        labels = sequences.read_labels(y, predicted)
+        if self.classes_.dtype.kind == "U":
+            labels = [np.asarray(self.table_.respelt(np.array(own))).tolist() for own in labels]
         hits = [
             sum(a == b for a, b in zip(found.tolist(), true, strict=True))
-            for found, true in zip(predicted, sequences.read_labels(y, predicted), strict=True)
+            for found, true in zip(predicted, labels, strict=True)
         ]
         steps = weights @ [len(found) for found in predicted]
         if not steps:

@@ -333,3 +333,11 @@ def test_a_code_in_a_sequence_is_read_as_its_inputs_mean(seed):
     assert model.score(np.split(X[N:], 8), np.split(y[N:], 8)) > 0.8
     mean = np.where(wild == 99999, X[:N][wild[:N, 0] < 99999].mean(axis=0), X)
     np.testing.assert_allclose(*(model.predict_marginals([own[N:]])[0] for own in (wild, mean)))
+
+
+def test_a_score_of_sequences_reads_labels_in_any_case():
+    X, y, _ = problem(CLASSIFIERS[0], 0)
+    inputs = np.split(X[:N], 8)
+    given, shouted = (np.split(np.where(y[:N], *own), 8) for own in (["yes", "no"], ["YES ", "No"]))
+    model = jaxsel.FoBaCRF(select="input").fit(inputs, given)
+    assert model.score(inputs, shouted) == model.score(inputs, given) > 0.8
