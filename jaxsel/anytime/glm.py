@@ -30,8 +30,9 @@ from jaxsel.linalg.scores import (
     rounding_error,
 )
 from jaxsel.linalg.span import tile_width
-from jaxsel.losses.dispersion import glm_evidence
+from jaxsel.losses.dispersion import glm_evidence, is_binary
 from jaxsel.losses.glm import GLM
+from jaxsel.losses.left_out import optimism
 from jaxsel.losses.linear import LinearObjective, LinearRestriction
 from jaxsel.losses.lookahead import beyond_the_model
 from jaxsel.losses.refit import Fit, empty_fit, models_of, refit
@@ -129,6 +130,7 @@ class GLMOrdering(Method[State]):
         # The first fit has nothing to gain on, and a retreat gives up gains on purpose.
         accepted = counts & (useful | ~state.started | (planned.n_steps <= state.ordering.n_steps))
         steps = jnp.arange(problem.max_steps + 1, dtype=jnp.int32)
+        is_planned = state.ordering.remaining & ~planned.remaining
         state = state.replace(
             ordering=select(accepted, planned, state.ordering),
             # The design serves the fit before it too, whose weights on the new columns are zero.
@@ -137,11 +139,15 @@ class GLMOrdering(Method[State]):
                 accepted & (steps >= planned.n_steps), trial.bare(), state.fits
             ),
             started=jnp.array(True),
-            useless=state.useless | (counts & ~accepted & ~planned.remaining),
+            useless=state.useless | (counts & ~accepted & is_planned),
         )
         if problem.criterion is not None:
             fit = self._evidence(state, restriction)
-            judged = problem.judged(state.ordering, fit, state.fit.columns)
+            rise = jnp.zeros_like(fit.loss)
+            if state.ordering.markers is not None:
+                left_out = functools.partial(optimism, restriction, state.fit, self.sample)
+                rise = when(accepted & state.ordering.is_second_pass, lambda _: left_out(), rise)
+            judged = problem.judged(state.ordering, fit, state.fit.columns, rise)
             state = state.replace(ordering=select(accepted, judged, state.ordering))
         ordering, can_select = state.ordering, problem.can_select(state.ordering)
         overlaps_of = functools.partial(self._overlaps, state, restriction)
@@ -156,7 +162,7 @@ class GLMOrdering(Method[State]):
                 lambda old: select(counts, self._shortlist(state, restriction), old),
                 state.shortlist,
             ).with_gain(state.probe, jnp.where(useful, gain, 0), state.magnitude)
-            probe = jnp.where(can_select, shortlist.next_group, -1)
+            probe = jnp.where(problem.needs_gains(ordering), shortlist.next_group, -1)
             planned, _ = problem.select_group(
                 ordering, shortlist.scores, can_select & (probe < 0), overlaps_of
             )
@@ -314,7 +320,11 @@ class GLMOrdering(Method[State]):
         gradient = safe_divide(gradient, restriction.slope_size(state.fit.theta))
         gradient = jnp.where(problem.candidates.optional[None], gradient, 0)
         scores = problem.charged(scores, problem.explained(gradient, state.whiteners), fit, varies)
-        return state.ordering.with_charges(scores, fall, fit)
+        scores = state.ordering.with_charges(scores, fall, fit)
+        if scores.charges is None:
+            return scores
+        is_little = fit.loss < jnp.where(scores.useful, scores.charges.clear, jnp.inf).min()
+        return scores.replace(separates=is_binary(restriction) & is_little)
 
 
 @compiled()

@@ -175,7 +175,10 @@ class LeastSquaresOrdering(Method[State]):
         return self.residuals.evidence(span.fit.columns, weights, span.unexplained(weights))
 
     def _judged(self, state: State, fit: Evidence) -> OrderingState:
-        judged = self.problem.judged(state.ordering, fit, state.span.fit.columns)
+        criterion, columns = state.ordering.criterion, state.span.fit.columns
+        if criterion is None:
+            return state.ordering
+        judged = self.problem.judged(state.ordering, fit, columns, criterion.optimism(fit, columns))
         return select(state.cursor == state.end, judged, state.ordering)
 
     def _scores(self, state: State, fit: Evidence | None) -> Scores:

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jaxsel._core.branching import when
 from jaxsel._core.checks import all_non_negative, check_limit, check_option, check_scalar
 from jaxsel._core.compiling import compiled
-from jaxsel._core.numerics import set_padded
+from jaxsel._core.numerics import safe_divide, set_padded
 from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
+from jaxsel.anytime.markers import Markers
 from jaxsel.anytime.scores import (
     Whiteners,
     best_gain_per_cost,
@@ -41,6 +42,7 @@ class Scores(Record):
     # Under a criterion: how far each group is expected to lower the loss, and how far it must.
     fall: jax.Array | None = None
     charges: Charges | None = None
+    separates: jax.Array | None = None  # whether the classes leave less loss than a clear gain
 
     def on_offer(self, eligible: jax.Array) -> jax.Array:
         """Return those of some groups that the evidence allows a price to choose among."""
@@ -60,6 +62,12 @@ class OrderingState(Record):
     status: jax.Array
     criterion: Criterion | None = None
     stopping: Stopping | None = None
+    markers: Markers | None = None
+
+    @property
+    def is_second_pass(self) -> jax.Array:
+        """Whether only markers are on offer: see `jaxsel.anytime.markers`."""
+        return jnp.array(False) if self.markers is None else self.markers.are_on_offer
 
     def with_charges(self, scores: Scores, fall: jax.Array, fit: Evidence) -> Scores:
         """Set each group's expected fall of the loss beside what the criterion asks of it."""
@@ -163,20 +171,33 @@ class Problem(Record):
         shrinkage = None
         if ridge is not None and blocks:
             shrinkage = ridge_shrinkage(self.candidates, varies, blocks, ridge)
+        dtype = self.prices.costs.dtype
         return ordering.replace(
             criterion=Criterion.of(self.criterion, self.candidates, varies, shrinkage),
-            stopping=Stopping.start(self.prices.costs.dtype),
+            stopping=Stopping.start(dtype),
+            markers=Markers.unknown(self.groups.count, dtype) if self.criterion == "fdr" else None,
         )
 
-    def judged(self, ordering: OrderingState, fit: Evidence, columns: jax.Array) -> OrderingState:
-        """Hand the criterion the model of the whole order so far, which may end the run."""
+    def judged(
+        self, ordering: OrderingState, fit: Evidence, columns: jax.Array, optimism: jax.Array
+    ) -> OrderingState:
+        """Hand the criterion the model of the whole order so far, which may end the run.
+
+        Only the second pass reads the ``optimism``, the rise of the loss on rows left out.
+        """
         if ordering.criterion is None or ordering.stopping is None:
             return ordering
         penalty = ordering.criterion.penalty(fit, ordering.n_steps, columns)
-        stopping = ordering.stopping.after(fit, ordering.n_steps, penalty)
-        gives_up = (ordering.status == Status.RUNNING) & stopping.gives_up(fit)
-        status = first_status((gives_up, Status.CRITERION), otherwise=ordering.status)
-        return ordering.replace(stopping=stopping, status=status)
+        if (markers := ordering.markers) is not None:
+            left_out = 2 * safe_divide(optimism, fit.noise) + markers.penalty(ordering.n_steps)
+            left_out = jnp.where(fit.rank > fit.most_columns, jnp.inf, left_out)
+            penalty = jnp.where(markers.are_on_offer, left_out, penalty)
+        stopping = ordering.stopping.after(fit, ordering.n_steps, penalty, ~ordering.is_second_pass)
+        ordering = ordering.replace(stopping=stopping)
+        ends = (ordering.status == Status.RUNNING) & stopping.gives_up
+        ends &= ~self._has_second_pass(ordering)
+        status = first_status((ends, Status.CRITERION), otherwise=ordering.status)
+        return ordering.replace(status=status)
 
     def cut(self, ordering: OrderingState) -> OrderingState:
         """Take back the purchases that are on probation."""
@@ -195,7 +216,25 @@ class Problem(Record):
 
     def can_select(self, ordering: OrderingState) -> jax.Array:
         """Tell whether another group may be selected."""
-        return (ordering.status == Status.RUNNING) & (ordering.n_steps < self.limit.value)
+        has_room = (ordering.n_steps < self.limit.value) | self._has_second_pass(ordering)
+        return (ordering.status == Status.RUNNING) & has_room
+
+    def needs_gains(self, ordering: OrderingState) -> jax.Array:
+        """Tell whether the next choice is worth the refits that make its gains exact."""
+        return self.can_select(ordering) & ~(ordering.is_second_pass | self._is_spent(ordering))
+
+    def _is_spent(self, ordering: OrderingState) -> jax.Array:
+        """Tell whether the present pass may buy no more."""
+        is_full = ordering.n_steps >= self.limit.value
+        return is_full if ordering.stopping is None else is_full | ordering.stopping.gives_up
+
+    def _has_second_pass(self, ordering: OrderingState) -> jax.Array:
+        """Tell whether the first pass, were it to end now, would leave markers and room."""
+        if ordering.markers is None:
+            return jnp.array(False)
+        kept = self.cut(ordering)
+        are_left = jnp.any(kept.remaining & (ordering.markers.gain > 0))
+        return are_left & (kept.n_steps < self.limit.value) & ~ordering.is_second_pass
 
     def gradient_gains(self, gradient: jax.Array, whiteners: Whiteners) -> jax.Array:
         """Score every group by the (t, p) gradient alone."""
@@ -235,14 +274,22 @@ class Problem(Record):
     ) -> tuple[OrderingState, jax.Array]:
         """Append the best group if one is wanted. Also return that group, or -1.
 
-        Under a criterion the order may first retreat: see `Stopping.may_retreat`.
+        Under a criterion the order may first retreat: see `Stopping.may_retreat`. Where the first
+        pass ends and markers are left, it only goes back to its best prefix.
         """
         eligible, forced = scores.on_offer(ordering.remaining & scores.useful), jnp.array(False)
+        if ordering.markers is not None:
+            is_over = self._is_spent(ordering) | ~eligible.any()
+            turns = wanted & is_over & self._has_second_pass(ordering)
+            ordering = select(turns, self._turned(ordering), self._noted(ordering, scores, wanted))
+            wanted &= ~turns
+            scores, eligible = _for_markers(ordering, scores, eligible)
         if ordering.stopping is not None:
             assert scores.charges is not None and scores.fall is not None
             is_clear = jnp.any(eligible & (scores.charges.clear < scores.fall))
+            retreats = wanted & is_clear & ordering.stopping.may_retreat & ~ordering.is_second_pass
             back = self.cut(ordering).replace(stopping=ordering.stopping.retreated())
-            ordering = select(wanted & is_clear & ordering.stopping.may_retreat, back, ordering)
+            ordering = select(retreats, back, ordering)
         marginal = self.marginal_costs(ordering)
         if self.rule == "doubling":
             limit = jnp.where(ordering.n_steps == 0, self.first_cost, ordering.spent)
@@ -266,6 +313,25 @@ class Problem(Record):
         )
         return after, pick
 
+    def _noted(self, ordering: OrderingState, scores: Scores, wanted: jax.Array) -> OrderingState:
+        """Take the markers from the scores for the first purchase."""
+        is_first = wanted & (ordering.n_steps == 0)
+
+        def note(old: Markers) -> Markers:
+            assert scores.charges and scores.fall is not None
+            gain = jnp.where(scores.charges.discoveries(scores.fall, scores.useful), scores.gain, 0)
+            return select(is_first, old.replace(gain=gain, error=scores.error), old)
+
+        assert ordering.markers
+        return ordering.replace(markers=when(is_first, note, ordering.markers))
+
+    def _turned(self, ordering: OrderingState) -> OrderingState:
+        """Return the start of the second pass."""
+        assert ordering.markers and ordering.stopping
+        kept = self.cut(ordering)
+        markers = ordering.markers.replace(first_step=kept.n_steps)
+        return kept.replace(stopping=ordering.stopping.restarted(), markers=markers)
+
     def finished(self, ordering: OrderingState) -> OrderingState:
         """Return the order that stands, with a status that says why it ends there."""
         kept = self.cut(ordering)
@@ -274,10 +340,31 @@ class Problem(Record):
             (kept.n_steps < ordering.n_steps, Status.CRITERION),
             (ordering.status >= Status.STEP_CAP, ordering.status),
             (~ordering.remaining.any(), Status.COMPLETE),
+            (ordering.is_second_pass & (ordering.status == Status.NO_GAIN), Status.CRITERION),
             (ordering.status == Status.RUNNING, Status.SIZE_REACHED),
             otherwise=ordering.status,
         )
         return kept.replace(status=status)
+
+
+def _for_markers(
+    ordering: OrderingState, scores: Scores, eligible: jax.Array
+) -> tuple[Scores, jax.Array]:
+    """Put the markers and their own gains in the place of the offer, during the second pass.
+
+    Once they have proved their worth and the classes are apart, the residual holds no noise to
+    fit. It then shows the rows near the border, and the markers that move those are the best.
+    """
+    markers, stopping = ordering.markers, ordering.stopping
+    assert markers and stopping
+    gain, error = markers.gain, markers.error
+    if scores.separates is not None:
+        reads_border = scores.separates & (stopping.best.n_steps > markers.first_step)
+        both = gain * scores.gain, error * jnp.sqrt(scores.gain) + scores.error * jnp.sqrt(gain)
+        gain, error = select(reads_border, both, (gain, error))
+    gain, error = select(markers.are_on_offer, (gain, error), (scores.gain, scores.error))
+    left = ordering.remaining & scores.useful & (markers.gain > 0)
+    return scores.replace(gain=gain, error=error), jnp.where(markers.are_on_offer, left, eligible)
 
 
 @compiled()

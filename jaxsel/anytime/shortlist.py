@@ -31,7 +31,7 @@ class Shortlist(Record):
         scores = Scores(gain=zeros, useful=none, error=zeros)
         if has_charges:
             charges = Charges(fair=zeros, clear=zeros, noise=zeros[0])
-            scores = scores.replace(fall=zeros, charges=charges)
+            scores = scores.replace(fall=zeros, charges=charges, separates=none[0])
         return cls(
             scores=scores,
             retained=zeros,
@@ -52,15 +52,16 @@ class Shortlist(Record):
     def with_gain(self, group: jax.Array, gain: jax.Array, magnitude: jax.Array) -> Self:
         """Take note of a group's exact gain, a share of ``magnitude``; -1 changes nothing."""
         is_group = jnp.arange(len(self.merit), dtype=jnp.int32) == group
-        estimated = self.scores.replace(charges=None)
-        exact = Scores(
+        shared = {"charges": self.scores.charges, "separates": self.scores.separates}
+        estimated = self.scores.replace(**dict.fromkeys(shared))
+        exact = estimated.replace(
             gain=gain * self.retained,
             useful=self.scores.useful & (gain > 0),
             error=difference_error(jnp.sqrt(gain), 1.0) * jnp.sqrt(self.retained),
             fall=None if estimated.fall is None else gain * magnitude,
         )
         return self.replace(
-            scores=select(is_group, exact, estimated).replace(charges=self.scores.charges),
+            scores=select(is_group, exact, estimated).replace(**shared),
             merit=jnp.where(is_group, gain * self.worth, self.merit),
             checked=self.checked | is_group,
         )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.pytree import Record, select
-from jaxsel.linalg.criteria import has_scouted_enough
+from jaxsel.linalg.criteria import PATIENCE, has_scouted_enough
 from jaxsel.linalg.evidence import Deviance, Evidence
 
 _MOST_RETREATS = 4
@@ -27,6 +27,7 @@ class Stopping(Record):
     latest: Prefix
     best: Prefix
     n_retreats: jax.Array
+    gives_up: jax.Array  # looking for a better prefix
 
     @classmethod
     def start(cls, dtype: jnp.dtype) -> Self:
@@ -38,26 +39,32 @@ class Stopping(Record):
             deviance=Deviance.start(dtype),
             criterion=jnp.full((), jnp.inf, dtype),
         )
-        return cls(latest=prefix, best=prefix, n_retreats=zero)
+        return cls(latest=prefix, best=prefix, n_retreats=zero, gives_up=jnp.array(False))
 
-    def after(self, fit: Evidence, n_steps: jax.Array, penalty: jax.Array) -> Self:
-        """Judge the model of the latest prefix. Judging it again changes nothing."""
+    def after(
+        self, fit: Evidence, n_steps: jax.Array, penalty: jax.Array, scouts: jax.Array
+    ) -> Self:
+        """Judge the model of the latest prefix. Judging it again changes nothing.
+
+        A search that ``scouts`` for groups that matter only together goes further past its best.
+        """
         deviance = self.latest.deviance.moved_to(fit)
         latest = Prefix(
             n_steps=n_steps, rank=fit.rank, deviance=deviance, criterion=deviance.total + penalty
         )
         best = select(latest.criterion < self.best.criterion, latest, self.best)
-        return self.replace(latest=latest, best=best)
+        behind = latest.n_steps - best.n_steps
+        gives_up = jnp.where(
+            scouts,
+            has_scouted_enough(fit, behind, latest.rank - best.rank),
+            (behind >= PATIENCE) | (fit.rank > fit.most_columns),
+        )
+        return self.replace(latest=latest, best=best, gives_up=gives_up)
 
     @property
     def on_probation(self) -> jax.Array:
         """The number of purchases that have not yet paid for themselves."""
         return self.latest.n_steps - self.best.n_steps
-
-    def gives_up(self, fit: Evidence) -> jax.Array:
-        """Tell whether to stop looking for a better prefix."""
-        n_columns = self.latest.rank - self.best.rank
-        return has_scouted_enough(fit, self.on_probation, n_columns)
 
     @property
     def may_retreat(self) -> jax.Array:
@@ -71,3 +78,8 @@ class Stopping(Record):
     def retreated(self) -> Self:
         """Return the state at the best prefix."""
         return self.replace(latest=self.best, n_retreats=self.n_retreats + 1)
+
+    def restarted(self) -> Self:
+        """Return the state at the best prefix, which is to be judged anew, by another measure."""
+        best = self.best.replace(criterion=jnp.full_like(self.best.criterion, jnp.inf))
+        return self.replace(latest=best, best=best, gives_up=jnp.array(False))

@@ -65,6 +65,27 @@ class Charges(Record):
         nearest = eligible & (surplus >= surplus.max() - _TIE * self.noise)
         return jnp.where(clear.any(), clear, jnp.where(fair.any(), fair, nearest))
 
+    def discoveries(self, gains: jax.Array, eligible: jax.Array) -> jax.Array:
+        """Return the mask of groups whose gains are more than luck: see `discoveries`."""
+        surplus = safe_divide(2 * (gains - self.clear), self.noise)
+        return discoveries(jnp.where(eligible, surplus, -jnp.inf))
+
+
+def discoveries(surplus: jax.Array) -> jax.Array:
+    """Return the mask of real effects, given how far each deviance exceeds `clear_deviance`.
+
+    Luck gives the k-th best of many ``2 log k`` less than the best. So this is the step-up test of
+    Benjamini and Hochberg (1995), and about one discovery in 20 is false.
+    """
+    ranked = -jnp.sort(-surplus)
+    bar = -2 * jnp.log(jnp.arange(1, len(surplus) + 1, dtype=surplus.dtype))
+    return surplus > jnp.where(ranked > bar, bar, 0).min()
+
+
+def clear_deviance(n_parameters: jax.Array, n_groups: jax.Array) -> jax.Array:
+    """Return the gain in deviance that luck seldom gives even the best of some groups."""
+    return AIC_PRICE * n_parameters + 2 * jnp.log(n_groups + 1) + _MARGIN
+
 
 class Criterion(Record):
     """A criterion, with the candidates that it has to choose among."""
@@ -104,13 +125,21 @@ class Criterion(Record):
         total = fit.n_predictors * parameters + self._for_choice(size.astype(fit.n.dtype))
         return jnp.where((fit.rank > most) & (size > 0), jnp.inf, total * self._caution(fit))
 
+    def optimism(self, fit: Evidence, columns: jax.Array) -> jax.Array:
+        """Return how far least squares' loss on new rows lies above its training loss.
+
+        That is the corrected AIC's charge (Hurvich and Tsai, 1989), without any for a choice.
+        """
+        df = fit.rank if self.shrinkage is None else take_padded(self.shrinkage, columns).sum()
+        return fit.noise * fit.n_predictors * df * fit.n / jnp.maximum(fit.n - fit.rank - 2, 0.5)
+
     def charges(self, fit: Evidence, size: jax.Array) -> Charges:
         """Return what each group must gain to join a model of ``size`` groups."""
         size, widths = size.astype(fit.n.dtype), _widths(self.candidates, self.counted, fit.n.dtype)
         if self.name == "fdr" and self.shrinkage is not None:
             widths *= self.candidates.groups.max(self.shrinkage)
         fair = AIC_PRICE * widths
-        clear = fit.n_predictors * fair + 2 * jnp.log(self._n_groups(size.dtype) + 1) + _MARGIN
+        clear = clear_deviance(fit.n_predictors * widths, self._n_groups(size.dtype))
         if self.name == "ebic":
             fair = category_penalty(widths, fit.n, jnp.log(fit.n))
         fair = fit.n_predictors * fair + self._for_choice(size + 1) - self._for_choice(size)

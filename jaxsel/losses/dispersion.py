@@ -1,5 +1,6 @@
 """The evidence of a generalised linear model, whose targets may vary more than its loss implies."""
 
+import jax
 import jax.numpy as jnp
 
 from jaxsel._core.numerics import epsilon, safe_divide
@@ -9,6 +10,12 @@ from jaxsel.losses.linear import LinearRestriction
 from jaxsel.losses.refit import Fit
 
 _LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
+
+
+def is_binary(restriction: LinearRestriction) -> jax.Array:
+    """Tell whether every target is a yes or a no."""
+    y = restriction.y
+    return ((y == 0) | (jnp.abs(y) == 1) | (restriction.w == 0)[:, None]).all()
 
 
 def glm_evidence(restriction: LinearRestriction, fit: Fit, sample: Sample) -> Evidence:
@@ -39,10 +46,9 @@ def glm_evidence(restriction: LinearRestriction, fit: Fit, sample: Sample) -> Ev
     )
     # The residuals are smaller than the errors, by the parameters that were fitted to them.
     estimate *= sample.n / jnp.maximum(sample.n - rank - 1, 1)
-    binary = ((y == 0) | (jnp.abs(y) == 1) | absent).all()
     return Evidence(
         loss=fit.value - restriction.penalty(theta),
-        noise=jnp.where(binary | (curvature <= 0), safe_divide(1, size), estimate),
+        noise=jnp.where(is_binary(restriction) | (curvature <= 0), safe_divide(1, size), estimate),
         n=sample.n,
         effective_size=size,
         rank=rank,

@@ -195,13 +195,15 @@ class LinearRestriction(Restriction):
         self.variances = jnp.pad(objective.bulk_variances(self.columns), (1, 0), constant_values=1)
         self.ridges = jnp.pad(objective.ridge * self.variances[1:], (1, 0))
 
-    def _predictor(self, theta: jax.Array) -> jax.Array:
+    def predictor(self, theta: jax.Array) -> jax.Array:
+        """Return the (t, n) linear predictors."""
         return transposed(theta.reshape(len(self.design), -1)) @ self.design
 
     def _by_row(self, function: Callable[..., jax.Array], z: jax.Array) -> jax.Array:
         return jax.vmap(function, in_axes=(1, 0), out_axes=-1)(z, self.y)
 
-    def _mean_loss(self, z: jax.Array) -> jax.Array:
+    def mean_loss(self, z: jax.Array) -> jax.Array:
+        """Return the loss of some linear predictors, without the ridge."""
         return _row_losses(self.objective.loss, z, self.y) @ self.w
 
     def _shift_penalty(self, theta: jax.Array, variances: jax.Array) -> jax.Array | float:
@@ -214,7 +216,7 @@ class LinearRestriction(Restriction):
 
     def value(self, theta: jax.Array) -> jax.Array:
         penalty = self.penalty(theta) + self._shift_penalty(theta, self.variances)
-        return self._mean_loss(self._predictor(theta)) + penalty
+        return self.mean_loss(self.predictor(theta)) + penalty
 
     def value_and_gradient(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
         weights = theta.reshape(len(self.design), -1)
@@ -231,7 +233,7 @@ class LinearRestriction(Restriction):
 
     def means(self, theta: jax.Array) -> jax.Array:
         """Return the (t, n) predicted means."""
-        return jax.vmap(self.objective.loss.mean, in_axes=1, out_axes=1)(self._predictor(theta))
+        return jax.vmap(self.objective.loss.mean, in_axes=1, out_axes=1)(self.predictor(theta))
 
     def row_curvatures(self, theta: jax.Array) -> jax.Array:
         """Return the (t, n) second derivatives of the rows' losses; 0 for a row without weight."""
@@ -243,7 +245,7 @@ class LinearRestriction(Restriction):
 
     def _curvature(self, theta: jax.Array) -> jax.Array:
         """Return each row's (t, t) second derivative, times its weight."""
-        second = self._by_row(self.objective.row_curvature, self._predictor(theta))
+        second = self._by_row(self.objective.row_curvature, self.predictor(theta))
         return second * self.w[None, None]
 
     def _ridges(self) -> jax.Array:
@@ -303,16 +305,19 @@ class LinearRestriction(Restriction):
         """Return P with ``P'P`` near one predictor's inverse Hessian, in the present columns."""
         if self.kept.curvature is not None:
             return self.kept.curvature.root.matrix
-        has_intercept = self.objective.rows.scaling.fit_intercept
-        return self._shared_root(theta, jnp.pad(present, (1, 0), constant_values=has_intercept)).T
+        return self.root_under(self._typical_curvature(theta), present).T
 
-    def _shared_root(self, theta: jax.Array, moving: jax.Array) -> jax.Array:
-        typical = jnp.trace(self._curvature(theta)) / self.y.shape[1]
-        return inverse_root(self.kept.products(typical[None])[0] + self._ridges(), moving)
+    def root_under(self, curvatures: jax.Array, present: jax.Array) -> jax.Array:
+        """Return P with ``P P'`` the inverse Hessian of one predictor, given its rows' weights."""
+        moving = jnp.pad(present, (1, 0), constant_values=self.objective.rows.scaling.fit_intercept)
+        return inverse_root(self.kept.products(curvatures[None])[0] + self._ridges(), moving)
+
+    def _typical_curvature(self, theta: jax.Array) -> jax.Array:
+        return jnp.trace(self._curvature(theta)) / self.y.shape[1]
 
     def preconditioner(self, theta: jax.Array, moving: jax.Array) -> Map:
         t = self.y.shape[1]
-        root = self._shared_root(theta, moving[::t])
+        root = self.root_under(self._typical_curvature(theta), moving[t::t])
 
         def precondition(direction: jax.Array) -> jax.Array:
             change = root @ direction.reshape(-1, t)
@@ -351,12 +356,12 @@ class LinearRestriction(Restriction):
 
     def separates(self, theta: jax.Array) -> jax.Array:
         """Tell whether every row is predicted perfectly."""
-        return (self._by_row(self.family.separates, self._predictor(theta)) | (self.w == 0)).all()
+        return (self._by_row(self.family.separates, self.predictor(theta)) | (self.w == 0)).all()
 
     def status_of(self, solution: Solution) -> jax.Array:
         if self.objective.ridge_is_default:  # it is positive, so there is a minimum
             return super().status_of(solution)
-        escaping = jnp.abs(self._predictor(solution.step)).max() > _ESCAPING_STEP
+        escaping = jnp.abs(self.predictor(solution.step)).max() > _ESCAPING_STEP
         unbounded = self.separates(solution.params) | (escaping & self.family.flattens)
         return first_status(
             ((self.objective.ridge == 0) & unbounded & (self.columns >= 0).any(), Status.SEPARABLE),
@@ -365,7 +370,7 @@ class LinearRestriction(Restriction):
 
     def slopes(self, theta: jax.Array) -> jax.Array:
         """Return the (t, n) derivatives of the rows' losses."""
-        return self._by_row(self.objective.row_slope, self._predictor(theta))
+        return self._by_row(self.objective.row_slope, self.predictor(theta))
 
     def slope_size(self, theta: jax.Array) -> jax.Array:
         """Return the root mean square of the residuals, which bounds every column's gradient."""
@@ -386,12 +391,12 @@ class LinearRestriction(Restriction):
         return (curvature * weights[:, :, None] * weights[:, None]).sum(axis=(1, 2))
 
     def along(self, theta: jax.Array, columns: jax.Array) -> Map:
-        z, Z = self._predictor(theta), standardised(self.objective.rows, columns)
+        z, Z = self.predictor(theta), standardised(self.objective.rows, columns)
 
         def value(new: jax.Array) -> jax.Array:
             moved = z + new.reshape(len(columns), -1).T @ Z
             shift = self._shift_penalty(new, self.objective.bulk_variances(columns))
             penalty = self.objective.penalty(columns, new) + shift
-            return self._mean_loss(moved) + penalty
+            return self.mean_loss(moved) + penalty
 
         return value

@@ -1,0 +1,114 @@
+"""Every default on the real tables, with and without balanced classes, on held-out rows.
+
+The study runs on any release. Save one release's figures, and set another's beside them::
+
+    python -m benchmarks.studies.held_out --save before.json
+    python -m benchmarks.studies.held_out --beside before.json
+"""
+
+import argparse
+import json
+import pathlib
+import warnings
+
+import jax
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.metrics import r2_score
+from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.utils.class_weight import compute_sample_weight
+
+import jaxsel
+from benchmarks.datasets import FOLDER, load
+from benchmarks.report import table
+
+NARROW = "heart", "hepatitis", "liver", "pima", "thyroid", "cells", "churn", "segment"
+WIDE = "mll", "lung_gordon", "brain_tumor1", "tumors9", "west_breast", "dexter"
+LARGE = "madelon", "mfeat", "la1"
+AMOUNTS = "concrete", "ozone"
+FOLDS, LEAST_TEST_ROWS = 5, 400  # a small table is shuffled and folded again until it has so many
+CLASSIFIERS = {
+    "Anytime": jaxsel.AnytimeClassifier(),
+    "FoBa": jaxsel.FoBaClassifier(),
+    "Boosting": jaxsel.SparseBoostClassifier(),
+    "ETANA": jaxsel.ETANAClassifier(),
+}
+REGRESSORS = {
+    "Anytime": jaxsel.AnytimeRegressor(),
+    "FoBa": jaxsel.FoBaRegressor(),
+    "Boosting": jaxsel.SparseBoostRegressor(),
+}
+
+
+def read(name):
+    if (path := FOLDER / f"{name}.csv").exists():
+        X = pd.read_csv(path)
+        y = X.pop("y").to_numpy()
+    else:
+        data = load(name)
+        X, y = data["X"], data["y"]
+    return X, y if name in AMOUNTS else np.unique(y, return_inverse=True)[1]
+
+
+def splits(name, y):
+    """Yield the same training and test rows in every release; a large table gets one split."""
+    folding = KFold if name in AMOUNTS else StratifiedKFold
+    for seed in range(-(-LEAST_TEST_ROWS // len(y))):
+        folds = list(folding(FOLDS, shuffle=True, random_state=seed).split(y, y))
+        yield from folds[:1] if name in LARGE else folds
+
+
+def scores(model, name, balanced):
+    """Return accuracy, log-loss and the features in use; or R², None and those."""
+    X, y = read(name)
+    model, found = clone(model), []
+    if balanced:
+        model.set_params(class_weight="balanced")
+    if isinstance(X, pd.DataFrame) and X.isna().any(axis=None) and "missing" in model.get_params():
+        model.set_params(missing="mean")
+    rows = X.iloc if isinstance(X, pd.DataFrame) else X
+    for train, test in splits(name, y):
+        model.fit(rows[train], y[train])
+        size, answers = model.mean_cost(rows[test]), model.predict(rows[test])
+        if name in AMOUNTS:
+            found.append([r2_score(y[test], answers), np.nan, size])
+            continue
+        weights = compute_sample_weight("balanced" if balanced else None, y)[test]
+        likelihood = model.predict_proba(rows[test])[np.arange(len(test)), y[test]]
+        losses = -np.log(likelihood.clip(1e-15))
+        found.append([np.average(v, weights=weights) for v in (answers == y[test], losses)] + [size])
+    return np.mean(found, axis=0).tolist()
+
+
+def _cell(now, before):
+    return None if np.isnan(now) else f"{now:.3g}" if before is None else f"{before:.3g} > {now:.3g}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=[*NARROW, *AMOUNTS, *WIDE, *LARGE])
+    parser.add_argument("--models", nargs="+", default=list(CLASSIFIERS))
+    parser.add_argument("--save", type=pathlib.Path, help="a JSON file to add the figures to")
+    parser.add_argument("--beside", type=pathlib.Path, help="one that an earlier run saved")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    jax.config.update("jax_enable_x64", True)
+    before = json.loads(options.beside.read_text()) if options.beside else {}
+    saved = json.loads(options.save.read_text()) if options.save and options.save.exists() else {}
+    print(table(["Table", "Estimator", "Classes", "Accuracy or R²", "Log-loss", "Cost"], []))
+    for name in options.tables:
+        models = REGRESSORS if name in AMOUNTS else CLASSIFIERS
+        for label in (label for label in options.models if label in models):
+            for classes in [""] if name in AMOUNTS else ["as given", "balanced"]:
+                key = f"{name}, {label}, {classes}"
+                if key not in saved:
+                    saved[key] = scores(models[label], name, classes == "balanced")
+                if options.save:
+                    options.save.write_text(json.dumps(saved))
+                cells = map(_cell, saved[key], before.get(key, [None] * 3))
+                print(table([], [[f"`{name}`", label, classes, *cells]]).splitlines()[-1], flush=True)
+
+
+if __name__ == "__main__":
+    main()
