@@ -19,6 +19,7 @@ from jax.scipy.special import gammaln
 from jaxsel._core.numerics import dependence_tolerance, safe_divide
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array, Scalar
+from jaxsel.linalg.criteria import clear_deviance, discoveries
 
 CRITERIA = ("gmdl", "aicc", "aic", "bic", "fpe")
 
@@ -91,6 +92,19 @@ class Criterion(Record):
         g = self.searched.sum().astype(self.n.dtype)
         k = jnp.minimum(count, g / 2)  # past half it would fall again
         return self.per_deviance * (gammaln(g + 1) - gammaln(k + 1) - gammaln(g - k + 1))
+
+    def choice_shares(self, gains: jax.Array, df: jax.Array) -> jax.Array:
+        """Return how much of a choice each candidate is, given its gain and df at the first step.
+
+        If m of the g candidates are real on their own evidence, to find one of those is a choice
+        among only g / m. So many markers of one signal are kept, and average out their noise.
+        """
+        assert self.searched is not None
+        g = self.searched.sum().astype(self.n.dtype)
+        deviance = -self.n * jnp.log1p(-jnp.minimum(safe_divide(gains, self.initial_mse), 1))
+        is_real = discoveries(jnp.where(self.searched, deviance - clear_deviance(df, g), -jnp.inf))
+        m = jnp.maximum(is_real.sum().astype(g.dtype), 1)
+        return jnp.where(is_real, 1 - jnp.log(m) / jnp.log(g + 1), 1)
 
     def of_squares(self, mse: jax.Array, df: jax.Array) -> jax.Array:
         """Return the criterion for a mean squared residual."""

@@ -52,7 +52,7 @@ class History(Record):
 
     n_steps: jax.Array
     active: jax.Array  # the picked candidates in order of arrival
-    novelty: jax.Array  # of each on arrival; see `Boosting._novelty`
+    novelty: jax.Array  # of each on arrival (see `Boosting._novelty`), times its share of a choice
     slots: jax.Array  # each step's place among them, padded with -1
     table: jax.Array  # the fields of `Updates` side by side, so that a step writes one row
 
@@ -82,6 +82,7 @@ class State(Record):
     mse: jax.Array
     df: jax.Array
     fit: jax.Array | None  # on every row, for a Bernoulli criterion
+    choice_shares: jax.Array | None  # see `Criterion.choice_shares`
     admitted: jax.Array | None  # the mask of categories whose levels may be picked
     buffers: Buffers
 
@@ -93,7 +94,8 @@ class Boosting(Method[State]):
     basis: Basis
     tracker: Tracker[Any]
     start: Start
-    criterion: Criterion | None  # that scores candidates; None for L2Boost
+    criterion: Criterion
+    sparse: bool = static()  # whether the criterion scores the candidates; else it is L2Boost
     admission: Admission | None = None
     rate: jax.Array
     steady_steps: Array  # past these the rate rises with the steps, up to 1
@@ -119,9 +121,12 @@ class Boosting(Method[State]):
     def init(self) -> State:
         basis, start, view = self.basis, self.start, self.view
         correlation, mean = first_correlations(view, basis, start)
-        fit = None
-        if self.criterion is not None and self.criterion.is_bernoulli:
+        fit = shares = None
+        if self.sparse and self.criterion.is_bernoulli:
             fit = with_rows(view).y - start.scale * residual_of(view, start)
+        if self.criterion.searched is not None:
+            gains = mse_decrease(1.0, correlation, basis.shrinkage, 0.0)
+            shares = self.criterion.choice_shares(gains, basis.shrinkage.sum(axis=1))
         return State(
             history=History(
                 n_steps=jnp.int32(0),
@@ -133,12 +138,13 @@ class Boosting(Method[State]):
             n_active=jnp.int32(0),
             pick=jnp.int32(_UNPLANNED),
             correlation=correlation,
-            traces=None if self.criterion is None else basis.shrinkage.sum(axis=1),
+            traces=basis.shrinkage.sum(axis=1) if self.sparse else None,
             mean=mean,
             constant_trace=jnp.full_like(mean, basis.fits_constant),
             mse=start.mse,
             df=jnp.zeros_like(mean),
             fit=fit,
+            choice_shares=shares,
             admitted=None if self.admission is None else self.admission.at_start,
             buffers=self.tracker.start(basis),
         )
@@ -214,6 +220,8 @@ class Boosting(Method[State]):
         fall = mse_decrease(rate, z, self.basis.shrinkage[pick], state.mean)
         rise = df_increase(rate, change.trace, state.constant_trace)
         novelty = self._novelty(change.trace, self.basis.shrinkage[pick])
+        if state.choice_shares is not None:
+            novelty *= state.choice_shares[pick]
         if fit is not None:
             fit += rate * self.start.scale * (z @ self.basis.take(pick[None])[0] + state.mean)
         row = jnp.where(live, history.n_steps, -1)
@@ -255,7 +263,7 @@ class Boosting(Method[State]):
     def _scores(self, state: State) -> jax.Array:
         """Return the criterion that each candidate would bring."""
         basis, criterion, z = self.basis, self.criterion, state.correlation
-        assert criterion is not None and state.traces is not None
+        assert state.traces is not None
         size = 1.0 if self.full_step else self._rate(state)
         mse = state.mse - mse_decrease(size, z, basis.shrinkage, state.mean)
         df = state.df + df_increase(size, state.traces, state.constant_trace)
@@ -268,13 +276,14 @@ class Boosting(Method[State]):
     def _charges(self, state: State) -> jax.Array:
         """Return what each candidate would add to the criterion's charge for the choice."""
         criterion, history = self.criterion, state.history
-        assert criterion is not None and state.traces is not None
+        assert state.traces is not None
         if criterion.searched is None:
             return jnp.zeros_like(state.traces)
         count = history.choices(criterion.searched).sum()
         price = criterion.for_choice(count + 1) - criterion.for_choice(count)
         is_new = set_padded(criterion.searched, history.active, False)
-        return jnp.where(is_new, price * self._novelty(state.traces, self.basis.shrinkage), 0)
+        choice = self._novelty(state.traces, self.basis.shrinkage) * state.choice_shares
+        return jnp.where(is_new, price * choice, 0)
 
     @staticmethod
     def _novelty(trace: jax.Array, shrinkage: jax.Array) -> jax.Array:
@@ -289,7 +298,7 @@ class Boosting(Method[State]):
     ) -> jax.Array:
         """Score the promising candidates by their likelihood, and give the others infinity."""
         fit, criterion, z = state.fit, self.criterion, state.correlation
-        assert fit is not None and criterion is not None
+        assert fit is not None
         y, weights = with_rows(self.view).y[None], rows_of(self.view).weights
         (count, r), eligible = z.shape, self._eligible(state)
         unlisted, least = jnp.full_like(df, jnp.inf), criterion.least_probability
