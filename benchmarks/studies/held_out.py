@@ -22,11 +22,13 @@ from sklearn.utils.class_weight import compute_sample_weight
 import jaxsel
 from benchmarks.datasets import FOLDER, load
 from benchmarks.report import table
+from benchmarks.workloads.foba import alternate_days
 
 NARROW = "heart", "hepatitis", "liver", "pima", "thyroid", "cells", "churn", "segment"
 WIDE = "mll", "lung_gordon", "brain_tumor1", "tumors9", "west_breast", "dexter"
 LARGE = "madelon", "mfeat", "la1"
 AMOUNTS = "concrete", "ozone"
+HOMES = "kasteren_a", "kasteren_b", "kasteren_c", "ordonez_a", "ordonez_b"
 FOLDS, LEAST_TEST_ROWS = 5, 400  # a small table is shuffled and folded again until it has so many
 CLASSIFIERS = {
     "Anytime": jaxsel.AnytimeClassifier(),
@@ -44,7 +46,7 @@ REGRESSORS = {
 def read(name):
     if (path := FOLDER / f"{name}.csv").exists():
         X = pd.read_csv(path)
-        y = X.pop("y").to_numpy()
+        y = X.pop(X.columns[-1]).to_numpy()
     else:
         data = load(name)
         X, y = data["X"], data["y"]
@@ -60,7 +62,9 @@ def splits(name, y):
 
 
 def scores(model, name, balanced):
-    """Return accuracy, log-loss and the features in use; or R², None and those."""
+    """Return the accuracy, the log-loss and the mean cost; for amounts R², NaN and the cost."""
+    if name in HOMES:
+        return sequence_scores(clone(model), name)
     X, y = read(name)
     model, found = clone(model), []
     if balanced:
@@ -77,17 +81,37 @@ def scores(model, name, balanced):
         weights = compute_sample_weight("balanced" if balanced else None, y)[test]
         likelihood = model.predict_proba(rows[test])[np.arange(len(test)), y[test]]
         losses = -np.log(likelihood.clip(1e-15))
-        found.append([np.average(v, weights=weights) for v in (answers == y[test], losses)] + [size])
+        found.append(
+            [np.average(v, weights=weights) for v in (answers == y[test], losses)] + [size]
+        )
     return np.mean(found, axis=0).tolist()
 
 
+def sequence_scores(model, home):
+    """Fit a home's even days, and score the minutes of its odd ones."""
+    train, (X, y) = alternate_days(home)
+    marginals, y = np.concatenate(model.fit(*train).predict_marginals(X)), np.concatenate(y)
+    likelihood = np.sum(marginals * (y[:, None] == model.classes_), axis=1)
+    accuracy = np.mean(np.concatenate(model.predict(X)) == y)
+    return [accuracy, -np.log(likelihood.clip(1e-15)).mean(), float(model.support_.sum())]
+
+
+def jobs(name):
+    """Return the estimators that suit a table, and the ways to weigh its classes."""
+    if name in HOMES:
+        return {"FoBa": jaxsel.FoBaCRF()}, ["as given"]
+    return (REGRESSORS, [""]) if name in AMOUNTS else (CLASSIFIERS, ["as given", "balanced"])
+
+
 def _cell(now, before):
-    return None if np.isnan(now) else f"{now:.3g}" if before is None else f"{before:.3g} > {now:.3g}"
+    if np.isnan(now):
+        return "-"
+    return f"{now:.3g}" if before is None else f"{before:.3g} → {now:.3g}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=[*NARROW, *AMOUNTS, *WIDE, *LARGE])
+    parser.add_argument("tables", nargs="*", default=[*NARROW, *AMOUNTS, *WIDE, *LARGE, *HOMES])
     parser.add_argument("--models", nargs="+", default=list(CLASSIFIERS))
     parser.add_argument("--save", type=pathlib.Path, help="a JSON file to add the figures to")
     parser.add_argument("--beside", type=pathlib.Path, help="one that an earlier run saved")
@@ -98,16 +122,16 @@ def main():
     saved = json.loads(options.save.read_text()) if options.save and options.save.exists() else {}
     print(table(["Table", "Estimator", "Classes", "Accuracy or R²", "Log-loss", "Cost"], []))
     for name in options.tables:
-        models = REGRESSORS if name in AMOUNTS else CLASSIFIERS
+        models, weightings = jobs(name)
         for label in (label for label in options.models if label in models):
-            for classes in [""] if name in AMOUNTS else ["as given", "balanced"]:
+            for classes in weightings:
                 key = f"{name}, {label}, {classes}"
                 if key not in saved:
                     saved[key] = scores(models[label], name, classes == "balanced")
                 if options.save:
                     options.save.write_text(json.dumps(saved))
                 cells = map(_cell, saved[key], before.get(key, [None] * 3))
-                print(table([], [[f"`{name}`", label, classes, *cells]]).splitlines()[-1], flush=True)
+                print("|", " | ".join([f"`{name}`", label, classes, *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""A second pass over the markers: groups whose evidence is clear on their own.
+"""A second pass over the markers: groups that are real on their own evidence.
 
 Where many columns carry one signal, as genes or sensors do, the first few leave the others little
 to gain on the training rows, and they cannot pay for having been chosen by that gain. Yet together
 they average out one another's noise, and predict new rows far better. So they are offered again,
-in the order of their own evidence. That order does not look at the residual, so it owes no charge
+in the order of their own evidence. That order does not chase the residual, so it owes no charge
 for the choice, and each prefix is judged by its loss on rows left out of the fit.
 """
 
@@ -15,14 +15,15 @@ import jax.numpy as jnp
 from jaxsel._core.pytree import Record
 
 # In units of deviance: what the pass must gain as a whole, and for each of its purchases.
-# Markers that only echo the model's own columns then get in about once in 20 tables.
+# The first keeps out markers that only echo the model's own columns; the second ends the pass
+# once classes are far apart.
 _MARGIN, _LEAST_GAIN = 4.0, 0.05
 
 
 class Markers(Record):
     """What each group would have gained as the first purchase."""
 
-    gain: jax.Array  # 0 for a group whose evidence was not clear
+    gain: jax.Array  # 0 for a group that is no marker
     error: jax.Array  # of rounding, in the root of the gain
     first_step: jax.Array  # the length of the order when the second pass began; -1 before that
 

@@ -1,0 +1,100 @@
+"""Where many columns carry one signal, the defaults keep enough of them to average out noise."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.stats import norm
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LassoCV
+
+import jaxsel
+from jaxsel import anytime
+from jaxsel.linalg.criteria import clear_deviance, discoveries
+from tests.contracts.estimators import Row, over
+
+N, P, MARKERS = 80, 500, 50
+PREDICTORS = [
+    Row(f"{family}{kind}")
+    for family in ("Anytime", "SparseBoost")
+    for kind in ("Regressor", "Classifier")
+]
+
+
+def markers_of(seed, y):
+    """Return columns of which the first few are the target, each with noise of its own."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(len(y), P))
+    X[:, :MARKERS] += y.reshape(len(y), -1) @ rng.normal(size=(y[0].size, MARKERS))
+    return X
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+@over([row for row in PREDICTORS if row.classifies])
+def test_many_markers_tell_classes_apart_nearly_as_well_as_knowing_them(make, n_classes):
+    gaps = []
+    for seed in range(4):
+        y = np.arange(N + 1000) % n_classes
+        X = markers_of(seed, 0.7 * np.eye(n_classes)[y])
+        model = make().fit(X[:N], y[:N])
+        told = LinearDiscriminantAnalysis("lsqr", "auto").fit(X[:N, :MARKERS], y[:N])
+        gaps.append(told.score(X[N:, :MARKERS], y[N:]) - model.score(X[N:], y[N:]))
+        assert model.support_[MARKERS:].sum() <= 3
+    assert np.mean(gaps) < 0.05
+
+
+@over([row for row in PREDICTORS if not row.classifies])
+def test_many_markers_of_an_amount_predict_about_as_well_as_the_lasso(make):
+    gaps = []
+    for seed in range(4):
+        y = np.random.default_rng([seed, 1]).normal(size=N + 1000)
+        X = markers_of(seed, 0.5 * y)
+        lasso, model = (own.fit(X[:N], y[:N]) for own in (LassoCV(eps=0.02), make()))
+        gaps.append(lasso.score(X[N:], y[N:]) - model.score(X[N:], y[N:]))
+    assert np.mean(gaps) < 0.04
+
+
+@over(PREDICTORS[:2])
+def test_echoes_of_a_cause_are_not_bought(make):
+    sizes = []
+    for seed in range(6):
+        rng = np.random.default_rng([seed, 1])
+        cause = rng.normal(size=200)
+        X, y = markers_of(seed, cause), 6 * cause + rng.logistic(size=200)
+        X[:, 0] = cause
+        sizes.append(make().fit(X, y > 0 if make.classifies else y).support_.sum())
+    assert np.median(sizes) == 1
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_the_second_pass_keeps_to_the_limit_and_fits_each_prefix_exactly(loss):
+    y = np.arange(N) % 2.0
+    X = markers_of(0, y)
+    whole, short = (
+        anytime.fit(X, y, loss=loss, rule="auto", criterion="fdr", ridge=0.01, max_steps=most)
+        for most in (32, 6)
+    )
+    assert whole.n_steps > 6 and short.order.tolist() == whole.order[:6].tolist()
+    for step in (2, int(whole.n_steps)):
+        chosen = np.asarray(whole.order[:step])
+        alone = anytime.fit(X[:, chosen], y, loss=loss, rule="omp", ridge=0.01)
+        np.testing.assert_allclose(
+            whole.coefficients(step)[chosen], alone.coefficients(), rtol=1e-5, atol=1e-7
+        )
+
+
+def test_a_cheap_marker_comes_before_a_dear_one():
+    y = np.arange(N) % 2
+    X, costs = markers_of(0, y), np.where(np.arange(P) % 2, 1000.0, 1.0)
+    order = jaxsel.AnytimeClassifier(costs=costs).fit(X, y).order_
+    assert np.sum(costs[order[:10]] == 1) >= 9  # a dear one with clear evidence may come early
+
+
+def test_discoveries_are_many_and_few_of_them_false():
+    rng, g, real = np.random.default_rng(0), 5000, 500
+    deviance = np.square(rng.normal(size=g) + 4 * (np.arange(g) < real))
+    clear = clear_deviance(1.0, float(g))
+    found = np.asarray(discoveries(jnp.asarray(deviance) - clear))
+    passing = [k for k in range(1, g + 1) if np.sum(deviance > clear - 2 * np.log(k)) >= k]
+    assert found.sum() == max(passing) > 2 * real * norm.sf(np.sqrt(clear) - 4)
+    assert found[real:].sum() < 0.06 * found.sum()
+    assert not discoveries(jnp.asarray(deviance[real:]) - clear).any()
