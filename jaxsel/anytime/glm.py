@@ -16,6 +16,7 @@ from jaxsel._core.status import Status, first_status
 from jaxsel._data.weighting import Sample
 from jaxsel.anytime.ordering import OrderingState, Problem, Scores
 from jaxsel.anytime.path import Path
+from jaxsel.anytime.proxies import add_to_the_model
 from jaxsel.anytime.scores import no_whiten_gain
 from jaxsel.anytime.shortlist import Shortlist
 from jaxsel.linalg.bundles import Overlaps, column_overlaps
@@ -142,12 +143,7 @@ class GLMOrdering(Method[State]):
             useless=state.useless | (counts & ~accepted & is_planned),
         )
         if problem.criterion is not None:
-            fit = self._evidence(state, restriction)
-            rise = jnp.zeros_like(fit.loss)
-            if state.ordering.markers is not None:
-                left_out = functools.partial(optimism, restriction, state.fit, self.sample)
-                rise = when(accepted & state.ordering.is_second_pass, lambda _: left_out(), rise)
-            judged = problem.judged(state.ordering, fit, state.fit.columns, rise)
+            judged = self._judged(state, restriction, accepted)
             state = state.replace(ordering=select(accepted, judged, state.ordering))
         ordering, can_select = state.ordering, problem.can_select(state.ordering)
         overlaps_of = functools.partial(self._overlaps, state, restriction)
@@ -176,6 +172,26 @@ class GLMOrdering(Method[State]):
             otherwise=planned.status,
         )
         return state.replace(planned=planned, ordering=ordering.replace(status=status))
+
+    def _judged(
+        self, state: State, restriction: LinearRestriction, is_new: jax.Array
+    ) -> OrderingState:
+        """Hand the criterion a new model, with what only the second pass needs to know of it."""
+        ordering, fit, evidence = state.ordering, state.fit, self._evidence(state, restriction)
+        rise = jnp.zeros_like(evidence.loss)
+        if (proxies := ordering.proxies) is not None:
+            begins = is_new & (ordering.n_steps == proxies.first_step)
+
+            def unless_echoes(gains: jax.Array) -> jax.Array:
+                left, groups = jnp.where(ordering.remaining, gains, 0), self.problem.groups
+                add = add_to_the_model(left, groups, restriction, fit.columns >= 0, evidence)
+                return jnp.where(add | ~begins, gains, 0)
+
+            gains = when(begins, unless_echoes, proxies.gain)
+            ordering = ordering.replace(proxies=proxies.replace(gain=gains))
+            left_out = functools.partial(optimism, restriction, fit, self.sample)
+            rise = when(is_new & proxies.are_on_offer, lambda _: left_out(), rise)
+        return self.problem.judged(ordering, evidence, fit.columns, rise)
 
     def _refit(self, state: State, order: jax.Array) -> tuple[Fit, LinearRestriction]:
         columns = self.problem.candidates.model_columns(order)

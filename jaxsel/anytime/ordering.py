@@ -11,7 +11,7 @@ from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
-from jaxsel.anytime.markers import Markers
+from jaxsel.anytime.proxies import Proxies
 from jaxsel.anytime.scores import (
     Whiteners,
     best_gain_per_cost,
@@ -62,12 +62,12 @@ class OrderingState(Record):
     status: jax.Array
     criterion: Criterion | None = None
     stopping: Stopping | None = None
-    markers: Markers | None = None
+    proxies: Proxies | None = None
 
     @property
     def is_second_pass(self) -> jax.Array:
-        """Whether only markers are on offer: see `jaxsel.anytime.markers`."""
-        return jnp.array(False) if self.markers is None else self.markers.are_on_offer
+        """Whether only proxies are on offer: see `jaxsel.anytime.proxies`."""
+        return jnp.array(False) if self.proxies is None else self.proxies.are_on_offer
 
     def with_charges(self, scores: Scores, fall: jax.Array, fit: Evidence) -> Scores:
         """Set each group's expected fall of the loss beside what the criterion asks of it."""
@@ -175,7 +175,7 @@ class Problem(Record):
         return ordering.replace(
             criterion=Criterion.of(self.criterion, self.candidates, varies, shrinkage),
             stopping=Stopping.start(dtype),
-            markers=Markers.unknown(self.groups.count, dtype) if self.criterion == "fdr" else None,
+            proxies=Proxies.unknown(self.groups.count, dtype) if self.criterion == "fdr" else None,
         )
 
     def judged(
@@ -188,10 +188,10 @@ class Problem(Record):
         if ordering.criterion is None or ordering.stopping is None:
             return ordering
         penalty = ordering.criterion.penalty(fit, ordering.n_steps, columns)
-        if (markers := ordering.markers) is not None:
-            left_out = 2 * safe_divide(optimism, fit.noise) + markers.penalty(ordering.n_steps)
+        if (proxies := ordering.proxies) is not None:
+            left_out = 2 * safe_divide(optimism, fit.noise) + proxies.penalty(ordering.n_steps)
             left_out = jnp.where(fit.rank > fit.most_columns, jnp.inf, left_out)
-            penalty = jnp.where(markers.are_on_offer, left_out, penalty)
+            penalty = jnp.where(proxies.are_on_offer, left_out, penalty)
         stopping = ordering.stopping.after(fit, ordering.n_steps, penalty, ~ordering.is_second_pass)
         ordering = ordering.replace(stopping=stopping)
         ends = (ordering.status == Status.RUNNING) & stopping.gives_up
@@ -229,11 +229,11 @@ class Problem(Record):
         return is_full if ordering.stopping is None else is_full | ordering.stopping.gives_up
 
     def _has_second_pass(self, ordering: OrderingState) -> jax.Array:
-        """Tell whether the first pass, were it to end now, would leave markers and room."""
-        if ordering.markers is None:
+        """Tell whether the first pass, were it to end now, would leave proxies and room."""
+        if ordering.proxies is None:
             return jnp.array(False)
         kept = self.cut(ordering)
-        are_left = jnp.any(kept.remaining & (ordering.markers.gain > 0))
+        are_left = jnp.any(kept.remaining & (ordering.proxies.gain > 0))
         return are_left & (kept.n_steps < self.limit.value) & ~ordering.is_second_pass
 
     def gradient_gains(self, gradient: jax.Array, whiteners: Whiteners) -> jax.Array:
@@ -275,15 +275,15 @@ class Problem(Record):
         """Append the best group if one is wanted. Also return that group, or -1.
 
         Under a criterion the order may first retreat: see `Stopping.may_retreat`. Where the first
-        pass ends and markers are left, it only goes back to its best prefix.
+        pass ends and proxies are left, it only goes back to its best prefix.
         """
         eligible, forced = scores.on_offer(ordering.remaining & scores.useful), jnp.array(False)
-        if ordering.markers is not None:
+        if ordering.proxies is not None:
             is_over = self._is_spent(ordering) | ~eligible.any()
             turns = wanted & is_over & self._has_second_pass(ordering)
             ordering = select(turns, self._turned(ordering), self._noted(ordering, scores, wanted))
             wanted &= ~turns
-            scores, eligible = _for_markers(ordering, scores, eligible)
+            scores, eligible = _for_proxies(ordering, scores, eligible)
         if ordering.stopping is not None:
             assert scores.charges is not None and scores.fall is not None
             is_clear = jnp.any(eligible & (scores.charges.clear < scores.fall))
@@ -314,23 +314,23 @@ class Problem(Record):
         return after, pick
 
     def _noted(self, ordering: OrderingState, scores: Scores, wanted: jax.Array) -> OrderingState:
-        """Take the markers from the scores for the first purchase."""
+        """Take the proxies from the scores for the first purchase."""
         is_first = wanted & (ordering.n_steps == 0)
 
-        def note(old: Markers) -> Markers:
+        def note(old: Proxies) -> Proxies:
             assert scores.charges and scores.fall is not None
             gain = jnp.where(scores.charges.discoveries(scores.fall, scores.useful), scores.gain, 0)
             return select(is_first, old.replace(gain=gain, error=scores.error), old)
 
-        assert ordering.markers
-        return ordering.replace(markers=when(is_first, note, ordering.markers))
+        assert ordering.proxies
+        return ordering.replace(proxies=when(is_first, note, ordering.proxies))
 
     def _turned(self, ordering: OrderingState) -> OrderingState:
         """Return the start of the second pass."""
-        assert ordering.markers and ordering.stopping
+        assert ordering.proxies and ordering.stopping
         kept = self.cut(ordering)
-        markers = ordering.markers.replace(first_step=kept.n_steps)
-        return kept.replace(stopping=ordering.stopping.restarted(), markers=markers)
+        proxies = ordering.proxies.replace(first_step=kept.n_steps)
+        return kept.replace(stopping=ordering.stopping.restarted(), proxies=proxies)
 
     def finished(self, ordering: OrderingState) -> OrderingState:
         """Return the order that stands, with a status that says why it ends there."""
@@ -347,24 +347,24 @@ class Problem(Record):
         return kept.replace(status=status)
 
 
-def _for_markers(
+def _for_proxies(
     ordering: OrderingState, scores: Scores, eligible: jax.Array
 ) -> tuple[Scores, jax.Array]:
-    """Put the markers and their own gains in the place of the offer, during the second pass.
+    """Put the proxies and their own gains in the place of the offer, during the second pass.
 
     Once they have proved their worth and the classes are apart, the residual holds no noise to
-    fit. It then shows the rows near the border, and the markers that move those are the best.
+    fit. It then shows the rows near the border, and the proxies that move those are the best.
     """
-    markers, stopping = ordering.markers, ordering.stopping
-    assert markers and stopping
-    gain, error = markers.gain, markers.error
+    proxies, stopping = ordering.proxies, ordering.stopping
+    assert proxies and stopping
+    gain, error = proxies.gain, proxies.error
     if scores.separates is not None:
-        reads_border = scores.separates & (stopping.best.n_steps > markers.first_step)
+        reads_border = scores.separates & (stopping.best.n_steps > proxies.first_step)
         both = gain * scores.gain, error * jnp.sqrt(scores.gain) + scores.error * jnp.sqrt(gain)
         gain, error = select(reads_border, both, (gain, error))
-    gain, error = select(markers.are_on_offer, (gain, error), (scores.gain, scores.error))
-    left = ordering.remaining & scores.useful & (markers.gain > 0)
-    return scores.replace(gain=gain, error=error), jnp.where(markers.are_on_offer, left, eligible)
+    gain, error = select(proxies.are_on_offer, (gain, error), (scores.gain, scores.error))
+    left = ordering.remaining & scores.useful & (proxies.gain > 0)
+    return scores.replace(gain=gain, error=error), jnp.where(proxies.are_on_offer, left, eligible)
 
 
 @compiled()

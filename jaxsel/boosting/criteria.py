@@ -97,7 +97,7 @@ class Criterion(Record):
         """Return how much of a choice each candidate is, given its gain and df at the first step.
 
         If m of the g candidates are real on their own evidence, to find one of those is a choice
-        among only g / m. So many markers of one signal are kept, and average out their noise.
+        among only g / m. So many proxies of one signal are kept, and average out their noise.
         """
         assert self.searched is not None
         g = self.searched.sum().astype(self.n.dtype)

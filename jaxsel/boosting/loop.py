@@ -277,7 +277,7 @@ class Boosting(Method[State]):
         """Return what each candidate would add to the criterion's charge for the choice."""
         criterion, history = self.criterion, state.history
         assert state.traces is not None
-        if criterion.searched is None:
+        if criterion.searched is None or state.choice_shares is None:
             return jnp.zeros_like(state.traces)
         count = history.choices(criterion.searched).sum()
         price = criterion.for_choice(count + 1) - criterion.for_choice(count)

@@ -12,7 +12,7 @@ from jaxsel import anytime
 from jaxsel.linalg.criteria import clear_deviance, discoveries
 from tests.contracts.estimators import Row, over
 
-N, P, MARKERS = 80, 500, 50
+N, P, PROXIES = 80, 500, 50
 PREDICTORS = [
     Row(f"{family}{kind}")
     for family in ("Anytime", "SparseBoost")
@@ -20,34 +20,34 @@ PREDICTORS = [
 ]
 
 
-def markers_of(seed, y):
+def proxies_of(seed, y):
     """Return columns of which the first few are the target, each with noise of its own."""
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(len(y), P))
-    X[:, :MARKERS] += y.reshape(len(y), -1) @ rng.normal(size=(y[0].size, MARKERS))
+    X[:, :PROXIES] += y.reshape(len(y), -1) @ rng.normal(size=(y[0].size, PROXIES))
     return X
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
 @over([row for row in PREDICTORS if row.classifies])
-def test_many_markers_tell_classes_apart_nearly_as_well_as_knowing_them(make, n_classes):
+def test_many_proxies_tell_classes_apart_nearly_as_well_as_knowing_them(make, n_classes):
     gaps = []
     for seed in range(4):
         y = np.arange(N + 1000) % n_classes
-        X = markers_of(seed, 0.7 * np.eye(n_classes)[y])
+        X = proxies_of(seed, 0.7 * np.eye(n_classes)[y])
         model = make().fit(X[:N], y[:N])
-        told = LinearDiscriminantAnalysis("lsqr", "auto").fit(X[:N, :MARKERS], y[:N])
-        gaps.append(told.score(X[N:, :MARKERS], y[N:]) - model.score(X[N:], y[N:]))
-        assert model.support_[MARKERS:].sum() <= 3
+        told = LinearDiscriminantAnalysis("lsqr", "auto").fit(X[:N, :PROXIES], y[:N])
+        gaps.append(told.score(X[N:, :PROXIES], y[N:]) - model.score(X[N:], y[N:]))
+        assert model.support_[PROXIES:].sum() <= 3
     assert np.mean(gaps) < 0.05
 
 
 @over([row for row in PREDICTORS if not row.classifies])
-def test_many_markers_of_an_amount_predict_about_as_well_as_the_lasso(make):
+def test_many_proxies_of_an_amount_predict_about_as_well_as_the_lasso(make):
     gaps = []
     for seed in range(4):
         y = np.random.default_rng([seed, 1]).normal(size=N + 1000)
-        X = markers_of(seed, 0.5 * y)
+        X = proxies_of(seed, 0.5 * y)
         lasso, model = (own.fit(X[:N], y[:N]) for own in (LassoCV(eps=0.02), make()))
         gaps.append(lasso.score(X[N:], y[N:]) - model.score(X[N:], y[N:]))
     assert np.mean(gaps) < 0.04
@@ -58,17 +58,28 @@ def test_echoes_of_a_cause_are_not_bought(make):
     sizes = []
     for seed in range(6):
         rng = np.random.default_rng([seed, 1])
-        cause = rng.normal(size=200)
-        X, y = markers_of(seed, cause), 6 * cause + rng.logistic(size=200)
+        cause = rng.normal(size=N)
+        X, y = proxies_of(seed, cause), 6 * cause + rng.logistic(size=N)
         X[:, 0] = cause
         sizes.append(make().fit(X, y > 0 if make.classifies else y).support_.sum())
     assert np.median(sizes) == 1
 
 
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_a_sparse_truth_among_equally_correlated_columns_stays_sparse(class_weight):
+    sizes = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        X = np.sqrt(0.5) * (rng.normal(size=(150, 200)) + rng.normal(size=(150, 1)))
+        y = X[:, :3] @ [6, 4, 4] + rng.logistic(size=150) > (8 if class_weight else 0)
+        sizes.append(jaxsel.AnytimeClassifier(class_weight=class_weight).fit(X, y).support_.sum())
+    assert np.sum(np.greater(sizes, 4)) <= (2 if class_weight else 0)  # few cases mislead at times
+
+
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
 def test_the_second_pass_keeps_to_the_limit_and_fits_each_prefix_exactly(loss):
     y = np.arange(N) % 2.0
-    X = markers_of(0, y)
+    X = proxies_of(0, y)
     whole, short = (
         anytime.fit(X, y, loss=loss, rule="auto", criterion="fdr", ridge=0.01, max_steps=most)
         for most in (32, 6)
@@ -82,9 +93,9 @@ def test_the_second_pass_keeps_to_the_limit_and_fits_each_prefix_exactly(loss):
         )
 
 
-def test_a_cheap_marker_comes_before_a_dear_one():
+def test_a_cheap_proxy_comes_before_a_dear_one():
     y = np.arange(N) % 2
-    X, costs = markers_of(0, y), np.where(np.arange(P) % 2, 1000.0, 1.0)
+    X, costs = proxies_of(0, y), np.where(np.arange(P) % 2, 1000.0, 1.0)
     order = jaxsel.AnytimeClassifier(costs=costs).fit(X, y).order_
     assert np.sum(costs[order[:10]] == 1) >= 9  # a dear one with clear evidence may come early
 
