@@ -76,6 +76,11 @@ class Sample(Record):
     shares: jax.Array | None
     status: jax.Array  # RUNNING, or AMBIGUOUS_WEIGHTS
 
+    @property
+    def row_shares(self) -> jax.Array:
+        """The `shares` of rows that are at hand; under counts, one number for all."""
+        return safe_divide(1, self.n) if self.shares is None else self.shares
+
     def checked(self, status: jax.Array) -> jax.Array:
         """Return the status of some data, or this sample's if they have no fault of their own."""
         return first_status((status != Status.RUNNING, status), otherwise=self.status)

@@ -31,14 +31,14 @@ from jaxsel.linalg.scores import (
     rounding_error,
 )
 from jaxsel.linalg.span import tile_width
-from jaxsel.losses.dispersion import glm_evidence, is_binary
+from jaxsel.losses.dispersion import glm_evidence, is_binary, whitened_gradient
 from jaxsel.losses.glm import GLM
 from jaxsel.losses.left_out import optimism
 from jaxsel.losses.linear import LinearObjective, LinearRestriction
 from jaxsel.losses.lookahead import beyond_the_model
 from jaxsel.losses.refit import Fit, empty_fit, models_of, refit
 from jaxsel.losses.shortlist import CONTENDING_SHARE
-from jaxsel.losses.tails import Tails
+from jaxsel.losses.tails import Tails, bounded_gradient
 
 
 class State(Record):
@@ -177,7 +177,8 @@ class GLMOrdering(Method[State]):
         self, state: State, restriction: LinearRestriction, is_new: jax.Array
     ) -> OrderingState:
         """Hand the criterion a new model, with what only the second pass needs to know of it."""
-        ordering, fit, evidence = state.ordering, state.fit, self._evidence(state, restriction)
+        ordering = state.ordering.with_proxies(lambda: self._alone(state, restriction), is_new)
+        fit, evidence = state.fit, self._evidence(state, restriction)
         rise = jnp.zeros_like(evidence.loss)
         if (proxies := ordering.proxies) is not None:
             begins = is_new & (ordering.n_steps == proxies.first_step)
@@ -192,6 +193,24 @@ class GLMOrdering(Method[State]):
             left_out = functools.partial(optimism, restriction, fit, self.sample)
             rise = when(is_new & proxies.are_on_offer, lambda _: left_out(), rise)
         return self.problem.judged(ordering, evidence, fit.columns, rise)
+
+    def _alone(self, state: State, restriction: LinearRestriction) -> Scores:
+        """Score each group as the only one, by a test that holds for classes of any sizes.
+
+        A group explains a share R2 of d dimensions of the residual, and Wilks' statistic is
+        ``-(n - (t + 3) / 2) d log(1 - R2 / d)`` (Bartlett, 1938).
+        """
+        problem, fit = self.problem, self._evidence(state, restriction)
+        usable, t = self._usable(state), fit.n_predictors
+        gradient = bounded_gradient(self.objective.rows, restriction.slopes(state.fit.theta))
+        white = whitened_gradient(gradient, restriction, state.fit.theta, self.sample)
+        white = jnp.where(usable[None], white, 0)
+        score = problem.gradient_gains if problem.whitens else problem.explained
+        r2, d = score(white, state.whiteners), problem.groups.sum(usable.astype(white.dtype))
+        d = d.clip(1, t)
+        wilks = -(fit.n - (t + 3) / 2) * d * jnp.log1p(-jnp.minimum(r2 / d, 1))
+        scores = Scores(gain=r2, useful=r2 > 0, error=rounding_error(jnp.sqrt(r2), 4.0))
+        return self._charged(scores, wilks * fit.noise / 2, state, restriction, gradient)
 
     def _refit(self, state: State, order: jax.Array) -> tuple[Fit, LinearRestriction]:
         columns = self.problem.candidates.model_columns(order)

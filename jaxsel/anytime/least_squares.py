@@ -218,9 +218,10 @@ class LeastSquaresOrdering(Method[State]):
         if fit is not None:
             state = state.replace(ordering=self._judged(state, fit))
         wanted = self.problem.can_select(state.ordering) & (state.cursor == state.end)
+        scores = self._scores(state, fit)
         ordering, pick = self.problem.select_group(
-            state.ordering,
-            self._scores(state, fit),
+            state.ordering.with_proxies(lambda: scores, wanted),
+            scores,
             wanted,
             functools.partial(self._overlaps, state),
         )

@@ -1,5 +1,8 @@
 """The greedy loop's choice of the next group, which is the same for every loss."""
 
+from collections.abc import Callable
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 
@@ -68,6 +71,20 @@ class OrderingState(Record):
     def is_second_pass(self) -> jax.Array:
         """Whether only proxies are on offer: see `jaxsel.anytime.proxies`."""
         return jnp.array(False) if self.proxies is None else self.proxies.are_on_offer
+
+    def with_proxies(self, scores_of: Callable[[], Scores], wanted: jax.Array) -> Self:
+        """Take the proxies from the groups' scores, if wanted and if nothing is bought yet."""
+        if self.proxies is None:
+            return self
+        is_first = wanted & (self.n_steps == 0) & ~self.is_second_pass
+
+        def note(old: Proxies) -> Proxies:
+            scores = scores_of()
+            assert scores.charges and scores.fall is not None
+            gain = jnp.where(scores.charges.discoveries(scores.fall, scores.useful), scores.gain, 0)
+            return select(is_first, old.replace(gain=gain, error=scores.error), old)
+
+        return self.replace(proxies=when(is_first, note, self.proxies))
 
     def with_charges(self, scores: Scores, fall: jax.Array, fit: Evidence) -> Scores:
         """Set each group's expected fall of the loss beside what the criterion asks of it."""
@@ -281,7 +298,7 @@ class Problem(Record):
         if ordering.proxies is not None:
             is_over = self._is_spent(ordering) | ~eligible.any()
             turns = wanted & is_over & self._has_second_pass(ordering)
-            ordering = select(turns, self._turned(ordering), self._noted(ordering, scores, wanted))
+            ordering = select(turns, self._turned(ordering), ordering)
             wanted &= ~turns
             scores, eligible = _for_proxies(ordering, scores, eligible)
         if ordering.stopping is not None:
@@ -312,18 +329,6 @@ class Problem(Record):
             status=first_status((wanted & (best < 0), Status.NO_GAIN), otherwise=ordering.status),
         )
         return after, pick
-
-    def _noted(self, ordering: OrderingState, scores: Scores, wanted: jax.Array) -> OrderingState:
-        """Take the proxies from the scores for the first purchase."""
-        is_first = wanted & (ordering.n_steps == 0)
-
-        def note(old: Proxies) -> Proxies:
-            assert scores.charges and scores.fall is not None
-            gain = jnp.where(scores.charges.discoveries(scores.fall, scores.useful), scores.gain, 0)
-            return select(is_first, old.replace(gain=gain, error=scores.error), old)
-
-        assert ordering.proxies
-        return ordering.replace(proxies=when(is_first, note, ordering.proxies))
 
     def _turned(self, ordering: OrderingState) -> OrderingState:
         """Return the start of the second pass."""

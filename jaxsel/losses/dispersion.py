@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxsel._core.numerics import epsilon, safe_divide
 from jaxsel._data.weighting import Sample
 from jaxsel.linalg.evidence import Evidence, effective_size
+from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.linear import LinearRestriction
 from jaxsel.losses.refit import Fit
 
@@ -16,6 +17,21 @@ def is_binary(restriction: LinearRestriction) -> jax.Array:
     """Tell whether every target is a yes or a no."""
     y = restriction.y
     return ((y == 0) | (jnp.abs(y) == 1) | (restriction.w == 0)[:, None]).all()
+
+
+def whitened_gradient(
+    gradient: jax.Array, restriction: LinearRestriction, theta: jax.Array, sample: Sample
+) -> jax.Array:
+    """Turn a (t, p) gradient so that each entry of a useless column has the variance 1 / n.
+
+    One level of noise for all predictors overrates large classes, and under class weights small
+    ones. The covariance of such a column's gradient is ``sum(w s r r')``, for the rows' slopes r.
+    """
+    size, w = restriction.slope_size(theta), restriction.w
+    slopes = jnp.where(w[None] > 0, safe_divide(restriction.slopes(theta), size), 0)
+    covariance = (slopes * (w * sample.row_shares * sample.n)[None]) @ slopes.T
+    unit = safe_divide(1, jnp.sqrt(jnp.diagonal(covariance)))[:, None]
+    return whiten(unit * covariance * unit.T, unit * safe_divide(gradient, size))[0]
 
 
 def glm_evidence(restriction: LinearRestriction, fit: Fit, sample: Sample) -> Evidence:

@@ -9,7 +9,7 @@ approximate leave-one-out cross-validation".
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.numerics import epsilon, safe_divide
+from jaxsel._core.numerics import epsilon
 from jaxsel._data.weighting import Sample
 from jaxsel.losses.linear import LinearRestriction
 from jaxsel.losses.refit import Fit
@@ -23,10 +23,9 @@ def optimism(restriction: LinearRestriction, fit: Fit, sample: Sample) -> jax.Ar
     predictors share one H, that of their mean curvature.
     """
     theta, t = fit.theta, restriction.objective.free_predictors
-    shares = safe_divide(1, sample.n) if sample.shares is None else sample.shares
     curvatures = restriction.row_curvatures(theta).sum(axis=0) / t
     root = restriction.root_under(curvatures * restriction.w, fit.columns >= 0)
-    q = shares * jnp.square(root.T @ restriction.design).sum(axis=0)
+    q = sample.row_shares * jnp.square(root.T @ restriction.design).sum(axis=0)
     reach = q / jnp.maximum(1 - q * curvatures, epsilon(q) ** 0.5)
     z = restriction.predictor(theta)
     moved = z + jnp.where(restriction.w > 0, reach, 0)[None] * restriction.slopes(theta)

@@ -72,6 +72,23 @@ class Tails(Record):
         return when(self.heavy.any(), of_all, zeros)
 
 
+def bounded_gradient(rows: RowsView, slopes: jax.Array) -> jax.Array:
+    """Return the (t, p) gradient for (t, n) slopes, with every standardised value clipped.
+
+    Among thousands of skewed columns, some have their farthest rows in one small class by chance.
+    """
+
+    def products(
+        axes: _Axes, x: jax.Array, mass: jax.Array, mean: jax.Array, inverse_scale: jax.Array
+    ) -> jax.Array:
+        return lax.psum(jnp.clip((x - mean) * inverse_scale, -_REACH, _REACH) @ mass, axes)
+
+    signed = jnp.where(rows.weights[None] > 0, slopes * rows.weights[None], 0)
+    mass = jnp.maximum(jnp.vstack([signed, -signed]), 0).T  # which cannot be negative
+    sums = _by_column(rows, products, mass, rows.scaling.mean, rows.scaling.inverse_scale).T
+    return sums[: len(slopes)] - sums[len(slopes) :]
+
+
 def find_tails(rows: RowsView) -> Tails | None:
     """Measure every column, with no derivative. Return None if none is known to be heavy-tailed."""
     tails, found = _measure(rows)

@@ -76,6 +76,17 @@ def test_a_sparse_truth_among_equally_correlated_columns_stays_sparse(class_weig
     assert np.sum(np.greater(sizes, 4)) <= (2 if class_weight else 0)  # few cases mislead at times
 
 
+@pytest.mark.parametrize("is_skewed", [False, True])
+@pytest.mark.parametrize("counts", [(52, 9, 9, 4, 6), (34, 34, 4, 4, 4)], ids=str)
+def test_noise_does_not_pass_for_proxies_of_uneven_classes(counts, is_skewed):
+    y, sizes = np.repeat(np.arange(5), counts), []
+    for seed in range(6):
+        X = np.random.default_rng(seed).normal(size=(N, P))
+        model = jaxsel.AnytimeClassifier().fit(np.exp(X) if is_skewed else X, y)
+        sizes.append(model.support_.sum())
+    assert np.mean(sizes) <= 0.5
+
+
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
 def test_the_second_pass_keeps_to_the_limit_and_fits_each_prefix_exactly(loss):
     y = np.arange(N) % 2.0
