@@ -108,7 +108,13 @@ def test_the_default_criterion_is_gmdl_and_a_charge_for_the_choice():
         SparseBoostRegressor(criterion=name, method="l2", **QUICK).fit(X, y)
         for name in ("auto", "gmdl")
     )
-    sizes = model.path_table()["cost"]
+    deviances = -60 * np.log1p(-(np.corrcoef(X.T, y)[-1, :-1] ** 2))
+    bars = 4 + 2 * np.log(6 / np.arange(1, 6))
+    m = np.flatnonzero(np.sort(deviances)[::-1] > bars).max() + 1
+    shares = np.where(deviances > bars[m - 1], 1 - np.log(m) / np.log(6), 1)
+    picks = model.path_table()["feature"][1:]
+    sizes = [shares[list(set(picks[:step]))].sum() for step in range(len(picks) + 1)]
+    assert m > 1
     charges = np.log(comb(5, np.minimum(sizes, 2.5))) / 60
     np.testing.assert_allclose(model.criterion_path_, paper.criterion_path_ + charges)
 
