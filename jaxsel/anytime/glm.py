@@ -131,6 +131,8 @@ class GLMOrdering(Method[State]):
         # The first fit has nothing to gain on, and a retreat gives up gains on purpose.
         accepted = counts & (useful | ~state.started | (planned.n_steps <= state.ordering.n_steps))
         steps = jnp.arange(problem.max_steps + 1, dtype=jnp.int32)
+        # A group that was useless beside the purchases on probation need not be so without them.
+        turns = accepted & planned.is_second_pass & ~state.ordering.is_second_pass
         is_planned = state.ordering.remaining & ~planned.remaining
         state = state.replace(
             ordering=select(accepted, planned, state.ordering),
@@ -140,7 +142,7 @@ class GLMOrdering(Method[State]):
                 accepted & (steps >= planned.n_steps), trial.bare(), state.fits
             ),
             started=jnp.array(True),
-            useless=state.useless | (counts & ~accepted & is_planned),
+            useless=(state.useless & ~turns) | (counts & ~accepted & is_planned),
         )
         if problem.criterion is not None:
             judged = self._judged(state, restriction, accepted)
