@@ -7,6 +7,7 @@ from jaxsel._core.driver import Progress, run
 from jaxsel._core.memory import require_memory
 from jaxsel._core.meshes import kernel
 from jaxsel._core.sizes import Bounded
+from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
 from jaxsel._data.views import DataLike, gram_view, sample_of
 from jaxsel._data.weighting import Weighting
@@ -86,7 +87,8 @@ def fit(
         "squared", "logistic", "multinomial" or "poisson". Beyond least squares, "fr" and
         "doubling" refit once for each candidate, so "omp" is far cheaper.
     max_steps : int, static, optional
-        By default the smaller of n and g.
+        By default the smaller of n and g. Under a criterion and outside a transformation, the
+        path's arrays may be shorter than this: they grow only as the order needs.
     ridge : float, optional
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
         for least squares, and otherwise 1e-4 adapted to the unit of y, the rarity of events,
@@ -159,29 +161,36 @@ def fit(
             rule=rule,
         )
         objective = cast(LinearObjective, bound)
-        problem = problem_for(objective.rows.shape, objective.dtype)
-        require_room(objective, problem.capacity, problem.max_steps, _REMEDY)
-        glm_method = glm.GLMOrdering(
-            objective=objective, problem=problem, sample=sample, tails=tails
-        )
-        ordering, fits = run(glm_method, progress=progress)
+        whole = problem_for(objective.rows.shape, objective.dtype)
+        for problem in whole.with_growing_room(objective.shape[1]):
+            require_room(objective, problem.capacity, problem.max_steps, _REMEDY)
+            glm_method = glm.GLMOrdering(
+                objective=objective, problem=problem, sample=sample, tails=tails
+            )
+            ordering, fits = run(glm_method, progress=progress)
+            if problem is whole or ordering.status != Status.BUFFER_FULL:
+                break
         return glm.path_of(ordering, fits, objective, problem.prices)
 
     view = gram_view(X, y, weights=weights, fit_intercept=fit_intercept)
     (n, p), dtype = view.shape, view.targets.mean.dtype
     ridge = family.default_ridge if ridge is None else ridge
-    problem, ridge = problem_for(view.shape, dtype), check_ridge(ridge, dtype)
-    capacity = min(problem.capacity, n, p)
-    n_models = (problem.max_steps + 1) * len(view.targets.mean)
-    n_elements = capacity * (p * (1.0 + (ridge is not None)) + 3.0 * n_models)
-    job = f"A path of {problem.max_steps} steps over {p} columns"
-    require_memory(n_elements, dtype, job, _REMEDY)
+    whole, ridge = problem_for(view.shape, dtype), check_ridge(ridge, dtype)
     sample = sample_of(X, view, weights, weighting, needs_size=criterion is not None)
-    method = least_squares.LeastSquaresOrdering(
-        view=take_route(view, route, capacity),
-        problem=problem,
-        ridge=ridge,
-        residuals=Residuals.of(view, sample, problem.weighs_evidence),
-        capacity=capacity,
-    )
-    return least_squares.path_of(run(method, progress=progress), method, view)
+    for problem in whole.with_growing_room(n_predictors=1):  # all targets share one factor
+        capacity = min(problem.capacity, n, p)
+        n_models = (problem.max_steps + 1) * len(view.targets.mean)
+        n_elements = capacity * (p * (1.0 + (ridge is not None)) + 3.0 * n_models)
+        job = f"A path of {problem.max_steps} steps over {p} columns"
+        require_memory(n_elements, dtype, job, _REMEDY)
+        method = least_squares.LeastSquaresOrdering(
+            view=take_route(view, route, capacity),
+            problem=problem,
+            ridge=ridge,
+            residuals=Residuals.of(view, sample, problem.weighs_evidence),
+            capacity=capacity,
+        )
+        selection = run(method, progress=progress)
+        if problem is whole or selection.ordering.status != Status.BUFFER_FULL:
+            break
+    return least_squares.path_of(selection, method, view)

@@ -14,10 +14,10 @@ from jaxsel._core.numerics import epsilon, gain_tolerance, safe_divide, set_padd
 from jaxsel._core.pytree import Record, select
 from jaxsel._core.status import Status, first_status
 from jaxsel._data.weighting import Sample
-from jaxsel.anytime.ordering import OrderingState, Problem, Scores
+from jaxsel.anytime.ordering import OrderingState, Problem
 from jaxsel.anytime.path import Path
 from jaxsel.anytime.proxies import add_to_the_model
-from jaxsel.anytime.scores import no_whiten_gain
+from jaxsel.anytime.scores import Scores, no_whiten_gain
 from jaxsel.anytime.shortlist import Shortlist
 from jaxsel.linalg.bundles import Overlaps, column_overlaps
 from jaxsel.linalg.evidence import Evidence

@@ -23,9 +23,9 @@ from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.status import Status
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, LazyGram, Targets
-from jaxsel.anytime.ordering import OrderingState, Problem, Scores
+from jaxsel.anytime.ordering import OrderingState, Problem
 from jaxsel.anytime.path import Path
-from jaxsel.anytime.scores import Whiteners, forward_regression_gain
+from jaxsel.anytime.scores import Scores, Whiteners, forward_regression_gain
 from jaxsel.linalg.bundles import Overlaps, column_overlaps
 from jaxsel.linalg.evidence import Evidence, Residuals
 from jaxsel.linalg.prices import Prices

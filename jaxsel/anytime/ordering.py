@@ -1,6 +1,6 @@
 """The greedy loop's choice of the next group, which is the same for every loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxsel._core.branching import when
 from jaxsel._core.checks import all_non_negative, check_limit, check_option, check_scalar
 from jaxsel._core.compiling import compiled
+from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.numerics import safe_divide, set_padded
 from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.sizes import Bounded
@@ -16,6 +17,7 @@ from jaxsel._core.status import Status, first_status
 from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
 from jaxsel.anytime.proxies import Proxies
 from jaxsel.anytime.scores import (
+    Scores,
     Whiteners,
     best_gain_per_cost,
     doubling_constraint,
@@ -27,31 +29,15 @@ from jaxsel.anytime.stopping import Stopping
 from jaxsel.linalg.bundles import OverlapsOf, bundled_costs
 from jaxsel.linalg.candidates import Candidates
 from jaxsel.linalg.categories import AIC_PRICE
-from jaxsel.linalg.criteria import CRITERIA, Charges, Criterion, ridge_shrinkage
+from jaxsel.linalg.criteria import CRITERIA, Criterion, ridge_shrinkage
 from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.prices import Prices, check_prices
 from jaxsel.linalg.scores import Blocks
 
 RULES = ("auto", "fr", "omp", "doubling", "no_whiten", "single")
-
-
-class Scores(Record):
-    """What each group would gain, as a share of the initial loss."""
-
-    gain: jax.Array
-    useful: jax.Array
-    error: jax.Array  # of rounding, in the root of the gain
-    # Under a criterion: how far each group is expected to lower the loss, and how far it must.
-    fall: jax.Array | None = None
-    charges: Charges | None = None
-    separates: jax.Array | None = None  # whether the classes leave less loss than a clear gain
-
-    def on_offer(self, eligible: jax.Array) -> jax.Array:
-        """Return those of some groups that the evidence allows a price to choose among."""
-        if self.charges is None or self.fall is None:
-            return eligible
-        return self.charges.on_offer(self.fall, eligible)
+# In steps. Where each brings few parameters, they are cheap, and the search scouts further ahead.
+_FIRST_ROOM, _FIRST_NARROW_ROOM, _FEW_PARAMETERS = 64, 256, 2
 
 
 class OrderingState(Record):
@@ -79,10 +65,7 @@ class OrderingState(Record):
         is_first = wanted & (self.n_steps == 0) & ~self.is_second_pass
 
         def note(old: Proxies) -> Proxies:
-            scores = scores_of()
-            assert scores.charges and scores.fall is not None
-            gain = jnp.where(scores.charges.discoveries(scores.fall, scores.useful), scores.gain, 0)
-            return select(is_first, old.replace(gain=gain, error=scores.error), old)
+            return select(is_first, old.found_in(scores_of()), old)
 
         return self.replace(proxies=when(is_first, note, self.proxies))
 
@@ -113,6 +96,20 @@ class Problem(Record):
     def max_steps(self) -> int:
         """The number of steps that there is room for."""
         return self.limit.bound
+
+    def with_growing_room(self, n_predictors: int) -> Iterator[Self]:
+        """Yield the problem with room for ever more steps, until there is room for all.
+
+        A step's cost follows the room and not the model, and a criterion seldom uses much of it.
+        A run that fills its room ends with `Status.BUFFER_FULL`, which no transformation can see.
+        """
+        if self.criterion is not None and is_outermost():
+            is_narrow = n_predictors * self.capacity <= _FEW_PARAMETERS * self.max_steps
+            room = _FIRST_NARROW_ROOM if is_narrow else _FIRST_ROOM
+            while 2 * room <= self.max_steps:
+                yield self.replace(limit=self.limit.replace(bound=room))
+                room *= 2
+        yield self
 
     @property
     def groups(self) -> Groups:
@@ -213,7 +210,12 @@ class Problem(Record):
         ordering = ordering.replace(stopping=stopping)
         ends = (ordering.status == Status.RUNNING) & stopping.gives_up
         ends &= ~self._has_second_pass(ordering)
-        status = first_status((ends, Status.CRITERION), otherwise=ordering.status)
+        is_cramped = (ordering.n_steps >= self.max_steps) & (self.max_steps < self.limit.value)
+        status = first_status(
+            (ends, Status.CRITERION),
+            ((ordering.status == Status.RUNNING) & is_cramped, Status.BUFFER_FULL),
+            otherwise=ordering.status,
+        )
         return ordering.replace(status=status)
 
     def cut(self, ordering: OrderingState) -> OrderingState:
@@ -247,11 +249,11 @@ class Problem(Record):
 
     def _has_second_pass(self, ordering: OrderingState) -> jax.Array:
         """Tell whether the first pass, were it to end now, would leave proxies and room."""
-        if ordering.proxies is None:
+        if ordering.proxies is None or ordering.stopping is None:
             return jnp.array(False)
-        kept = self.cut(ordering)
-        are_left = jnp.any(kept.remaining & (ordering.proxies.gain > 0))
-        return are_left & (kept.n_steps < self.limit.value) & ~ordering.is_second_pass
+        n_steps = ordering.stopping.best.n_steps
+        are_left = ordering.proxies.are_left_after(ordering.order, n_steps)
+        return are_left & (n_steps < self.limit.value) & ~ordering.is_second_pass
 
     def gradient_gains(self, gradient: jax.Array, whiteners: Whiteners) -> jax.Array:
         """Score every group by the (t, p) gradient alone."""
@@ -300,7 +302,10 @@ class Problem(Record):
             turns = wanted & is_over & self._has_second_pass(ordering)
             ordering = select(turns, self._turned(ordering), ordering)
             wanted &= ~turns
-            scores, eligible = _for_proxies(ordering, scores, eligible)
+            assert ordering.proxies and ordering.stopping
+            left = ordering.remaining & scores.useful & (ordering.proxies.gain > 0)
+            eligible = jnp.where(ordering.is_second_pass, left, eligible)
+            scores = ordering.proxies.rescored(scores, ordering.stopping.best.n_steps)
         if ordering.stopping is not None:
             assert scores.charges is not None and scores.fall is not None
             is_clear = jnp.any(eligible & (scores.charges.clear < scores.fall))
@@ -340,8 +345,9 @@ class Problem(Record):
     def finished(self, ordering: OrderingState) -> OrderingState:
         """Return the order that stands, with a status that says why it ends there."""
         kept = self.cut(ordering)
+        is_void = (ordering.status >= Status.NON_FINITE) | (ordering.status == Status.BUFFER_FULL)
         status = first_status(
-            (ordering.status >= Status.NON_FINITE, ordering.status),
+            (is_void, ordering.status),
             (kept.n_steps < ordering.n_steps, Status.CRITERION),
             (ordering.status >= Status.STEP_CAP, ordering.status),
             (~ordering.remaining.any(), Status.COMPLETE),
@@ -350,26 +356,6 @@ class Problem(Record):
             otherwise=ordering.status,
         )
         return kept.replace(status=status)
-
-
-def _for_proxies(
-    ordering: OrderingState, scores: Scores, eligible: jax.Array
-) -> tuple[Scores, jax.Array]:
-    """Put the proxies and their own gains in the place of the offer, during the second pass.
-
-    Once they have proved their worth and the classes are apart, the residual holds no noise to
-    fit. It then shows the rows near the border, and the proxies that move those are the best.
-    """
-    proxies, stopping = ordering.proxies, ordering.stopping
-    assert proxies and stopping
-    gain, error = proxies.gain, proxies.error
-    if scores.separates is not None:
-        reads_border = scores.separates & (stopping.best.n_steps > proxies.first_step)
-        both = gain * scores.gain, error * jnp.sqrt(scores.gain) + scores.error * jnp.sqrt(gain)
-        gain, error = select(reads_border, both, (gain, error))
-    gain, error = select(proxies.are_on_offer, (gain, error), (scores.gain, scores.error))
-    left = ordering.remaining & scores.useful & (proxies.gain > 0)
-    return scores.replace(gain=gain, error=error), jnp.where(proxies.are_on_offer, left, eligible)
 
 
 @compiled()

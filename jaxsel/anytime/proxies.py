@@ -13,13 +13,13 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.numerics import safe_divide
-from jaxsel._core.pytree import Record
+from jaxsel._core.numerics import safe_divide, take_padded
+from jaxsel._core.pytree import Record, select
+from jaxsel.anytime.scores import Scores
 from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.groups import Groups
 from jaxsel.losses.design import standardised
 from jaxsel.losses.linear import LinearRestriction
-from jaxsel.losses.solvers.newton import inverse_root
 
 # In units of deviance: what the pass must gain as a whole, and for each of its purchases.
 # The first allows for luck in the order of the proxies; the second ends the pass once classes are
@@ -47,6 +47,30 @@ class Proxies(Record):
         """Whether the second pass has begun."""
         return self.first_step >= 0
 
+    def found_in(self, scores: Scores) -> Self:
+        """Take the groups whose scores, before any purchase, are more than luck."""
+        assert scores.charges and scores.fall is not None
+        is_proxy = scores.charges.discoveries(scores.fall, scores.useful)
+        return self.replace(gain=jnp.where(is_proxy, scores.gain, 0), error=scores.error)
+
+    def are_left_after(self, order: jax.Array, n_steps: jax.Array) -> jax.Array:
+        """Tell whether some proxy is missing from a prefix of the order."""
+        is_bought = jnp.arange(len(order), dtype=jnp.int32) < n_steps
+        return jnp.sum(is_bought & (take_padded(self.gain, order) > 0)) < jnp.sum(self.gain > 0)
+
+    def rescored(self, scores: Scores, best_steps: jax.Array) -> Scores:
+        """Put the proxies' own gains in the place of the present ones, during the second pass.
+
+        Once they have proved their worth and the classes are apart, the residual holds no noise to
+        fit. It then shows the rows near the border, and the proxies that move those are the best.
+        """
+        own = gain, error = self.gain, self.error
+        if scores.separates is not None:
+            both = gain * scores.gain, error * jnp.sqrt(scores.gain) + scores.error * jnp.sqrt(gain)
+            own = select(scores.separates & (best_steps > self.first_step), both, own)
+        gain, error = select(self.are_on_offer, own, (scores.gain, scores.error))
+        return scores.replace(gain=gain, error=error)
+
     def penalty(self, n_steps: jax.Array) -> jax.Array:
         """Return the charge for a prefix, beside its loss on rows left out."""
         bought = (n_steps - self.first_step).astype(self.gain.dtype)
@@ -68,13 +92,11 @@ def add_to_the_model(
     """
     rows, design, w = restriction.objective.rows, restriction.kept, restriction.w[:, None]
     room = min(max(_VOTING_COLUMNS, groups.widest), rows.shape[1])
-    top, listed = jax.lax.top_k(gains.astype(jnp.float32), min(room, groups.count))
-    fits = jnp.cumsum(jnp.diff(groups.start)[listed]) <= room
-    Z = standardised(rows, groups.columns_in(jnp.where((top > 0) & fits, listed, -1), room))
+    Z = standardised(rows, groups.columns_in(groups.best_within(gains, room), room))
     y = jnp.where(w > 0, restriction.y, 0)
     y -= rows.scaling.fit_intercept * (w * y).sum(axis=0, keepdims=True)
     y = safe_divide(y, jnp.abs(y).max())
-    basis = inverse_root(design.gram, present).T @ design.values[1:]
+    basis = design.gram_root(present) @ design.values[1:]
     vote, y = (v - basis.T @ (basis @ (w * v)) for v in (Z.T @ (Z @ (w * y)), y))
     spreads = jnp.sqrt((w * vote**2).sum(axis=0) * (w * y**2).sum(axis=0))
     z = safe_divide((w * vote * y).sum(axis=0), spreads).max() * jnp.sqrt(evidence.effective_size)

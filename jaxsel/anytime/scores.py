@@ -12,12 +12,32 @@ References
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.pytree import Record
+from jaxsel.linalg.criteria import Charges
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.prices import with_slack
 from jaxsel.linalg.scores import first_best, projection_scores
 from jaxsel.linalg.span import Span
 
 Whiteners = tuple[jax.Array | None, ...]
+
+
+class Scores(Record):
+    """What each group would gain, as a share of the initial loss."""
+
+    gain: jax.Array
+    useful: jax.Array
+    error: jax.Array  # of rounding, in the root of the gain
+    # Under a criterion: how far each group is expected to lower the loss, and how far it must.
+    fall: jax.Array | None = None
+    charges: Charges | None = None
+    separates: jax.Array | None = None  # whether the classes leave less loss than a clear gain
+
+    def on_offer(self, eligible: jax.Array) -> jax.Array:
+        """Return those of some groups that the evidence allows a price to choose among."""
+        if self.charges is None or self.fall is None:
+            return eligible
+        return self.charges.on_offer(self.fall, eligible)
 
 
 def forward_regression_gain(

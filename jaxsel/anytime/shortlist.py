@@ -6,8 +6,8 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.pytree import Record, select
-from jaxsel.anytime.ordering import Scores
+from jaxsel._core.pytree import Record
+from jaxsel.anytime.scores import Scores
 from jaxsel.linalg.criteria import Charges
 from jaxsel.linalg.scores import difference_error
 from jaxsel.losses.shortlist import SHORTLIST, next_to_check
@@ -52,16 +52,14 @@ class Shortlist(Record):
     def with_gain(self, group: jax.Array, gain: jax.Array, magnitude: jax.Array) -> Self:
         """Take note of a group's exact gain, a share of ``magnitude``; -1 changes nothing."""
         is_group = jnp.arange(len(self.merit), dtype=jnp.int32) == group
-        shared = {"charges": self.scores.charges, "separates": self.scores.separates}
-        estimated = self.scores.replace(**dict.fromkeys(shared))
-        exact = estimated.replace(
-            gain=gain * self.retained,
-            useful=self.scores.useful & (gain > 0),
-            error=difference_error(jnp.sqrt(gain), 1.0) * jnp.sqrt(self.retained),
-            fall=None if estimated.fall is None else gain * magnitude,
-        )
+        old, error = self.scores, difference_error(jnp.sqrt(gain), 1.0) * jnp.sqrt(self.retained)
         return self.replace(
-            scores=select(is_group, exact, estimated).replace(**shared),
+            scores=old.replace(
+                gain=jnp.where(is_group, gain * self.retained, old.gain),
+                useful=old.useful & (~is_group | (gain > 0)),
+                error=jnp.where(is_group, error, old.error),
+                fall=None if old.fall is None else jnp.where(is_group, gain * magnitude, old.fall),
+            ),
             merit=jnp.where(is_group, gain * self.worth, self.merit),
             checked=self.checked | is_group,
         )

@@ -53,13 +53,14 @@ class Stopping(Record):
             n_steps=n_steps, rank=fit.rank, deviance=deviance, criterion=deviance.total + penalty
         )
         best = select(latest.criterion < self.best.criterion, latest, self.best)
-        behind = latest.n_steps - best.n_steps
+        judged = self.replace(latest=latest, best=best)
+        behind = judged.on_probation
         gives_up = jnp.where(
             scouts,
             has_scouted_enough(fit, behind, latest.rank - best.rank),
             (behind >= PATIENCE) | (fit.rank > fit.most_columns),
         )
-        return self.replace(latest=latest, best=best, gives_up=gives_up)
+        return judged.replace(gives_up=gives_up)
 
     @property
     def on_probation(self) -> jax.Array:

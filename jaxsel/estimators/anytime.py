@@ -73,7 +73,7 @@ def _trimmed(path: anytime.Path, data: Data, limit: Bounded | None) -> anytime.P
     """Give a path the shapes that its table calls for, whatever size class it was fitted in."""
     if limit is None or data.sizes is None:
         return path
-    table, steps, p = data.table, int(limit.value), len(data.table.source)
+    table, steps, p = data.table, min(int(limit.value), len(path.order)), len(data.table.source)
     width = check_candidates(**table.kernel_options(), n_columns=p).capacity(steps)
     if not table.n_classes:
         width = min(width, padded_rows(len(data.weights)), p)

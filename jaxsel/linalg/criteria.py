@@ -117,8 +117,7 @@ class Criterion(Record):
         parameters = fit.rank * self.price(fit)
         if self.name == "fdr":
             most = jnp.maximum(fit.n - 2, most)
-            if self.shrinkage is not None:
-                parameters = AIC_PRICE * take_padded(self.shrinkage, columns).sum()
+            parameters = AIC_PRICE * self._df(fit, columns)
         elif categories is not None:
             saved, n_wide = categories.rebate(columns, self.counted, fit.n)
             parameters, most = parameters - saved, most + n_wide
@@ -130,7 +129,7 @@ class Criterion(Record):
 
         That is the corrected AIC's charge (Hurvich and Tsai, 1989), without any for a choice.
         """
-        df = fit.rank if self.shrinkage is None else take_padded(self.shrinkage, columns).sum()
+        df = self._df(fit, columns)
         return fit.noise * fit.n_predictors * df * fit.n / jnp.maximum(fit.n - fit.rank - 2, 0.5)
 
     def charges(self, fit: Evidence, size: jax.Array) -> Charges:
@@ -145,6 +144,9 @@ class Criterion(Record):
         fair = fit.n_predictors * fair + self._for_choice(size + 1) - self._for_choice(size)
         unit = self._caution(fit) * fit.noise / 2
         return Charges(fair=fair * unit, clear=jnp.maximum(clear, fair) * unit, noise=fit.noise)
+
+    def _df(self, fit: Evidence, columns: jax.Array) -> jax.Array:
+        return fit.rank if self.shrinkage is None else take_padded(self.shrinkage, columns).sum()
 
     def _n_groups(self, dtype: jnp.dtype) -> jax.Array:
         return self.candidates.groups.max(self.counted).sum().astype(dtype)

@@ -77,6 +77,13 @@ class Groups(Record):
         """Give each column the value of its group."""
         return values if self.are_columns else values[self.of_column]
 
+    def best_within(self, scores: jax.Array, size: int) -> jax.Array:
+        """List the groups of highest positive score that fit in ``size`` columns; then -1."""
+        widths = jnp.diff(self.start)
+        scores = jnp.where(widths <= size, scores, 0).astype(jnp.float32)
+        top, listed = jax.lax.top_k(scores, min(size, self.count))
+        return jnp.where((top > 0) & (jnp.cumsum(widths[listed]) <= size), listed, -1)
+
     def columns_in(self, chosen: jax.Array, size: int) -> jax.Array:
         """Return the columns of several groups end to end; -1 is padding on both sides."""
         if self.are_columns:

@@ -17,6 +17,7 @@ from jaxsel._core.tuning import block_sizes
 from jaxsel._data.dense import OneArray
 from jaxsel._data.views import RowsView
 from jaxsel.linalg.whitening import whiten
+from jaxsel.losses.solvers.newton import inverse_root
 from jaxsel.losses.solvers.roots import InverseRoot
 
 _NARROWEST_SPLIT = 24
@@ -102,6 +103,10 @@ class Design(Record):
         present = self.columns >= 0
         padded = self.gram + jnp.diag((~present).astype(self.gram.dtype))
         return when(~(jnp.square(diagonal(cholesky(padded))) > least).all(), carefully, present)
+
+    def gram_root(self, present: jax.Array) -> jax.Array:
+        """Return P with ``P'P`` the inverse Gram matrix of the independent, ``present`` columns."""
+        return inverse_root(self.gram, present).T if self.root is None else self.root.matrix
 
     def gram_rows(self, places: jax.Array, weights: jax.Array) -> jax.Array:
         """Return some rows of the (1 + k, 1 + k) Gram matrix under (n,) row weights."""

@@ -20,7 +20,6 @@ from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.design import standardised
 from jaxsel.losses.linear import LinearRestriction
 from jaxsel.losses.refit import Fit
-from jaxsel.losses.solvers.newton import inverse_root
 
 _SHORTLISTED_COLUMNS = 64
 
@@ -41,21 +40,16 @@ def beyond_the_model(
     the ``earlier`` result, as a rival of the last winner has just lost nearly all its gradient.
     """
     objective, design, dtype = restriction.objective, restriction.kept, gradient.dtype
-    room, widths = min(_SHORTLISTED_COLUMNS, gradient.shape[1]), jnp.diff(groups.start)
+    room = min(_SHORTLISTED_COLUMNS, gradient.shape[1])
     priority = jnp.maximum(safe_divide(squares, squares.max()), safe_divide(earlier, earlier.max()))
-    priority = jnp.where((squares > 0) & (widths <= room), priority, 0).astype(jnp.float32)
-    top, listed = jax.lax.top_k(priority, min(room, groups.count))
-    listed = jnp.where((top > 0) & (jnp.cumsum(widths[listed]) <= room), listed, -1)
+    listed = groups.best_within(jnp.where(squares > 0, priority, 0), room)
     columns = groups.columns_in(listed, room)
     r = take_padded(gradient, columns, axis=1).T
     columns = jnp.where((r != 0).any(axis=1), columns, -1)
 
-    root = (
-        inverse_root(design.gram, fit.columns >= 0).T if design.root is None else design.root.matrix
-    )
     Z = standardised(objective.rows, columns)
     weighted = Z * restriction.w[None]
-    explained = root @ (design.values[1:] @ weighted.T)
+    explained = design.gram_root(fit.columns >= 0) @ (design.values[1:] @ weighted.T)
     ridges = safe_divide(objective.ridges(columns), restriction.mean_curvature(fit.theta))
     group = take_padded(groups.of_column, columns, fill=-1)
     if groups.widest == 1:
