@@ -10,6 +10,7 @@ from jaxsel.linalg.criteria import PATIENCE, has_scouted_enough
 from jaxsel.linalg.evidence import Deviance, Evidence
 
 _MOST_RETREATS = 4
+_MOST_PATIENCE = 50
 
 
 class Prefix(Record):
@@ -47,6 +48,7 @@ class Stopping(Record):
         """Judge the model of the latest prefix. Judging it again changes nothing.
 
         A search that ``scouts`` for groups that matter only together goes further past its best.
+        Among proxies, it takes about as many again as the model holds to lower the loss visibly.
         """
         deviance = self.latest.deviance.moved_to(fit)
         latest = Prefix(
@@ -55,10 +57,11 @@ class Stopping(Record):
         best = select(latest.criterion < self.best.criterion, latest, self.best)
         judged = self.replace(latest=latest, best=best)
         behind = judged.on_probation
+        patience = jnp.clip(best.n_steps, PATIENCE, _MOST_PATIENCE)
         gives_up = jnp.where(
             scouts,
             has_scouted_enough(fit, behind, latest.rank - best.rank),
-            (behind >= PATIENCE) | (fit.rank > fit.most_columns),
+            (behind >= patience) | (fit.rank > fit.most_columns),
         )
         return judged.replace(gives_up=gives_up)
 

@@ -1,5 +1,8 @@
 """Where many columns carry one signal, the defaults keep enough of them to average out noise."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from sklearn.linear_model import LassoCV
 
 import jaxsel
 from jaxsel import anytime
+from jaxsel.anytime import ordering
 from jaxsel.linalg.criteria import clear_deviance, discoveries
 from tests.contracts.estimators import Row, over
 
@@ -120,3 +124,23 @@ def test_discoveries_are_many_and_few_of_them_false():
     assert found.sum() == max(passing) > 2 * real * norm.sf(np.sqrt(clear) - 4)
     assert found[real:].sum() < 0.06 * found.sum()
     assert not discoveries(jnp.asarray(deviance[real:]) - clear).any()
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_an_order_takes_only_the_room_that_it_needs_and_is_the_same_in_any(loss, monkeypatch):
+    monkeypatch.setattr(ordering, "_FIRST_NARROW_ROOM", 8)  # so that a small problem outgrows it
+    y = np.arange(N) % 2.0
+    X = proxies_of(0, y)
+    fit = functools.partial(anytime.fit, loss=loss, rule="auto", criterion="fdr", max_steps=200)
+    grown, whole = fit(X, y), jax.jit(fit)(X, y)
+    assert 8 < whole.n_steps <= len(grown.order) <= 64
+    assert grown.status == whole.status == jaxsel.Status.CRITERION
+    assert grown.order.tolist() == whole.order[: len(grown.order)].tolist()
+    np.testing.assert_allclose(grown.coefficients(), whole.coefficients(), rtol=1e-4, atol=1e-7)
+
+
+def test_a_short_order_among_many_candidates_is_stored_short():
+    X = np.random.default_rng(0).normal(size=(600, 600))
+    model = jaxsel.AnytimeClassifier().fit(X, X[:, :3].argmax(axis=1))
+    assert sorted(model.order_) == [0, 1, 2]
+    assert model.path_.coef.size < 600 * 600 * 3 / 20
