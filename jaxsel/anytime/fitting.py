@@ -7,13 +7,13 @@ from jaxsel._core.driver import Progress, run
 from jaxsel._core.memory import require_memory
 from jaxsel._core.meshes import kernel
 from jaxsel._core.sizes import Bounded
-from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
-from jaxsel._data.views import DataLike, gram_view, sample_of
+from jaxsel._data.views import DataLike, GramView, gram_view, sample_of
 from jaxsel._data.weighting import Weighting
 from jaxsel.anytime import glm, least_squares
 from jaxsel.anytime.ordering import Problem, check_problem
 from jaxsel.anytime.path import Path
+from jaxsel.anytime.room import with_growing_room
 from jaxsel.linalg.candidates import check_candidates
 from jaxsel.linalg.categories import Categories
 from jaxsel.linalg.evidence import Residuals
@@ -88,7 +88,8 @@ def fit(
         "doubling" refit once for each candidate, so "omp" is far cheaper.
     max_steps : int, static, optional
         By default the smaller of n and g. Under a criterion and outside a transformation, the
-        path's arrays may be shorter than this: they grow only as the order needs.
+        path's arrays may be shorter than this. An order that outgrows them starts again in longer
+        ones, and so does ``progress``.
     ridge : float, optional
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
         for least squares, and otherwise 1e-4 adapted to the unit of y, the rarity of events,
@@ -161,36 +162,40 @@ def fit(
             rule=rule,
         )
         objective = cast(LinearObjective, bound)
-        whole = problem_for(objective.rows.shape, objective.dtype)
-        for problem in whole.with_growing_room(objective.shape[1]):
-            require_room(objective, problem.capacity, problem.max_steps, _REMEDY)
-            glm_method = glm.GLMOrdering(
+
+        def by_refits(problem: Problem) -> Path:
+            require_room(objective, problem.capacity, problem.room, _REMEDY)
+            method = glm.GLMOrdering(
                 objective=objective, problem=problem, sample=sample, tails=tails
             )
-            ordering, fits = run(glm_method, progress=progress)
-            if problem is whole or ordering.status != Status.BUFFER_FULL:
-                break
-        return glm.path_of(ordering, fits, objective, problem.prices)
+            ordering, fits = run(method, progress=progress)
+            return glm.path_of(ordering, fits, objective, problem.prices)
+
+        problem = problem_for(objective.rows.shape, objective.dtype)
+        return with_growing_room(by_refits, problem, n_predictors=objective.shape[1])
 
     view = gram_view(X, y, weights=weights, fit_intercept=fit_intercept)
     (n, p), dtype = view.shape, view.targets.mean.dtype
     ridge = family.default_ridge if ridge is None else ridge
-    whole, ridge = problem_for(view.shape, dtype), check_ridge(ridge, dtype)
+    problem, penalty = problem_for(view.shape, dtype), check_ridge(ridge, dtype)
     sample = sample_of(X, view, weights, weighting, needs_size=criterion is not None)
-    for problem in whole.with_growing_room(n_predictors=1):  # all targets share one factor
+    routed: GramView = view
+
+    def by_cholesky(problem: Problem) -> Path:
+        nonlocal routed  # a Gram matrix is formed at most once
         capacity = min(problem.capacity, n, p)
-        n_models = (problem.max_steps + 1) * len(view.targets.mean)
-        n_elements = capacity * (p * (1.0 + (ridge is not None)) + 3.0 * n_models)
-        job = f"A path of {problem.max_steps} steps over {p} columns"
+        n_models = (problem.room + 1) * len(view.targets.mean)
+        n_elements = capacity * (p * (1.0 + (penalty is not None)) + 3.0 * n_models)
+        job = f"A path of {problem.room} steps over {p} columns"
         require_memory(n_elements, dtype, job, _REMEDY)
+        routed = take_route(routed, route, capacity)
         method = least_squares.LeastSquaresOrdering(
-            view=take_route(view, route, capacity),
+            view=routed,
             problem=problem,
-            ridge=ridge,
+            ridge=penalty,
             residuals=Residuals.of(view, sample, problem.weighs_evidence),
             capacity=capacity,
         )
-        selection = run(method, progress=progress)
-        if problem is whole or selection.ordering.status != Status.BUFFER_FULL:
-            break
-    return least_squares.path_of(selection, method, view)
+        return least_squares.path_of(run(method, progress=progress), method, view)
+
+    return with_growing_room(by_cholesky, problem, n_predictors=1)  # all targets share one factor

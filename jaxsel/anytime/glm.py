@@ -97,7 +97,7 @@ class GLMOrdering(Method[State]):
             else None,
             fit=fit,
             fits=jax.tree.map(
-                lambda leaf: jnp.stack([leaf]).repeat(problem.max_steps + 1, axis=0), fit.bare()
+                lambda leaf: jnp.stack([leaf]).repeat(problem.room + 1, axis=0), fit.bare()
             ),
             started=jnp.array(False),
             useless=jnp.zeros(groups.count, bool),
@@ -114,7 +114,7 @@ class GLMOrdering(Method[State]):
 
     def finish(self, state: State) -> tuple[OrderingState, Fit]:
         ordering = self.problem.finished(state.ordering)
-        steps = jnp.arange(self.problem.max_steps + 1, dtype=jnp.int32).clip(max=ordering.n_steps)
+        steps = jnp.arange(self.problem.room + 1, dtype=jnp.int32).clip(max=ordering.n_steps)
         fits = jax.tree.map(lambda leaf: leaf[steps], state.fits)
         is_lost = is_lost_in_rounding(self._evidence(state, None), state.magnitude)
         stopped_itself = (ordering.status == Status.NO_GAIN) | (ordering.status == Status.CRITERION)
@@ -130,7 +130,7 @@ class GLMOrdering(Method[State]):
         counts = self.running(state) & (state.probe < 0)
         # The first fit has nothing to gain on, and a retreat gives up gains on purpose.
         accepted = counts & (useful | ~state.started | (planned.n_steps <= state.ordering.n_steps))
-        steps = jnp.arange(problem.max_steps + 1, dtype=jnp.int32)
+        steps = jnp.arange(problem.room + 1, dtype=jnp.int32)
         # A group that was useless beside the purchases on probation need not be so without them.
         turns = accepted & planned.is_second_pass & ~state.ordering.is_second_pass
         is_planned = state.ordering.remaining & ~planned.remaining

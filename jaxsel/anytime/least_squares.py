@@ -13,7 +13,6 @@ from jaxsel._core.driver import Method
 from jaxsel._core.jax_internals import is_traced
 from jaxsel._core.lapack import solve_triangular
 from jaxsel._core.numerics import (
-    gain_tolerance,
     safe_divide,
     set_padded,
     take_padded,
@@ -27,9 +26,10 @@ from jaxsel.anytime.ordering import OrderingState, Problem
 from jaxsel.anytime.path import Path
 from jaxsel.anytime.scores import Scores, Whiteners, forward_regression_gain
 from jaxsel.linalg.bundles import Overlaps, column_overlaps
+from jaxsel.linalg.cholesky import left_by
 from jaxsel.linalg.evidence import Evidence, Residuals
 from jaxsel.linalg.prices import Prices
-from jaxsel.linalg.rounding import may_be_at_floor, status_at_floor
+from jaxsel.linalg.rounding import least_gain, may_be_at_floor, status_at_floor
 from jaxsel.linalg.routes import ColumnCache, empty_cache, fetch_for_greedy, fetching_size
 from jaxsel.linalg.scores import group_blocks, group_whiteners, rounding_error
 from jaxsel.linalg.span import Span, factorise, tile_width
@@ -76,7 +76,7 @@ class LeastSquaresOrdering(Method[State]):
             return None
         tiles_a_group = math.ceil(self.problem.groups.widest / self.tile)
         first_tiles = math.ceil(self.problem.candidates.max_always / self.tile)
-        return first_tiles + self.problem.max_steps * tiles_a_group
+        return first_tiles + self.problem.room * tiles_a_group
 
     @property
     def chunk_steps(self) -> int:
@@ -100,7 +100,7 @@ class LeastSquaresOrdering(Method[State]):
             span=Span.start(
                 self.view, self.capacity, self.ridge, blocks if problem.refits_candidates else ()
             ),
-            n_columns=jnp.zeros(problem.max_steps + 1, jnp.int32),
+            n_columns=jnp.zeros(problem.room + 1, jnp.int32),
             queue=jnp.concatenate([groups.members, always]),
             cursor=p,
             end=p + jnp.sum(always >= 0, dtype=jnp.int32),
@@ -159,7 +159,7 @@ class LeastSquaresOrdering(Method[State]):
             columns=fit.columns,
             n_columns=jnp.minimum(n_columns, rank),
             factor=(fit.triangle, fit.solved),
-            unexplained=1 - jnp.square(fit.solved).sum(),
+            unexplained=left_by(fit.solved),
             optional=self.problem.candidates.optional,
             effective_size=self.residuals.sample.effective_size,
         )
@@ -193,10 +193,10 @@ class LeastSquaresOrdering(Method[State]):
             assured = jnp.maximum(gain, problem.groups.max(span.column_gains(usable)))
             projected = problem.explained(gradient, state.whiteners)
             error = rounding_error(jnp.sqrt(gain))
-        scores = Scores(gain=gain, useful=assured > gain_tolerance(gain), error=error)
+        unexplained, varies = left_by(span.fit.solved), self.view.scaling.varies
+        scores = Scores(gain=gain, useful=assured > least_gain(unexplained), error=error)
         if fit is None:
             return scores
-        unexplained, varies = 1 - jnp.square(span.fit.solved).sum(), self.view.scaling.varies
         scores = problem.charged(scores, safe_divide(projected, unexplained), fit, varies)
         return state.ordering.with_charges(scores, assured / 2, fit)
 

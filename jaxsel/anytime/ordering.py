@@ -1,6 +1,6 @@
 """The greedy loop's choice of the next group, which is the same for every loss."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxsel._core.branching import when
 from jaxsel._core.checks import all_non_negative, check_limit, check_option, check_scalar
 from jaxsel._core.compiling import compiled
-from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.numerics import safe_divide, set_padded
 from jaxsel._core.pytree import Record, select, static
 from jaxsel._core.sizes import Bounded
@@ -36,8 +35,6 @@ from jaxsel.linalg.prices import Prices, check_prices
 from jaxsel.linalg.scores import Blocks
 
 RULES = ("auto", "fr", "omp", "doubling", "no_whiten", "single")
-# In steps. Where each brings few parameters, they are cheap, and the search scouts further ahead.
-_FIRST_ROOM, _FIRST_NARROW_ROOM, _FEW_PARAMETERS = 64, 256, 2
 
 
 class OrderingState(Record):
@@ -93,23 +90,9 @@ class Problem(Record):
         return self.criterion is not None or self.candidates.categories is not None
 
     @property
-    def max_steps(self) -> int:
-        """The number of steps that there is room for."""
+    def room(self) -> int:
+        """The number of steps that the arrays hold, which may be above or below the limit."""
         return self.limit.bound
-
-    def with_growing_room(self, n_predictors: int) -> Iterator[Self]:
-        """Yield the problem with room for ever more steps, until there is room for all.
-
-        A step's cost follows the room and not the model, and a criterion seldom uses much of it.
-        A run that fills its room ends with `Status.BUFFER_FULL`, which no transformation can see.
-        """
-        if self.criterion is not None and is_outermost():
-            is_narrow = n_predictors * self.capacity <= _FEW_PARAMETERS * self.max_steps
-            room = _FIRST_NARROW_ROOM if is_narrow else _FIRST_ROOM
-            while 2 * room <= self.max_steps:
-                yield self.replace(limit=self.limit.replace(bound=room))
-                room *= 2
-        yield self
 
     @property
     def groups(self) -> Groups:
@@ -119,7 +102,7 @@ class Problem(Record):
     @property
     def capacity(self) -> int:
         """The most columns that the last model can have."""
-        return self.candidates.capacity(self.max_steps)
+        return self.candidates.capacity(self.room)
 
     @property
     def refits_candidates(self) -> bool:
@@ -168,8 +151,8 @@ class Problem(Record):
         valid = all_non_negative(self.cost_exponent, self.first_cost, ridge)
         valid &= self.prices.are_valid() & self.candidates.valid
         return OrderingState(
-            order=jnp.full(self.max_steps, -1, jnp.int32),
-            forced=jnp.zeros(self.max_steps, bool),
+            order=jnp.full(self.room, -1, jnp.int32),
+            forced=jnp.zeros(self.room, bool),
             n_steps=jnp.zeros((), jnp.int32),
             spent=jnp.zeros((), self.prices.costs.dtype),
             remaining=self.groups.max(self.candidates.optional),
@@ -210,7 +193,7 @@ class Problem(Record):
         ordering = ordering.replace(stopping=stopping)
         ends = (ordering.status == Status.RUNNING) & stopping.gives_up
         ends &= ~self._has_second_pass(ordering)
-        is_cramped = (ordering.n_steps >= self.max_steps) & (self.max_steps < self.limit.value)
+        is_cramped = (ordering.n_steps >= self.room) & (self.room < self.limit.value)
         status = first_status(
             (ends, Status.CRITERION),
             ((ordering.status == Status.RUNNING) & is_cramped, Status.BUFFER_FULL),
@@ -223,7 +206,7 @@ class Problem(Record):
         if ordering.stopping is None:
             return ordering
         n_steps = ordering.stopping.best.n_steps
-        stays = jnp.arange(self.max_steps, dtype=jnp.int32) < n_steps
+        stays = jnp.arange(self.room, dtype=jnp.int32) < n_steps
         order = jnp.where(stays, ordering.order, -1)
         return ordering.replace(
             order=order,

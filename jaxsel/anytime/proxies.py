@@ -64,11 +64,12 @@ class Proxies(Record):
         Once they have proved their worth and the classes are apart, the residual holds no noise to
         fit. It then shows the rows near the border, and the proxies that move those are the best.
         """
-        own = gain, error = self.gain, self.error
+        gain, error = self.gain, self.error
         if scores.separates is not None:
             both = gain * scores.gain, error * jnp.sqrt(scores.gain) + scores.error * jnp.sqrt(gain)
-            own = select(scores.separates & (best_steps > self.first_step), both, own)
-        gain, error = select(self.are_on_offer, own, (scores.gain, scores.error))
+            reads_border = scores.separates & (best_steps > self.first_step)
+            gain, error = select(reads_border, both, (gain, error))
+        gain, error = select(self.are_on_offer, (gain, error), (scores.gain, scores.error))
         return scores.replace(gain=gain, error=error)
 
     def penalty(self, n_steps: jax.Array) -> jax.Array:

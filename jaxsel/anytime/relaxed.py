@@ -147,7 +147,7 @@ def fit_relaxed(
         max_steps=max_steps,
         cost_exponent=cost_exponent,
     )
-    size = p * (8.0 * min(n, p) + problem.max_steps * len(view.targets.mean))
+    size = p * (8.0 * min(n, p) + problem.room * len(view.targets.mean))
     require_memory(size, dtype, f"A relaxed path over {p} columns", "use fewer columns")
     temperature = check_scalar("temperature", temperature, dtype, positive=True)
     return _relax(view, problem, check_scalar("ridge", ridge, dtype), temperature)
@@ -256,7 +256,7 @@ def _relax(
         return after, (1 - closed, 1 - unpaid, fit.weights, fit.explained, favourite)
 
     start = jnp.ones_like(prices.costs), ordering.remaining, jnp.ones_like(prices.setup_costs)
-    gates, paid, weights, explained, order = lax.scan(step, start, length=problem.max_steps + 1)[1]
+    gates, paid, weights, explained, order = lax.scan(step, start, length=problem.room + 1)[1]
     p, order = view.shape[1], order[:-1]
     models = in_units(weights, 1 - explained, view.scaling, view.targets)
     n_steps = jnp.sum(order >= 0, dtype=jnp.int32)
@@ -265,7 +265,7 @@ def _relax(
         status=first_status(
             (ordering.status != Status.RUNNING, ordering.status),
             (~(temperature > 0), Status.INVALID_INPUT),
-            (n_steps < problem.max_steps, Status.NO_GAIN),
+            (n_steps < problem.room, Status.NO_GAIN),
             otherwise=Status.RUNNING,
         ),
     )

@@ -70,7 +70,7 @@ def _offers(method: str) -> Callable[["AnytimeSelector"], bool]:
 
 
 def _trimmed(path: anytime.Path, data: Data, limit: Bounded | None) -> anytime.Path:
-    """Give a path the shapes that its table calls for, whatever size class it was fitted in."""
+    """Take from a path the steps and columns that only its size class called for."""
     if limit is None or data.sizes is None:
         return path
     table, steps, p = data.table, min(int(limit.value), len(path.order)), len(data.table.source)

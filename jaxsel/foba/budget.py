@@ -225,7 +225,7 @@ class WithinBudget(Method[tuple[State, Hunt]]):
         trial, before = hunt.trial, hunt.search
         # A dependent group is put back; any other add that gains nothing ends the trial.
         redundant = (trial.added >= 0) & (stats.rank <= before.rank)
-        futile = (trial.added >= 0) & ~redundant & ~(before.value - stats.value > stats.noise)
+        futile = (trial.added >= 0) & ~redundant & ~(before.value - stats.value > stats.least_gain)
         slots = after_move(trial.slots, jnp.where(redundant, -1, 0), trial.added)
         held, size = self._mask(slots), _size(slots)
         room = self.ceiling - self.prices.bill(held)

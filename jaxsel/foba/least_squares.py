@@ -25,9 +25,9 @@ from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, LazyGram, StoredGram, Targets
 from jaxsel.foba.loop import FitStatistics, Fitter, FoBa, Search
 from jaxsel.linalg import routes
-from jaxsel.linalg.cholesky import PartialCholesky
+from jaxsel.linalg.cholesky import PartialCholesky, left_by
 from jaxsel.linalg.evidence import Residuals
-from jaxsel.linalg.rounding import may_be_at_floor, status_at_floor
+from jaxsel.linalg.rounding import least_gain, may_be_at_floor, status_at_floor
 from jaxsel.linalg.scores import group_blocks, group_whiteners, projection_scores, rounding_error
 from jaxsel.linalg.span import Span, factorise, tile_width, with_ridge
 from jaxsel.linalg.surgeon import rises_after_refit
@@ -145,7 +145,7 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
     def _statistics(self, state: State, slots: jax.Array) -> FitStatistics:
         span, fit, groups = state.span, state.span.fit, self.candidates.groups
         snapshot = self.snapshot(state)
-        ridge, noise = fit.ridge, gain_tolerance(fit.ridge) / 2
+        ridge, least = fit.ridge, least_gain(2 * snapshot.value) / 2
         has_room = fit.rank < self.view.scaling.max_rank
         usable = self.candidates.optional & span.independent & has_room
 
@@ -153,7 +153,7 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
         r = jnp.where(self.candidates.optional[None], fit.correlation, 0)
         squares, magnification = groups.sum(jnp.square(r).sum(axis=0)), jnp.ones_like(ridge)
         tested, gains = jnp.sqrt(squares), groups.sum(span.column_gains(usable)) / 2
-        useful = groups.max(span.column_gains(usable)) > 2 * noise
+        useful = groups.max(span.column_gains(usable)) > 2 * least
         if self.rule == "auto":
             squares, magnification = span.group_gains(groups, usable)
             scores, gains = jnp.sqrt(squares), squares / 2
@@ -183,7 +183,8 @@ class LeastSquaresFitter(Fitter[State, Snapshot]):
             evidence = self.residuals.evidence(fit.columns, weights, unexplained)
         return FitStatistics(
             value=snapshot.value,
-            noise=jnp.asarray(noise, ridge.dtype),
+            noise=jnp.asarray(gain_tolerance(ridge) / 2, ridge.dtype),
+            least_gain=least,
             rank=fit.rank,
             status=jnp.int32(Status.RUNNING),
             snapshot=snapshot,
@@ -275,7 +276,7 @@ def _inverse(
 
 
 def _value(solved: jax.Array) -> jax.Array:
-    return jnp.maximum(1 - jnp.square(solved).sum(), 0) / 2
+    return jnp.maximum(left_by(solved), 0) / 2
 
 
 def _model(snapshot: Snapshot, scaling: Scaling, targets: Targets) -> tuple[Model, jax.Array]:

@@ -34,6 +34,7 @@ class FitStatistics(NamedTuple):
 
     value: jax.Array
     noise: jax.Array  # differences of values below this are rounding
+    least_gain: jax.Array  # the same for a fit and the one that an add made it from
     rank: jax.Array
     status: jax.Array
     snapshot: Any
@@ -273,7 +274,7 @@ class FoBa(Method[tuple[State, Search]]):
         adding = search.action > 0
         # A dependent group is passed over; any other add that gains nothing ends the run.
         redundant = adding & (stats.rank <= search.rank)
-        futile = adding & ~(search.value - stats.value > stats.noise)
+        futile = adding & ~(search.value - stats.value > stats.least_gain)
         unusable = (stats.status == Status.SINGULAR) | (stats.status >= Status.NON_FINITE)
         accepted = self.running(state) & ~(redundant | futile | unusable)
         if self.by_criterion:

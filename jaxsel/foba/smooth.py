@@ -150,9 +150,11 @@ class SmoothFitter(Fitter[State, Fit]):
                 return rises_without(self._on(fit), fit, members, singly, _REMOVALS_TRIED)
             return backward_scores(restriction, fit.theta, fit.value, members, singly, ceiling)
 
+        noise = gain_tolerance(magnitude) * magnitude
         stats = FitStatistics(
             value=fit.value,
-            noise=gain_tolerance(magnitude) * magnitude,
+            noise=noise,
+            least_gain=noise,
             rank=fit.rank,
             status=first_status(
                 (~jnp.isfinite(gradient).all(), Status.NON_FINITE), otherwise=fit.status

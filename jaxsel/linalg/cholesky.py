@@ -13,6 +13,8 @@ from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import PyTree
 from jaxsel.linalg.whitening import whiten
 
+_EXACT_PARTS = 2.0**20  # float32 holds every sum of such parts of 1
+
 
 class PartialCholesky(Record):
     """The state of a least-squares fit on chosen columns S, for ``C = G + ridge I``.
@@ -54,6 +56,16 @@ class PartialCholesky(Record):
     def coefficients(self) -> jax.Array:
         """Return the (capacity, t) solution on S, in the order of ``columns``."""
         return solve_triangular(self.triangle, self.solved)
+
+
+def left_by(solved: jax.Array) -> jax.Array:
+    """Return ``1 - sum(solved^2)``, the share of the targets that a factor leaves.
+
+    The squares' leading bits are summed exactly, so a small term is not lost beside large ones.
+    """
+    squares = jnp.square(solved)
+    leading = jnp.round(squares * _EXACT_PARTS) / _EXACT_PARTS
+    return (1 - leading.sum()) - (squares - leading).sum()
 
 
 def cholesky_start(

@@ -84,9 +84,11 @@ class Residuals(Record):
         kish = self.sample.effective_size
         size = jnp.minimum(size, jnp.maximum(self.sample.n, kish * (kish / (rank + 1))))
         left = jnp.maximum(unexplained, 10 * gain_tolerance(unexplained))
+        # A removal rounds the loss anew, and that must not pass for evidence.
+        noise = jnp.maximum(safe_divide(left, size), epsilon(left) / 4)
         return Evidence(
             loss=left / 2,
-            noise=safe_divide(left, size * t),
+            noise=noise / t,
             n=self.sample.n,
             effective_size=size,
             rank=rank,

@@ -17,6 +17,16 @@ from jaxsel._data.views import LazyGram
 from jaxsel.linalg.evidence import Evidence, residuals_of
 
 
+def least_gain(unexplained: jax.Array) -> jax.Array:
+    """Return the share of y under which a gain of least squares counts as nothing.
+
+    It is relative to what is left, so a good fit can still see the gains that noise would bring,
+    which a criterion must. Only at the floor may all that is left be rounding.
+    """
+    at_floor = unexplained < rounding_floor(unexplained)
+    return gain_tolerance(unexplained) * jnp.where(at_floor, 1, unexplained)
+
+
 def is_lost_in_rounding(fit: Evidence, magnitude: jax.Array) -> jax.Array:
     """Tell whether float32 may hide a gain that BIC would accept, in a loss of some magnitude."""
     is_hidden = 2 * gain_tolerance(magnitude) * magnitude > fit.noise * jnp.log(fit.n)

@@ -9,7 +9,13 @@ from jaxsel._core.lapack import cholesky, solve_triangular
 from jaxsel._core.numerics import dependence_tolerance, masked_rsqrt, safe_divide
 from jaxsel._core.pytree import Record
 from jaxsel._data.views import GramView, StoredGram
-from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_remove, cholesky_start
+from jaxsel.linalg.cholesky import (
+    PartialCholesky,
+    cholesky_add,
+    cholesky_remove,
+    cholesky_start,
+    left_by,
+)
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import Blocks
 from jaxsel.linalg.whitening import whiten
@@ -81,7 +87,7 @@ class Span(Record):
 
     def unexplained(self, weights: jax.Array) -> jax.Array:
         """Return the share of y that is left by the model's weights, without the ridge's term."""
-        left = 1 - jnp.square(self.fit.solved).sum()
+        left = left_by(self.fit.solved)
         return left if self.bare is None else left - self.fit.ridge * jnp.square(weights).sum()
 
     def column_gains(self, usable: jax.Array) -> jax.Array:

@@ -23,7 +23,7 @@ from jaxsel._data.views import RowsView
 # The mean of |z| is 0.80 for a normal column and 0.71 for Laplace's. Tails lower it.
 _LIGHT_TAILED = 0.65
 _NORMAL_GEOMETRIC_MEAN = 0.53  # of |z|
-_REACH = 3.0  # of the bulk, in robust standard deviations
+_REACH = 3.0  # of the bulk, in standard deviations; `Tails` takes robust ones
 _MIDDLE_MASS = 0.11
 _MOST_PIVOTS = 256
 

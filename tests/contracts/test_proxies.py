@@ -12,7 +12,7 @@ from sklearn.linear_model import LassoCV
 
 import jaxsel
 from jaxsel import anytime
-from jaxsel.anytime import ordering
+from jaxsel.anytime import room
 from jaxsel.linalg.criteria import clear_deviance, discoveries
 from tests.contracts.estimators import Row, over
 
@@ -126,14 +126,18 @@ def test_discoveries_are_many_and_few_of_them_false():
     assert not discoveries(jnp.asarray(deviance[real:]) - clear).any()
 
 
-@pytest.mark.parametrize("loss", ["squared", "logistic"])
-def test_an_order_takes_only_the_room_that_it_needs_and_is_the_same_in_any(loss, monkeypatch):
-    monkeypatch.setattr(ordering, "_FIRST_NARROW_ROOM", 8)  # so that a small problem outgrows it
-    y = np.arange(N) % 2.0
+@pytest.mark.parametrize(("loss", "width"), [("squared", 1), ("logistic", 2), ("multinomial", 1)])
+def test_an_order_takes_only_the_room_that_it_needs_and_is_the_same_in_any(
+    loss, width, monkeypatch
+):
+    for name in ("_FIRST_ROOM", "_FIRST_ROOM_FOR_FEW"):  # so that a small problem outgrows it
+        monkeypatch.setattr(room, name, 8)
+    y = np.arange(N) % (3 if loss == "multinomial" else 2)
     X = proxies_of(0, y)
-    fit = functools.partial(anytime.fit, loss=loss, rule="auto", criterion="fdr", max_steps=200)
-    grown, whole = fit(X, y), jax.jit(fit)(X, y)
-    assert 8 < whole.n_steps <= len(grown.order) <= 64
+    options = {"loss": loss, "groups": np.arange(P) // width, "max_steps": 128}
+    fit = functools.partial(anytime.fit, y=y, rule="auto", criterion="fdr", **options)
+    grown, whole = fit(X), jax.jit(fit)(X)
+    assert 8 < len(grown.order) <= 64 < len(whole.order)
     assert grown.status == whole.status == jaxsel.Status.CRITERION
     assert grown.order.tolist() == whole.order[: len(grown.order)].tolist()
     np.testing.assert_allclose(grown.coefficients(), whole.coefficients(), rtol=1e-4, atol=1e-7)
@@ -144,3 +148,11 @@ def test_a_short_order_among_many_candidates_is_stored_short():
     model = jaxsel.AnytimeClassifier().fit(X, X[:, :3].argmax(axis=1))
     assert sorted(model.order_) == [0, 1, 2]
     assert model.path_.coef.size < 600 * 600 * 3 / 20
+
+
+def test_an_order_that_outgrows_the_memory_names_a_length_that_fits():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1200, 600))
+    y = X.sum(axis=1) + rng.normal(size=1200)
+    with jaxsel.device_settings(memory_bytes=10**7), pytest.raises(MemoryError, match="grew 256"):
+        anytime.fit(X, y, criterion="fdr", route="blocks")

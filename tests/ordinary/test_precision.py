@@ -40,6 +40,20 @@ def test_a_dominant_feature_hides_no_other(kind, slope):
     assert np.std(model.predict(X) - y) < 0.105
 
 
+@pytest.mark.parametrize("size", [None, 80])
+@pytest.mark.parametrize("kind", [jaxsel.AnytimeRegressor, jaxsel.FoBaRegressor])
+def test_float32_finds_what_lies_behind_factors_that_explain_nearly_all(kind, size):
+    # The true columns gain little until all 30 factors are spanned, by steps that gain less still.
+    options = {"max_steps" if kind is jaxsel.AnytimeRegressor else "max_features": size}
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(3200, 30)) @ rng.normal(size=(30, 1000))
+        X = (X + 0.1 * rng.normal(size=X.shape)).astype(np.float32)
+        y = X[:, :40] @ rng.normal(size=40) + rng.normal(size=3200)
+        model = kind(dtype="float32", **options).fit(X[:2200], y[:2200])
+        assert np.mean(np.square(model.predict(X[2200:]) - y[2200:])) < 1.25  # the noise is 1
+
+
 @pytest.mark.parametrize("kind", REGRESSORS)
 def test_the_floor_is_named_where_the_fit_cannot_get_past_it(kind):
     y = dominated(3000)
