@@ -18,7 +18,7 @@ from benchmarks.timing import processor
 from benchmarks.verdicts import failures
 from benchmarks.workload import SIZES
 
-_ACCELERATOR_MINUTES = 7.5
+_PROCESS_MINUTES = 60  # at accelerator size, for all processes together
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -31,17 +31,21 @@ def parse(argv, names):
     parser.add_argument("--size", choices=SIZES, default="table")
     parser.add_argument("--peers", nargs="*", help="default: all; scikit-learn at accelerator size")
     parser.add_argument("--growth", action="store_true", help="also ten times the rows and columns")
-    parser.add_argument("--minutes", type=float, help="a limit; at accelerator size, 7.5")
+    parser.add_argument("--minutes", type=float, help="a limit; at accelerator size, 60 / jobs")
     parser.add_argument("--jobs", type=int, help="processes; 1, or up to 8 at accelerator size")
     parser.add_argument("--out", type=pathlib.Path, help="default: benchmarks/results/*.json")
     parser.add_argument("--update", action="store_true", help="keep that file's other workloads")
     options = parser.parse_args(argv)
     for name in set(options.workloads) - set(names):
         parser.error(f"no workload is called {name}; choose from {', '.join(names)}")
+    if options.device == "tpu":
+        if options.dtype == "float64" or (options.jobs or 1) > 1:
+            parser.error("a TPU has no float64, and serves one process at a time")
+        options.dtype, options.jobs = "float32", 1
     if options.size == "accelerator":
         options.peers = ["scikit-learn"] if options.peers is None else options.peers
-        options.minutes = options.minutes or _ACCELERATOR_MINUTES
-        options.jobs = options.jobs or min(_CORES // 2, 8)
+        options.jobs = options.jobs or max(min(_CORES // 2, 8), 1)
+        options.minutes = options.minutes or _PROCESS_MINUTES / options.jobs
     options.jobs = max(options.jobs or 1, 1)
     default = f"{options.device}-{options.size}{'-' + options.dtype if options.dtype else ''}.json"
     options.out = options.out or pathlib.Path(__file__).parent / "results" / default

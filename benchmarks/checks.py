@@ -1,6 +1,6 @@
 """Every public kernel on a small problem, against itself in float64 on the CPU.
 
-The contract tests give most of the kernels; here are the other losses, learners and solvers.
+To the kernels that the contract tests use, this adds the other losses, learners and solvers.
 """
 
 import functools
@@ -8,8 +8,8 @@ import functools
 import jax
 import numpy as np
 
+from benchmarks import kernels as contracts
 from jaxsel import Status, anytime, boosting, etana, foba, losses
-from tests.contracts import kernels as contracts
 
 
 def _kernel(name, family, targets="real", **options):
@@ -41,12 +41,12 @@ def check(name, dtype):
     """Return the largest error of a kernel's predictions, and why it fails if it does."""
     kernel = KERNELS[name]
     data = contracts.problem(kernel.targets)
-    # The two dtypes draw different numbers from one key, so a random kernel stays in float64.
-    dtype = "float64" if kernel.random else dtype
+    # The two dtypes draw different numbers from one key, so a random kernel's reference keeps its.
+    is_wide = dtype == "float64" or not kernel.random
     try:
         with jax.enable_x64(dtype == "float64"):
             found, status = jax.device_get(kernel(*data))
-        with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(True):
+        with jax.default_device(jax.devices("cpu")[0]), jax.enable_x64(is_wide):
             expected = np.asarray(kernel(*data)[0])
     except Exception as error:  # the other kernels are still worth checking
         return {"failed": f"{type(error).__name__}: {error}"[:2000]}

@@ -9,6 +9,8 @@ import numpy as np
 from benchmarks.report import table
 from benchmarks.verdicts import failures
 
+_TIMES = ("seconds", "kernel_seconds")
+
 
 def describe(results):
     """Return the speed table of one run, its growth table if it has one, and what went amiss."""
@@ -80,22 +82,32 @@ def _remarks(record):
 
 
 def side_by_side(runs):
-    """Return a table of warm fit times, a column a run, each with its check against CPU float64."""
+    """Return a table of warm times, a row for each workload in each run.
 
-    def cell(record):
-        if "seconds" not in record:
-            return None
-        if (check := record.get("against_cpu_float64")) is None:
-            return f"{record['seconds']:.3g} s (unchecked)"
-        agrees = check["same_support"] and abs(check["loss_ratio"] - 1) <= 0.01
-        return f"{record['seconds']:.3g} s" + (
-            "" if agrees else f" (loss x{check['loss_ratio']:.4f})"
-        )
+    A ratio is the first run's time over the row's, and is given only for the same shape.
+    """
+    rows = []
+    for name in _names(runs):
+        records = {label: run["workloads"].get(name, {}) for label, run in runs.items()}
+        first = next(iter(records.values()))
+        for label, record in records.items():
+            if "seconds" in record:
+                times = [cell for key in _TIMES for cell in _time_and_ratio(key, record, first)]
+                rows.append([f"`{name}`", label, record["dtype"], *times, _agreement(record)])
+    header = ["Workload", "Run", "dtype", "Fit (s)", "Ratio", "Kernel (s)", "Ratio"]
+    return table([*header, "Against CPU float64"], rows)
 
-    rows = [
-        [n, *(cell(run["workloads"].get(n, {})) for run in runs.values())] for n in _names(runs)
-    ]
-    return table(["Workload", *runs], rows)
+
+def _time_and_ratio(key, record, first):
+    is_comparable = key in record and key in first and record["shape"] == first["shape"]
+    return record.get(key), f"{first[key] / record[key]:.3g}x" if is_comparable else None
+
+
+def _agreement(record):
+    if (check := record.get("against_cpu_float64")) is None:
+        return "unchecked"
+    features = "the same features" if check["same_support"] else "other features"
+    return f"{features}, loss x{check['loss_ratio']:.4f}"
 
 
 def plot(runs, file):

@@ -1,4 +1,7 @@
 import json
+import pathlib
+import subprocess
+import sys
 import types
 
 import jax.numpy as jnp
@@ -6,10 +9,11 @@ import numpy as np
 import pytest
 
 from benchmarks import checks, compare
-from benchmarks.__main__ import main
+from benchmarks.__main__ import main, parse
+from benchmarks.kernels import Kernel
+from benchmarks.measure import all_workloads
 from benchmarks.verdicts import failures, judge
 from jaxsel import Status
-from tests.contracts.kernels import Kernel
 
 
 def test_a_run_out_of_time_fails_and_says_so_in_its_file(tmp_path):
@@ -37,6 +41,54 @@ def test_a_kernel_that_is_wrong_in_float32_fails_its_check(monkeypatch):
     assert "failed" not in checks.check("cancels", "float64")
 
 
+def test_a_tpu_gets_one_process_and_float32():
+    options = parse(["--device", "tpu", "--size", "accelerator"], [])
+    assert (options.jobs, options.dtype, options.minutes) == (1, "float32", 60)
+    for refused in (["--jobs", "2"], ["--dtype", "float64"]):
+        with pytest.raises(SystemExit):
+            parse(["--device", "tpu", *refused], [])
+
+
+def test_a_random_kernel_is_checked_in_the_dtype_asked_for():
+    record = checks.check("etana-thresholds", "float32")
+    assert record["dtype"] == "float32" and "failed" not in record
+
+
+def test_the_process_that_starts_the_jobs_takes_no_device_and_needs_no_tests():
+    script = """
+import sys, jax
+jax.config.update("jax_platforms", "none")  # so that starting any backend is an error
+import benchmarks.__main__, benchmarks.checks
+benchmarks.measure.all_workloads()
+assert "tests" not in sys.modules
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, cwd=pathlib.Path(__file__).parents[1]
+    )
+
+
+@pytest.mark.parametrize("name", ["omp-wide", "cv"])
+def test_wrong_coefficients_on_the_right_features_show_in_the_loss(name):
+    workload = all_workloads()[name]
+    fit = workload.build(np.float64, **workload.shapes["small"]).fit
+    right = fit.answer(model := fit.run())
+    inner = getattr(model, "best_estimator_", model)
+    inner.path_ = inner.path_.replace(coef=0.5 * inner.path_.coef)
+    assert fit.answer(model).support == right.support
+    assert fit.answer(model).loss > 1.1 * right.loss
+
+
+def test_runs_side_by_side_show_ratios_dtypes_and_kernels():
+    def run(dtype, seconds, kernel, n=9):
+        record = {"dtype": dtype, "seconds": seconds, "kernel_seconds": kernel, "shape": {"n": n}}
+        return {"workloads": {"job": record}}
+
+    runs = {"a": run("float64", 6.0, 4.0), "b": run("float32", 2.0, 0.5)}
+    text = compare.side_by_side(runs | {"c": run("float32", 1.0, 1.0, n=5)})
+    assert "| b | float32 | 2 | 3x | 0.5 | 8x |" in text
+    assert "| c | float32 | 1 | - | 1 | - |" in text
+
+
 @pytest.mark.slow
 def test_a_small_run_checks_its_answers_and_becomes_a_table(tmp_path, capsys):
     file, picture = tmp_path / "run.json", tmp_path / "run.png"
@@ -53,4 +105,4 @@ def test_a_small_run_checks_its_answers_and_becomes_a_table(tmp_path, capsys):
 
     (other := tmp_path / "other.json").write_text(json.dumps(results))
     compare.main([str(file), str(other), "--plot", str(picture)])
-    assert "| Workload | run (" in capsys.readouterr().out and picture.stat().st_size
+    assert "| `omp-tall` | other (" in capsys.readouterr().out and picture.stat().st_size

@@ -11,11 +11,17 @@ from jaxsel import AnytimeClassifier, AnytimeRegressor, anytime
 
 
 def least_squares_answer(X, y, support):
-    """Return the mean squared error after an exact refit on some columns."""
+    """Return the mean squared error after an exact refit on a peer's columns."""
     support = sorted(int(j) for j in support)
     design = np.column_stack([np.ones(len(X)), X[:, support]])
     residual = y - design @ np.linalg.lstsq(design, y)[0]
     return Answer(loss=float(np.mean(residual**2)), support=support)
+
+
+def fitted_answer(y, predictions, support):
+    """Return the mean squared error of a model's own coefficients."""
+    residual = y - np.asarray(predictions, float)
+    return Answer(loss=float(np.mean(residual**2)), support=sorted(int(j) for j in support))
 
 
 def _ordering(dtype, rule, peers, *, n, p, s, steps, width=1):
@@ -28,7 +34,9 @@ def _ordering(dtype, rule, peers, *, n, p, s, steps, width=1):
         data = jax.device_put((X, y))
         return Contender(
             run=lambda: anytime.fit(*data, **options),
-            answer=lambda path: answer(path.columns[path.columns >= 0]),
+            answer=lambda path: fitted_answer(
+                y, anytime.predict(path, data[0]), path.columns[path.columns >= 0]
+            ),
         )
 
     k = steps * width
@@ -36,7 +44,7 @@ def _ordering(dtype, rule, peers, *, n, p, s, steps, width=1):
         input_bytes=X.nbytes,
         fit=Contender(
             run=lambda: AnytimeRegressor(**options).fit(X, y),
-            answer=lambda model: answer(model.get_support(indices=True)),
+            answer=lambda model: fitted_answer(y, model.predict(X), model.get_support(True)),
         ),
         kernel=kernel,
         peers={name: peer(X, y, steps, groups, answer) for name, peer in peers.items()},

@@ -8,7 +8,7 @@ from sklearn.preprocessing import scale
 
 from benchmarks.datasets import load, synthetic
 from benchmarks.workload import Answer, Case, Contender, Workload, shapes
-from benchmarks.workloads.anytime import least_squares_answer
+from benchmarks.workloads.anytime import fitted_answer, least_squares_answer
 from jaxsel import AnytimeRegressor, FoBaClassifier, PathCV, StabilitySelection
 
 LUNG_GORDON = (181, 12533)
@@ -18,7 +18,7 @@ def _cross_validation(dtype, *, n, p, s, folds, steps):
     X, y = synthetic(n, p, s, dtype=dtype)
     fit = Contender(
         run=lambda: PathCV(AnytimeRegressor(rule="omp", max_steps=steps), cv=folds).fit(X, y),
-        answer=lambda model: least_squares_answer(X, y, model.get_support(indices=True)),
+        answer=lambda model: fitted_answer(y, model.predict(X), model.get_support(True)),
     )
     peer = Contender(
         run=lambda: OrthogonalMatchingPursuitCV(cv=folds, max_iter=steps).fit(X, y),

@@ -6,8 +6,8 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
 
+from benchmarks.kernels import KERNELS, problem
 from jaxsel import anytime, boosting, device_settings, etana, foba, losses
-from tests.contracts.kernels import KERNELS, problem
 from tests.contracts.test_kernels import every_kernel, gradient, jitted, over
 
 CARD = {"like": "accelerator", "memory_bytes": 80e9}

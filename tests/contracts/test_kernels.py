@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.kernels import KERNELS, problem
 from jaxsel import Status
-from tests.contracts.kernels import KERNELS, problem
 
 
 def over(kernels):

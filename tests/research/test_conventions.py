@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import jaxsel
+from benchmarks.kernels import KERNELS, problem
 from jaxsel import anytime, linalg
 from jaxsel._core.pytree import Record, static
 from tests.contracts.estimators import ESTIMATORS, UnitFree, over
-from tests.contracts.kernels import KERNELS, problem
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 

@@ -8,8 +8,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks.hlo import exchanges
+from benchmarks.kernels import KERNELS, problem
 from jaxsel import anytime, etana, foba
-from tests.contracts.kernels import KERNELS, problem
 
 BATCH = PartitionSpec("batch")
 
