@@ -1,6 +1,9 @@
 """Loops over tiles of an axis, so that no large temporary is ever whole in memory."""
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
+from typing import ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,8 @@ from jaxsel._core.meshes import SpreadRows, on_own_rows
 from jaxsel._core.numerics import tied_to_index
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import PyTree, Result, Returning, State
+
+Arguments = ParamSpec("Arguments")
 
 
 class _Tiles:
@@ -150,6 +155,25 @@ def in_bounded_batches(function: Returning[Result], *args: PyTree, item_size: in
         return on_device(*leaves) if is_spread else on_own_rows(on_device, leaves, batched)
 
     return with_vmap_rule(on_leaves, by_batches, batched_result=True)(*leaves)
+
+
+def over_batch(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Let a function of one fit take those that ``vmap`` returned; they share all other arguments.
+
+    The fit is the first argument, and its ``status`` has the shape of the batch.
+    """
+    first = next(iter(inspect.signature(function).parameters))
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        fit = args[0] if args else kwargs.get(first)
+        if not jnp.ndim(getattr(fit, "status", 0)):
+            return function(*args, **kwargs)
+        others = {name: own for name, own in kwargs.items() if name != first}
+        one: Returning[Result] = call
+        return jax.vmap(lambda own: one(own, *args[1:], **others))(fit)
+
+    return call
 
 
 def over_elements(

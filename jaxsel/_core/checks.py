@@ -7,7 +7,6 @@ known; when they are traced, the kernel reports ``Status.INVALID_INPUT`` instead
 import functools
 import numbers
 import operator
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 
 from jaxsel._core.jax_internals import is_traced
 from jaxsel._core.memory import to_device
+from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.types import DTypeLike
 
@@ -91,11 +91,7 @@ def clip_size(name: str, value: object, available: int, noun: str) -> int:
     """Require a static size, and cut it down with a warning if it exceeds what is there."""
     size = check_count(name, value)
     if size > available:
-        warnings.warn(
-            f"{name}={size} exceeds the number of {noun}, and is clipped to {available}.",
-            UserWarning,
-            stacklevel=3,
-        )
+        warn(f"{name}={size} exceeds the number of {noun}, and is clipped to {available}.")
     return min(size, available)
 
 

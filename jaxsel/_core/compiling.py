@@ -7,6 +7,7 @@ import inspect
 import math
 import os
 import pathlib
+import stat
 import threading
 from collections.abc import Callable, Hashable
 from typing import ParamSpec
@@ -62,7 +63,8 @@ def enable_cache(path: str | os.PathLike[str] | None = None) -> pathlib.Path:
     """Keep compiled programs on disk, so that later processes need not compile them again.
 
     This turns on JAX's own persistent cache, for all programs of this process, yours included.
-    Whoever can write to the folder can run code as you. It is safe to delete at any time.
+    Whoever can write to the folder can run code as you. It is safe to delete at any time, and a
+    damaged entry is compiled and written again.
 
     Parameters
     ----------
@@ -73,6 +75,11 @@ def enable_cache(path: str | os.PathLike[str] | None = None) -> pathlib.Path:
     -------
     pathlib.Path
         The folder, which is made if need be.
+
+    Raises
+    ------
+    PermissionError
+        If the folder is another user's, or anyone can write to it.
     """
     if path is None:
         import platformdirs
@@ -80,6 +87,13 @@ def enable_cache(path: str | os.PathLike[str] | None = None) -> pathlib.Path:
         path = platformdirs.user_cache_dir("jaxsel")
     folder = pathlib.Path(path).expanduser().resolve()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if hasattr(os, "getuid"):  # Windows keeps its permissions elsewhere
+        found = folder.stat()
+        if found.st_mode & stat.S_IWOTH or found.st_uid not in (os.getuid(), 0):
+            raise PermissionError(
+                f"{folder} belongs to another user, or anyone can write to it, so others could "
+                "make you run their code; choose a folder of your own, or run chmod o-w on it."
+            )
     use_disk_cache(str(folder))
     return folder
 

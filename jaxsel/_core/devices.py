@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
-import os
 import pathlib
 from collections.abc import Callable, Iterator
 from typing import ParamSpec
 
 import jax
+import psutil
 
 from jaxsel._core.jax_internals import default_device, devices_of
 from jaxsel._core.types import PyTree, Result
 
 Arguments = ParamSpec("Arguments")
 
+_UNKNOWN_CARD_BYTES = 2**33
 # Where Linux mounts each version of cgroups, and the file of the limit, by a line's controllers.
 _CGROUP_LIMITS = {
     "": ("sys/fs/cgroup", "memory.max"),
@@ -43,13 +44,17 @@ def following_arguments(function: Callable[Arguments, Result]) -> Callable[Argum
 @functools.cache
 def device_bytes(device: jax.Device) -> int:  # type: ignore[name-defined]
     """Return how much memory this process may use on a device."""
-    stats = device.memory_stats()
-    if stats and stats.get("bytes_limit"):
-        return stats["bytes_limit"]
-    limits = list(cgroup_limits(pathlib.Path("/")))
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    return min(limits, default=2**34)
+    if device.platform == "cpu":
+        return host_bytes()
+    # Some allocators keep no figures. JAX's usual one would take three quarters of the card.
+    card = getattr(device, "device_memory_bytes_limit", 0) or _UNKNOWN_CARD_BYTES
+    return (device.memory_stats() or {}).get("bytes_limit") or card * 3 // 4
+
+
+@functools.cache
+def host_bytes() -> int:
+    """Return how much of the host's memory this process may use."""
+    return min([psutil.virtual_memory().total, *cgroup_limits(pathlib.Path("/"))])
 
 
 def cgroup_limits(root: pathlib.Path) -> Iterator[int]:

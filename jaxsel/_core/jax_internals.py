@@ -1,13 +1,16 @@
 """All that leans on JAX's internals or unstable corners: look here first after an upgrade."""
 
 import functools
-from collections.abc import Sequence
+import math
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.extend
 import numpy as np
+from jax._src import compilation_cache, lru_cache
 from jax.experimental import multihost_utils
-from jax.experimental.compilation_cache import compilation_cache
 from jax.interpreters import ad, batching, mlir
 
 from jaxsel._core.types import PyTree, Result, Returning
@@ -37,13 +40,19 @@ def default_device() -> jax.Device:  # type: ignore[name-defined]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
-def devices_of(value: object) -> set[jax.Device]:  # type: ignore[name-defined]
-    """Return the local devices that an array is committed to, as far as no ``jit`` hides them."""
+def _layers(value: object) -> Iterator[Any]:
+    """Yield a value, and then what each ``vmap`` or derivative wraps, as far as a ``jit``."""
+    yield value
     while isinstance(value, jax.core.Tracer):
         inner = [name for name in ("val", "primal") if hasattr(type(value), name)]
-        value = getattr(value, inner[0], None) if inner else None
-    is_committed = isinstance(value, jax.Array) and value.committed
-    return value.sharding.addressable_devices if is_committed else set()  # type: ignore[attr-defined]
+        yield (value := getattr(value, inner[0], None) if inner else None)
+
+
+def devices_of(value: object) -> set[jax.Device]:  # type: ignore[name-defined]
+    """Return the local devices that an array is committed to, as far as no ``jit`` hides them."""
+    *_, array = _layers(value)
+    is_committed = isinstance(array, jax.Array) and array.committed
+    return array.sharding.addressable_devices if is_committed else set()
 
 
 def cpu_options(level: int) -> dict[str, bool | int]:
@@ -74,6 +83,24 @@ def use_disk_cache(folder: str) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
     compilation_cache.reset_cache()
+    compilation_cache._initialize_cache()
+    if type(own := compilation_cache._cache) is lru_cache.LRUCache:
+        own.__class__ = _MendingCache
+
+
+class _MendingCache(lru_cache.LRUCache):
+    """Replaces an entry that was cut short or damaged. JAX's keeps it, and warns at every use."""
+
+    def get(self, key: str) -> bytes | None:
+        entry = super().get(key)
+        try:
+            return entry if entry and compilation_cache.decompress_executable(entry) else None
+        except Exception:  # of whichever library JAX found to compress with
+            return None
+
+    def put(self, key: str, value: bytes) -> None:
+        pathlib.Path(self.path, key + lru_cache._CACHE_SUFFIX).unlink(missing_ok=True)
+        super().put(key, value)
 
 
 def with_vmap_rule(
@@ -109,11 +136,10 @@ def with_batch_size(function: Returning[Result]) -> Returning[Result]:
 
 def vmap_size(value: PyTree) -> int:
     """Return for how many batch elements a value stands, as far as no ``jit`` hides them."""
-    size = 1
-    while isinstance(value, jax.core.Tracer) and hasattr(type(value), "batch_dim"):
-        axis, value = value.batch_dim, value.val  # type: ignore[attr-defined]
-        size *= 1 if axis is None else np.shape(value)[axis]
-    return size
+    batched = (own for own in _layers(value) if hasattr(type(own), "batch_dim"))
+    return math.prod(
+        np.shape(own.val)[own.batch_dim] for own in batched if own.batch_dim is not None
+    )
 
 
 def hoist_closure(
@@ -166,7 +192,7 @@ def varying_axes(array: jax.Array) -> frozenset[str]:
 
 def relabel_varying(array: jax.Array, axes: frozenset[str]) -> jax.Array:
     """Change an array's `varying_axes`, and nothing else. JAX's own cast can only add to them."""
-    return _relabel.bind(array, axes=axes)
+    return _relabel().bind(array, axes=axes)
 
 
 def _relabelled(aval: PyTree, *, axes: frozenset[str]) -> PyTree:
@@ -176,14 +202,18 @@ def _relabelled(aval: PyTree, *, axes: frozenset[str]) -> PyTree:
     )
 
 
-_relabel = jax.extend.core.Primitive("relabel_varying")
-_relabel.def_impl(lambda array, axes: array)
-_relabel.def_abstract_eval(_relabelled)
-mlir.register_lowering(_relabel, lambda _, array, axes: [array])
-batching.defvectorized(_relabel)
-ad.deflinear2(
-    _relabel, lambda back, given, axes: [relabel_varying(back, given.aval.manual_axis_type.varying)]
-)
+@functools.cache  # so that only a use inside shard_map adds to JAX's tables of rules
+def _relabel() -> jax.extend.core.Primitive:
+    def transposed(back: jax.Array, given: PyTree, axes: frozenset[str]) -> list[jax.Array]:
+        return [relabel_varying(back, given.aval.manual_axis_type.varying)]
+
+    primitive = jax.extend.core.Primitive("relabel_varying")
+    primitive.def_impl(lambda array, axes: array)
+    primitive.def_abstract_eval(_relabelled)
+    mlir.register_lowering(primitive, lambda _, array, axes: [array])
+    batching.defvectorized(primitive)
+    ad.deflinear2(primitive, transposed)
+    return primitive
 
 
 def max_over_processes(count: int) -> int:

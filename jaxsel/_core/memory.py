@@ -1,4 +1,4 @@
-"""Refusing a job that cannot fit, and moving data to the device."""
+"""Refusing a job that cannot fit or end, and moving data to the device."""
 
 import math
 
@@ -9,19 +9,35 @@ from jax import lax
 
 from jaxsel._core.compiling import compiled
 from jaxsel._core.jax_internals import is_outermost
-from jaxsel._core.tuning import available_bytes, block_sizes
+from jaxsel._core.tuning import available_bytes, block_sizes, most_operations
 from jaxsel._core.types import Array, DTypeLike
 
 _ALIGNMENT = 64
 
 
-def require_memory(n_elements: float, dtype: DTypeLike, job: str, remedy: str) -> None:
-    """Raise ``MemoryError`` if a job's arrays would leave no room for the data and temporaries."""
-    needed, available = n_elements * np.dtype(dtype).itemsize, available_bytes()
-    if needed > available / 2:
+def has_memory(n_elements: float, dtype: DTypeLike, *, on_host: bool = False) -> bool:
+    """Tell whether a job's arrays leave room for the data and for temporaries."""
+    return n_elements * np.dtype(dtype).itemsize <= available_bytes(on_host=on_host) / 2
+
+
+def require_memory(
+    n_elements: float, dtype: DTypeLike, job: str, remedy: str, *, on_host: bool = False
+) -> None:
+    """Raise ``MemoryError`` unless `has_memory`."""
+    if not has_memory(n_elements, dtype, on_host=on_host):
+        needed, available = n_elements * np.dtype(dtype).itemsize, available_bytes(on_host=on_host)
         raise MemoryError(
-            f"{job} needs about {needed / 1e9:.3g} GB, over half of the device's "
-            f"{available / 1e9:.3g} GB; {remedy}."
+            f"{job} needs about {needed / 1e9:.3g} GB, over half of the "
+            f"{'host' if on_host else 'device'}'s {available / 1e9:.3g} GB; {remedy}."
+        )
+
+
+def require_time(operations: float, job: str, remedy: str) -> None:
+    """Raise ``ValueError`` for a job whose arithmetic grows so fast that it would seem to hang."""
+    if operations > (most := most_operations()):
+        raise ValueError(
+            f"{job} needs about {operations:.1e} operations, over the limit of {most:.1e}; "
+            f"{remedy}. To wait for it, raise most_operations in jaxsel.device_settings."
         )
 
 

@@ -28,6 +28,24 @@ def padded_rows(n_rows: int) -> int:
     return power_of_two(n_rows, least=64) if n_rows <= 256 else round_up(n_rows, 8)
 
 
+def by_length(lengths: np.ndarray, allowance: int) -> list[np.ndarray]:
+    """Sort items into a few buckets, the shortest first, each to be padded to its longest.
+
+    Each bucket is compiled apart, so it reaches down as far as an allowance of padding goes, and
+    at least to half its width. So there are at most log2(longest) + 2 of them.
+    """
+    order = np.argsort(lengths, kind="stable")
+    ordered, end = np.asarray(lengths, np.int64)[order], len(order)
+    buckets: list[np.ndarray] = []
+    while end:
+        padding = np.cumsum(round_up(max(int(ordered[end - 1]), 1)) - ordered[:end][::-1])
+        first = end - int(np.searchsorted(padding, allowance, side="right"))
+        first = min(first, int(np.searchsorted(ordered, ordered[end - 1] // 2)))
+        buckets.insert(0, np.sort(order[first:end]))
+        end = first
+    return buckets
+
+
 def resize(values: Array, length: int, *, axis: int = 0, fill: float = 0) -> np.ndarray:
     """Cut one axis to a length, or fill it up to that, on the host."""
     kept = np.asarray(values)[(slice(None),) * axis + (slice(length),)]

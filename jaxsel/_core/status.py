@@ -1,6 +1,7 @@
 """Why a kernel stopped."""
 
 import enum
+from collections.abc import Container
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,14 @@ class Status(enum.IntEnum):
     that deserves a warning; from 20 on the result must not be used.
     """
 
-    _message: str
+    _cause: str
+    _remedies: dict[str, str]  # by the parameter that each needs, or "" for none
 
-    def __new__(cls, code: int, message: str = "") -> "Status":
+    def __new__(
+        cls, code: int, cause: str = "", remedies: dict[str, str] | None = None
+    ) -> "Status":
         member = int.__new__(cls, code)
-        member._value_, member._message = code, message
+        member._value_, member._cause, member._remedies = code, cause, remedies or {}
         return member
 
     # fmt: off
@@ -32,21 +36,23 @@ class Status(enum.IntEnum):
     CRITERION = 5, "the information criterion chose the size of the model"
     STEP_CAP = 10, (
         "the fit reached its cap on steps before its stopping rule was met, so more steps may "
-        "give a better model; raise n_steps (boosting) or max_steps (FoBa)"
-    )
+        "give a better model"
+    ), {"n_steps": "raise n_steps", "max_steps": "raise max_steps", "tol": "set or raise tol"}
     NOT_CONVERGED = 11, (
         "a refit did not converge: the loss may have no minimum on the selected features, or "
-        "be NaN near it; add or raise a ridge, select fewer features, or use float64"
-    )
+        "be NaN near it"
+    ), {"ridge": "add or raise a ridge", "": "select fewer features", "dtype": "use float64"}
     SEPARABLE = 12, (
         "the selected features make the targets separable (they predict them perfectly), so the "
-        "loss has no minimum and the size of the coefficients is arbitrary; use a ridge above 0"
-    )
+        "loss has no minimum and the size of the coefficients is arbitrary"
+    ), {"ridge": "use a ridge above 0"}
     SINGULAR = 13, (
         "the covariance would be singular with the next edge, and the likelihood unbounded, so "
         "the fit stopped before adding it; drop duplicate columns, or select fewer edges"
     )
-    BUFFER_FULL = 14, "more features are worth selecting than buffer_size has room for; raise it"
+    BUFFER_FULL = 14, "more features are worth selecting than the fit had room for", {
+        "buffer_size": "raise buffer_size", "max_features": "set max_features",
+    }
     # No fit ends with this, but a stored model may hold it.
     OVERCONFIDENT = 15, (
         "the classes were separated (predicted perfectly), as they can be by chance with more "
@@ -73,7 +79,12 @@ class Status(enum.IntEnum):
     @property
     def message(self) -> str:
         """The cause in words, with the remedy where one is needed."""
-        return self._message
+        return self.message_for(self._remedies)
+
+    def message_for(self, parameters: Container[str]) -> str:
+        """Return the `message` for a caller that can set only some parameters."""
+        remedies = [text for name, text in self._remedies.items() if name in parameters or not name]
+        return "; ".join([self._cause, ", or ".join(remedies)] if remedies else [self._cause])
 
     @property
     def is_warning(self) -> bool:

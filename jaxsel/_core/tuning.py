@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxsel._core.devices import device_bytes
+from jaxsel._core.devices import device_bytes, host_bytes
 from jaxsel._core.jax_internals import default_device
 
 
@@ -63,6 +63,7 @@ _ACCELERATOR = BlockSizes(
     packed_elements=2**16,
 )
 _KINDS = {"cpu": _CPU, "accelerator": _ACCELERATOR}
+_MOST_OPERATIONS = {"cpu": 1e13, "accelerator": 1e15}
 # The most of the memory that each size may take. A batch's size is a rough count, and the data may
 # take half; of a tile, several copies are alive at once.
 _SHARES = {
@@ -81,9 +82,13 @@ SETTINGS = jax.make_user_context(default_value=frozenset())
 
 @contextlib.contextmanager
 def device_settings(
-    *, like: str | None = None, memory_bytes: float | None = None, **sizes: int
+    *,
+    like: str | None = None,
+    memory_bytes: float | None = None,
+    most_operations: float | None = None,
+    **sizes: int,
 ) -> Iterator[None]:
-    """Return a context that overrides the memory limit and the block sizes.
+    """Return a context that overrides the limits on memory and work, and the block sizes.
 
     It holds for the current thread, and keeps what an enclosing one set. Put it outside ``jit``
     and ``grad``. Block sizes change an answer by rounding alone.
@@ -95,6 +100,9 @@ def device_settings(
     memory_bytes : float, optional
         The memory to plan for, by default the device's. Blocks shrink to fit, and a job whose
         arrays would take over half of it raises ``MemoryError``.
+    most_operations : float, optional
+        An estimator refuses a job that it foresees to need more arithmetic than this. By default
+        1e13 on a CPU and 1e15 on an accelerator.
     **sizes : int
         Single block sizes, such as ``batch_elements``; see ``docs/devices.md``. The names
         may change between releases.
@@ -117,10 +125,11 @@ def device_settings(
         if like not in list(_KINDS):
             raise ValueError(f"like must be one of {list(_KINDS)}, not {like!r}.")
         given["like"] = like
-    if memory_bytes is not None:
-        if not (isinstance(memory_bytes, numbers.Real) and 1 <= float(memory_bytes) < math.inf):
-            raise ValueError(f"memory_bytes must be a positive number, not {memory_bytes!r}.")
-        given["memory_bytes"] = int(memory_bytes)
+    for name, limit in {"memory_bytes": memory_bytes, "most_operations": most_operations}.items():
+        if limit is not None:
+            if not (isinstance(limit, numbers.Real) and 1 <= float(limit) < math.inf):
+                raise ValueError(f"{name} must be a positive number, not {limit!r}.")
+            given[name] = int(limit)
     with SETTINGS(frozenset((dict(SETTINGS.value) | given).items())):
         yield
 
@@ -139,9 +148,16 @@ def _checked(name: str, size: int) -> int:
     return int(size)
 
 
-def available_bytes() -> int:
+def available_bytes(*, on_host: bool = False) -> int:
     """Return the memory to plan for."""
-    return dict(SETTINGS.value).get("memory_bytes") or device_bytes(default_device())
+    given = dict(SETTINGS.value).get("memory_bytes")
+    return given or (host_bytes() if on_host else device_bytes(default_device()))
+
+
+def most_operations() -> float:
+    """Return the most arithmetic that a job may be foreseen to need."""
+    given = dict(SETTINGS.value).get("most_operations")
+    return given or _MOST_OPERATIONS["cpu" if default_device().platform == "cpu" else "accelerator"]
 
 
 def has_float64() -> bool:

@@ -10,7 +10,7 @@ from jaxsel._core.checks import as_floats
 from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.products import in_chains, long_product
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.sizes import round_up
+from jaxsel._core.sizes import by_length, round_up
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import DTypeLike, PyTree, Result, Returning, SparseMatrix
 from jaxsel._data.dense import Dense, columns_at_a_time, median_of_nine, spread_rows
@@ -232,25 +232,13 @@ def _bucket(counts: np.ndarray, n_rows: int) -> tuple[list, tuple[int, ...], np.
     """Sort columns into a few buckets: return those, their widths, and each column's position."""
     if n_rows * len(counts) <= _FREE_PADDING:
         return [np.arange(len(counts))], (n_rows,), np.arange(len(counts))
-    order = np.argsort(counts, kind="stable")
-    ordered = counts[order].astype(np.int64)
-    # Each bucket is compiled apart, so it reaches down as far as a fair share of padding allows.
-    allowance = max(int(ordered.sum()) // 4, _FREE_PADDING)
-    buckets: list[np.ndarray] = []
-    widths: list[int] = []
-    position, end = np.empty(len(counts), np.int64), len(counts)
-    while end:
-        width = min(round_up(max(int(ordered[end - 1]), 1)), n_rows)
-        padding = np.cumsum(width - ordered[:end][::-1])
-        first = end - int(np.searchsorted(padding, allowance, side="right"))
-        first = min(first, int(np.searchsorted(ordered, ordered[end - 1] // 2)))
-        buckets.insert(0, order[first:end])
-        widths.insert(0, width)
-        end = first
+    buckets = by_length(counts, allowance=max(int(counts.sum()) // 4, _FREE_PADDING))
+    widths = [min(round_up(max(int(counts[own].max()), 1)), n_rows) for own in buckets]
+    position = np.empty(len(counts), np.int64)
     # Repeating a bucket's last column up to a round length lets similar data share programs.
     offset = 0
     for number, bucket in enumerate(buckets):
-        position[np.sort(bucket)] = offset + np.arange(len(bucket))
-        buckets[number] = np.pad(np.sort(bucket), (0, round_up(len(bucket)) - len(bucket)), "edge")
+        position[bucket] = offset + np.arange(len(bucket))
+        buckets[number] = np.pad(bucket, (0, round_up(len(bucket)) - len(bucket)), "edge")
         offset += len(buckets[number])
     return buckets, tuple(widths), position

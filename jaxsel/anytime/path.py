@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.batching import map_in_batches
+from jaxsel._core.batching import map_in_batches, over_batch
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded, weighted_mean
@@ -59,15 +59,18 @@ class Path(Record):
     family: GLM
 
     @property
+    @over_batch
     @full_precision
     def intercept(self) -> jax.Array:
         """The intercepts, of shape (steps + 1, t)."""
         return self.centred_intercept - jnp.einsum("k,sk...->s...", self.centre, self.coef)
 
+    @over_batch
     def coefficients(self, step: int | Array = -1) -> jax.Array:
         """Return the (p, t) coefficients of one prefix, by default the last, over all columns."""
         return self.model(step).dense(self.n_features)
 
+    @over_batch
     def model(self, step: int | Array) -> Model:
         """Return the model of one prefix."""
         paid = jnp.arange(len(self.columns), dtype=jnp.int32) < jnp.asarray(self.n_columns)[step]
@@ -94,6 +97,7 @@ class Path(Record):
         columns = self.model(min(count, len(self.order))).columns
         return set_padded(jnp.zeros(self.n_features, bool), columns, True)
 
+    @over_batch
     def step_at(self, budget: ArrayLike) -> jax.Array:
         """Return the longest prefix that each budget affords."""
         spent = jnp.asarray(self.cumulative_cost)
@@ -102,6 +106,7 @@ class Path(Record):
         return jnp.minimum(affordable.astype(jnp.int32), self.n_steps)
 
 
+@over_batch
 @kernel
 def predict(path: Path, X: MatrixLike, *, budget: ArrayLike | None = None) -> jax.Array:
     """Predict with the longest prefix that the budget affords.

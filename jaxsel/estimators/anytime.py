@@ -3,19 +3,18 @@
 import copy
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Self, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import anytime
 from jaxsel._core.checks import check_count, check_option, check_scalar
+from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded, padded_rows
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
@@ -36,6 +35,7 @@ from jaxsel.estimators._inputs.types import (
 )
 from jaxsel.estimators.at_budget import AtBudget
 from jaxsel.estimators.base import FitPlan, Selector, fit_chunks_by_moments, parameters
+from jaxsel.estimators.conventions import accuracy_score, r2_score
 from jaxsel.estimators.device import kernel_weighting, progress_bar
 from jaxsel.estimators.interactions import profits_from_the_rest
 from jaxsel.estimators.on_demand import Dialogue, OnDemand, Turn
@@ -263,18 +263,16 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
         later = np.asarray(self.path_.order)[step : len(self.order_)]
         alone = self._price_list().marginal(np.zeros(len(self.table_.features.labels), bool))
         if np.any(alone[later] <= budget):
-            warnings.warn(
+            warn(
                 f"only {self.cumulative_cost_[step]:g} of the budget of {budget:g} is spent: it "
                 f"cuts one fixed order, and {self.table_.features.name(later[0])!r} comes next and "
                 "does not fit. For the best subset within a known budget, use FoBaRegressor or "
-                "FoBaClassifier with costs and budget.",
-                stacklevel=6,
+                "FoBaClassifier with costs and budget."
             )
         elif step == 0 < budget:
-            warnings.warn(
+            warn(
                 f"the budget of {budget:g} buys nothing: the cheapest feature of the order costs "
-                f"{alone[later].min():g}.",
-                stacklevel=6,
+                f"{alone[later].min():g}."
             )
 
     @property

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar, dataclass_transform
 
@@ -12,10 +11,10 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import SelectorMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from jaxsel._core.notices import each_once, warn
 from jaxsel._core.sizes import SizeClass
 from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike
@@ -23,7 +22,7 @@ from jaxsel._data.chunks import Chunk
 from jaxsel._data.matrix import MatrixLike
 from jaxsel._data.moments import moments
 from jaxsel.estimators import conventions, digits
-from jaxsel.estimators._inputs.containers import take_columns, with_zeros
+from jaxsel.estimators._inputs.containers import kept_columns, take_columns
 from jaxsel.estimators._inputs.reading import describe_inputs, read_stream, read_training
 from jaxsel.estimators._inputs.table import Data, Table, TableOptions
 from jaxsel.estimators._inputs.types import Codes, Label, TableLike
@@ -84,6 +83,7 @@ class Estimator(SelectorMixin, BaseEstimator):
     support_: np.ndarray
     stop_reason_: str
     _budgeted = False
+    _fitted_names: frozenset[str] = frozenset()
 
     @property
     def classes_(self) -> np.ndarray:
@@ -122,8 +122,9 @@ class Estimator(SelectorMixin, BaseEstimator):
         array, sparse matrix or frame of shape (m, selected)
         """
         self._read_checked(X := self._completed(X))
-        with conventions.already_checked():
-            return super().transform(with_zeros(X, self.table_.encoding.ignored))
+        if not self.support_.any():
+            warn("No features were selected, so the result has no columns.")
+        return kept_columns(X, np.flatnonzero(self.support_), conventions.output_kind(self))
 
     def _get_support_mask(self) -> np.ndarray:
         check_is_fitted(self)
@@ -154,22 +155,31 @@ class Estimator(SelectorMixin, BaseEstimator):
 
     @contextlib.contextmanager
     def _refitted(self) -> Iterator[Self]:
-        """Give an unfitted twin, and become it if the block ends without an error."""
+        """Give an unfitted twin, and take over its fit if the block ends without an error.
+
+        Only what the last fit set is dropped: all else is the user's, or scikit-learn's.
+        """
         twin = type(self)(**self.get_params(deep=False))
+        unfitted = set(vars(twin))
         yield twin
-        settings = (conventions.OUTPUT_SETTING, *conventions.PIPELINE_SETTINGS)
-        self.__dict__ = {k: v for k, v in vars(self).items() if k in settings} | vars(twin)
+        fitted = {k: v for k, v in vars(twin).items() if k not in unfitted}
+        kept = {k: v for k, v in vars(self).items() if k not in self._fitted_names}
+        self.__dict__ = kept | fitted | {"_fitted_names": frozenset(fitted)}
 
     def _report(self, statuses: ArrayLike, data: Data | None = None) -> None:
         """Set ``stop_reason_`` from the gravest of some statuses, and warn or raise for it."""
-        status = Status(int(np.max(statuses)))
+        message = self._explain(status := Status(int(np.max(statuses))))
         if status.is_error:
             if data is not None:  # kernels notice NaN for free, so X is searched only to name it
                 data.table.require_finite(data.stored)
-            raise ValueError(f"{type(self).__name__} cannot be fitted: {status.message}.")
+            raise ValueError(f"{type(self).__name__} cannot be fitted: {message}.")
         if status.is_warning:
-            warnings.warn(f"{status.message}.", ConvergenceWarning, stacklevel=5)
-        self.stop_reason_ = status.message
+            warn(f"{message}.", ConvergenceWarning)
+        self.stop_reason_ = message
+
+    def _explain(self, status: Status) -> str:
+        """Return a status's message, with only the remedies that this estimator offers."""
+        return status.message_for({name.split("__")[-1] for name in self.get_params()})
 
     def __sklearn_is_fitted__(self) -> bool:
         return "stop_reason_" in vars(self)
@@ -189,6 +199,7 @@ class Selector(Estimator, Generic[Result]):
 
     verbose: bool = False
 
+    @each_once()
     def fit(
         self, X: TableLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
@@ -272,12 +283,20 @@ def accuracy(
 ) -> float:
     """Return the accuracy of `predict`. Labels may differ from the classes in case and spaces."""
     answers = self.predict(X)
-    return accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
+    return conventions.accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
+
+
+def r2(
+    self: Estimator, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+) -> float:
+    """Return the coefficient of determination of `predict`."""
+    return conventions.r2_score(y, self.predict(X), sample_weight=sample_weight)
 
 
 Fitted = TypeVar("Fitted", bound=Selector)
 
 
+@each_once()
 def fit_chunks_by_moments(self: Fitted, chunks: Iterable[Chunk]) -> Fitted:
     """Fit from more rows than memory holds, in one pass that keeps only their moments.
 

@@ -34,7 +34,14 @@ from jaxsel.estimators._inputs.types import (
     PathTable,
     TableLike,
 )
-from jaxsel.estimators.base import FitPlan, Selector, accuracy, fit_chunks_by_moments, parameters
+from jaxsel.estimators.base import (
+    FitPlan,
+    Selector,
+    accuracy,
+    fit_chunks_by_moments,
+    parameters,
+    r2,
+)
 from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
 
@@ -362,6 +369,7 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
     """
 
     fit_chunks = fit_chunks_by_moments
+    score = r2
 
 
 @parameters

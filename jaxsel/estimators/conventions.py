@@ -2,16 +2,19 @@
 
 import contextlib
 import inspect
-import warnings
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
-import sklearn
+import sklearn.metrics
+import sklearn.utils.multiclass
 from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 
 # Where an estimator keeps its `set_output` choice; then its routing requests and a callback's
-# context, which belong to the pipeline around it. A fit leaves all three alone.
+# context, which belong to the pipeline around it. A file holds only the first.
 OUTPUT_SETTING = "_sklearn_output_config"
 PIPELINE_SETTINGS = ("_metadata_request", "_parent_callback_ctx")
+
+_CHECKING = threading.RLock()
 
 
 def splitter_arguments(splitter: object) -> dict[str, object]:
@@ -29,9 +32,33 @@ def adopt_request(request: MetadataRequest, method: str, inner: object, inner_me
                 own.add_request(param=name, alias=alias)
 
 
+def output_kind(estimator: object) -> str:
+    """Return what ``transform`` is to give: "default", or the name of a library of frames."""
+    own = getattr(estimator, OUTPUT_SETTING, {})
+    return own.get("transform", sklearn.get_config()["transform_output"])
+
+
+def takes_weights(scorer: Callable[..., float]) -> bool:
+    """Tell whether a scorer can be given ``sample_weight``."""
+    if hasattr(scorer, "_accept_sample_weight"):  # a made scorer takes it, but its metric may not
+        return scorer._accept_sample_weight()
+    arguments = inspect.signature(scorer).parameters
+    takes_all = any(own.kind is own.VAR_KEYWORD for own in arguments.values())
+    return takes_all or "sample_weight" in arguments
+
+
 @contextlib.contextmanager
-def already_checked() -> Iterator[None]:
-    """Keep ``SelectorMixin.transform`` from refusing gaps, and from warning of names twice."""
-    with sklearn.config_context(assume_finite=True), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "X (has|does not have valid) feature names")
+def plainly() -> Iterator[None]:
+    """Have scikit-learn's checks give NumPy arrays, one thread at a time. Also a decorator.
+
+    Each check swaps the process's warning filters, and two that overlap leave theirs behind.
+    """
+    with _CHECKING, sklearn.config_context(array_api_dispatch=False):
         yield
+
+
+check_array = plainly()(sklearn.utils.check_array)
+column_or_1d = plainly()(sklearn.utils.column_or_1d)
+type_of_target = plainly()(sklearn.utils.multiclass.type_of_target)
+accuracy_score = plainly()(sklearn.metrics.accuracy_score)
+r2_score = plainly()(sklearn.metrics.r2_score)

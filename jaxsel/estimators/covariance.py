@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import math
-import warnings
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxsel import foba
+from jaxsel._core.checks import check_count
+from jaxsel._core.memory import require_time
+from jaxsel._core.notices import warn
 from jaxsel._core.numerics import epsilon
 from jaxsel._core.sizes import size_class
 from jaxsel._core.types import ArrayLike
@@ -28,6 +30,7 @@ from jaxsel.foba.buffers import trimmed
 from jaxsel.losses.log_det import LogDet, covariance_of, pair_of, row_losses
 
 _MOST_NAMED = 5
+_OPERATIONS_AN_EDGE = 4  # times the cube of the columns
 _ROUNDED = 1e-6  # of a column's variance
 _FEW_GAPS = 0.002  # of the rows; means in place of so few wild values invent no edge
 
@@ -115,6 +118,13 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
             )
         n_edges = math.comb(p := len(table.source), 2)
         LogDet.require_room(p, table.dtype)
+        # Each edge takes a few dense factorisations, and a graph worth having has an edge a node.
+        wanted = p if self.max_features is None else check_count("max_features", self.max_features)
+        require_time(
+            _OPERATIONS_AN_EDGE * min(wanted, n_edges) * float(p) ** 3,
+            f"A graph of {'about ' * (self.max_features is None)}{wanted} edges on {p} columns",
+            "use fewer columns, or a lower max_features",
+        )
         is_node, rows = np.ones(p, bool), _rows_with_gaps(data)
         is_node[list(_relations(data, rows))] = False
 
@@ -180,11 +190,10 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
             named.append(f"{describe(column)} {verb} {', '.join(map(describe, others))}")
         if named:
             more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
-            warnings.warn(
+            warn(
                 f"{'; '.join(named[:_MOST_NAMED])}{more}, up to a unit and an offset. The "
                 "covariance of such columns is singular, so the one named first gets no edge.",
                 ConvergenceWarning,
-                stacklevel=4,
             )
 
     def _unpack(self, result: foba.Path) -> None:

@@ -14,7 +14,8 @@ from jaxsel import foba
 from jaxsel._core.checks import check_flag
 from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
-from jaxsel._core.sizes import padded_rows, power_of_two, size_class
+from jaxsel._core.notices import each_once
+from jaxsel._core.sizes import by_length, padded_rows, power_of_two, size_class
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.weighting import relative_factors
 from jaxsel.estimators._inputs import sequences
@@ -31,6 +32,8 @@ from jaxsel.losses.crf import emission_scores
 from jaxsel.losses.objective import Model
 
 Inference = Callable[..., jax.Array]
+
+_FREE_PADDING = 2**16  # steps, which cost less than compiling for another length
 
 
 @parameters
@@ -90,6 +93,7 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
     exclude: Columns = None
     outliers: str = "auto"
 
+    @each_once()
     def fit(
         self,
         X: Iterable[TableLike],
@@ -125,12 +129,15 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
 
     def _fit(self, inputs: list[np.ndarray], labels: list[np.ndarray], weights: np.ndarray) -> None:
         table, n_labels = self.table_, self.table_.n_classes
-        length = padded_rows(max(map(len, inputs)))
+        lengths = np.array([len(own) for own in inputs])
+        buckets = by_length(lengths, allowance=max(int(lengths.sum()), _FREE_PADDING))
+        widths = [padded_rows(lengths[own].max()) for own in buckets]
+        n_steps = sum(len(own) * width for own, width in zip(buckets, widths, strict=True))
         require_memory(
-            len(inputs) * length * (4.0 * len(table.source) + 8 * n_labels),
+            n_steps * (4.0 * len(table.source) + 8 * n_labels),
             table.dtype,
-            f"Padding {len(inputs)} sequences to {length} steps",
-            "cut the longest ones into pieces",
+            f"A CRF on {lengths.sum()} steps with {n_labels} labels",
+            "use fewer sequences or inputs",
         )
         always, exclude, centre = table.features.always, table.features.exclude, None
         if check_flag("fit_intercept", self.fit_intercept):
@@ -142,16 +149,22 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
         width = n_labels if loss.select == "input" else 1
         n_groups = len(always) * n_labels // width
         kernel = functools.partial(
-            self._kernel(n_groups, size_class(len(inputs) * length, len(always))),
+            self._kernel(n_groups, size_class(n_steps, len(always))),
             loss=loss,
             ridge=self.ridge,
             weighting="counts" if factors is None else "relative",
             always=always.repeat(n_labels),
             exclude=exclude.repeat(n_labels),
         )
-        X, y = sequences.padded(inputs, length, 0), sequences.padded(labels, length, -1)
+        X, y = (
+            tuple(
+                sequences.padded([steps[i] for i in own], length, fill)
+                for own, length in zip(buckets, widths, strict=True)
+            )
+            for steps, fill in ((inputs, 0), (labels, -1))
+        )
         with precision(table.dtype):
-            path = run_kernel(self, kernel, X, y, weights)
+            path = run_kernel(self, kernel, X, y, weights[np.concatenate(buckets)])
         max_features, n_slots = self._lengths(path, n_groups)
         places = np.arange(always.sum() * n_labels + max(n_slots * width, 1))
         path = trimmed(path, max_features, n_slots, places)

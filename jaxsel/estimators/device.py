@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from jaxsel._core.devices import on_device_of
 from jaxsel._core.driver import Progress
+from jaxsel._core.notices import warn
 from jaxsel._core.sizes import SizeClass, padded_rows
 from jaxsel._core.tuning import block_sizes, has_float64
 from jaxsel._core.types import DTypeLike
@@ -47,7 +47,7 @@ def precision(dtype: DTypeLike) -> contextlib.AbstractContextManager[object]:
 
 @functools.cache  # once: scikit-learn resets Python's own record of the warnings shown
 def _warn_of_no_float64() -> None:
-    warnings.warn("this device has no float64; computing in float32.", stacklevel=4)
+    warn("this device has no float64; computing in float32.")
 
 
 def beside(data: Data) -> contextlib.AbstractContextManager[object]:
@@ -88,14 +88,15 @@ def kernel_weighting(
 def run_kernel(
     estimator: Verbose,
     kernel: Callable[..., Tree],
-    X: DataLike,
-    y: np.ndarray | None,
+    X: DataLike | tuple[np.ndarray, ...],
+    y: np.ndarray | tuple[np.ndarray, ...] | None,
     weights: np.ndarray | None,
 ) -> Tree:
     """Call a kernel, under a progress bar if one is wanted, and bring its result to the host."""
     with progress_bar(estimator) as progress, one_blas_thread:
         # Ctrl-C is heard only between compiled calls, and asking for progress splits a fit up.
-        if progress is None and getattr(X, "size", 0) >= _LARGE_INPUT:
+        size = sum(getattr(part, "size", 0) for part in (X if isinstance(X, tuple) else [X]))
+        if progress is None and size >= _LARGE_INPUT:
             progress = _silently
         return to_host(kernel(X, y, weights=weights, progress=progress))
 

@@ -1,12 +1,12 @@
 """What a linear fit can lose: a feature under rounding, or a forced one."""
 
 import dataclasses
-import warnings
 
 import jax
 import numpy as np
 import scipy.sparse
 
+from jaxsel._core.notices import warn
 from jaxsel._core.numerics import resolution, rounding_floor
 from jaxsel._core.tuning import has_float64
 from jaxsel._core.types import DTypeLike
@@ -131,9 +131,8 @@ def warn_of_dependent_columns(coef: np.ndarray, data: Data) -> None:
     ]:
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         remedy = ", or set dtype='float64'" if table.dtype == np.float32 else ""
-        warnings.warn(
+        warn(
             f"no weight went to {', '.join(names[:_MOST_NAMED])}{more} in always, which the others "
             f"there explain to the precision of {table.dtype}; drop what is redundant, or centre "
-            f"columns before taking powers and products{remedy}.",
-            stacklevel=5,
+            f"columns before taking powers and products{remedy}."
         )

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
@@ -11,11 +10,11 @@ from typing import Self
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsel._core.checks import check_count, check_flag, check_scalar
+from jaxsel._core.notices import each_once, warn
 from jaxsel._core.sizes import padded_rows
 from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._data.chunks import Chunk
@@ -38,6 +37,7 @@ from jaxsel.estimators._inputs.types import (
 from jaxsel.estimators.at_budget import AtBudget
 from jaxsel.estimators.base import FitPlan, Selector, parameters
 from jaxsel.estimators.belief_choice import as_evidence, choose_model, row_losses
+from jaxsel.estimators.conventions import accuracy_score
 from jaxsel.estimators.device import (
     kernel_inputs,
     kernel_weighting,
@@ -162,7 +162,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         self._follow(result)
         if not self.support_.any():
             cause = self._why_nothing_is_read()
-            warnings.warn(f"the policy reads no feature: {cause}.", UserWarning, stacklevel=5)
+            warn(f"the policy reads no feature: {cause}.")
 
     def _why_nothing_is_read(self) -> str:
         if not len(self.order_):
@@ -238,6 +238,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
             "score": np.pad(plan.scores[:count], (1, 0)),
         }
 
+    @each_once()
     def fit_chunks(
         self,
         chunks: Iterable[Chunk],

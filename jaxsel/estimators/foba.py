@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import Self
 
@@ -17,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsel import foba
 from jaxsel._core.checks import check_count, check_option, check_scalar, clip_size
 from jaxsel._core.compiling import compiled
+from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded, SizeClass, padded_rows
 from jaxsel._core.types import Array, DTypeLike
 from jaxsel.estimators import linear
@@ -32,7 +32,14 @@ from jaxsel.estimators._inputs.types import (
     Setups,
     TableLike,
 )
-from jaxsel.estimators.base import FitPlan, Selector, accuracy, fit_chunks_by_moments, parameters
+from jaxsel.estimators.base import (
+    FitPlan,
+    Selector,
+    accuracy,
+    fit_chunks_by_moments,
+    parameters,
+    r2,
+)
 from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
 from jaxsel.foba.buffers import largest_model, trimmed
@@ -296,7 +303,7 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
         if alone.min() > with_slack(np.asarray(budget, alone.dtype)):
             cheapest = features.name(int(alone.argmin()))
             reason = f"the cheapest feature, {cheapest!r}, costs {alone.min():g}"
-            warnings.warn(f"the budget of {budget:g} buys nothing: {reason}.", stacklevel=6)
+            warn(f"the budget of {budget:g} buys nothing: {reason}.")
 
     @property
     def coef_names_(self) -> np.ndarray:
@@ -447,6 +454,7 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, LinearFoBa):
     loss: str | GLM = "squared"
 
     fit_chunks = fit_chunks_by_moments
+    score = r2
 
     def _loss(self, table: Table) -> GLM:
         if isinstance(self.loss, GLM):

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import time
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsel._core.checks import check_count
+from jaxsel._core.notices import warn
 from jaxsel._core.types import ArrayLike
 from jaxsel.estimators._inputs.table import Table
 from jaxsel.estimators._inputs.types import Label, TableLike
@@ -91,7 +91,8 @@ class OnDemand:
         -------
         record
             With ``feature`` (a name, or None when nothing more is needed or affordable),
-            ``prediction``, ``proba`` (None for a regression) and ``spent``.
+            ``prediction``, ``proba`` (None for a regression) and ``spent``. Its ``to_dict()``
+            gives them as plain values, for JSON.
 
         Raises
         ------
@@ -133,7 +134,7 @@ class OnDemand:
         """
         check_is_fitted(self)
         for message in unknown_keys(known, self.table_.features.columns_by_key):
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         features, dialogue = self.table_.features, self._dialogue(1, budget)
         turn = next(dialogue)
         while turn.group is not None:

@@ -1,14 +1,14 @@
 """Serving one case: from the values known so far, what to get next and what to answer now."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from jaxsel.estimators._inputs.containers import as_frame, shape_of, unmasked
-from jaxsel.estimators._inputs.features import Keyed
-from jaxsel.estimators._inputs.setups import nearest
+from jaxsel.estimators._inputs.names import Keyed, as_dict, nearest
 from jaxsel.estimators._inputs.table import Table
 from jaxsel.estimators._inputs.types import Label, TableLike
 from jaxsel.linalg.prices import Prices, with_slack
@@ -34,6 +34,14 @@ class NextDecision:
     proba: np.ndarray | None
     spent: float
 
+    def to_dict(self) -> dict[str, object]:
+        """Return the fields as plain values that ``json.dumps`` takes; a date becomes text."""
+
+        def plain(value: object) -> object:
+            return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+        return json.loads(json.dumps(vars(self), default=plain))
+
 
 class Case(NamedTuple):
     """The codes of one row's input columns, and the mask of those that are known."""
@@ -57,7 +65,7 @@ def unknown_keys(
     """Describe each key of a case that is no feature."""
     if not hasattr(values, "keys"):
         raise TypeError(f"{argument} must map labels to values, not be a {type(values).__name__}.")
-    for key in values.keys():  # noqa: SIM118 (a Series iterates over its values)
+    for key in as_dict(argument, values):
         if key not in keys:
             yield f"{argument} holds {key!r}, which is no feature{nearest(key, keys)}"
 

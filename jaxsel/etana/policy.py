@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.batching import over_batch
 from jaxsel._core.checks import check_flag
 from jaxsel._core.compiling import compiled
 from jaxsel._core.meshes import kernel
@@ -159,6 +160,7 @@ def _mean_losses(policy: Policy, matrix: Matrix, y: jax.Array, weights: jax.Arra
     return jnp.cumsum(lax.scan(read, (start, changes), length=len(plan.columns))[0][1])
 
 
+@over_batch
 @kernel
 def predict(policy: Policy, X: MatrixLike, *, trace: bool = False) -> Decision:
     """Classify each row from as few features as the policy asks for.

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.batching import map_in_batches
+from jaxsel._core.batching import map_in_batches, over_batch
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded, weighted_mean
@@ -66,12 +66,14 @@ class Path(Record):
     chosen: jax.Array
     family: Loss
 
+    @over_batch
     def model(self, size: ArrayLike | None = None) -> Model:
         """Return the model of at most that size; by default the chosen one."""
         index = self.chosen if size is None else self.step_at(size)
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.models)
 
     @property
+    @over_batch
     @full_precision
     def intercept(self) -> jax.Array:
         """The (t,) intercept of a linear model."""
@@ -101,6 +103,7 @@ class Path(Record):
         return set_padded(jnp.zeros_like(self.support), self.model(count).columns, True)
 
 
+@over_batch
 @kernel
 def predict(path: Path, X: MatrixLike, *, size: ArrayLike | None = None) -> jax.Array:
     """Return the linear predictor of a fit. Differentiable in the path and X.

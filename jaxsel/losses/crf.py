@@ -1,5 +1,6 @@
 """The loss of a linear-chain conditional random field."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,13 +21,14 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import epsilon, safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import static
 from jaxsel._core.status import Status, first_status
-from jaxsel._core.types import Array, ArrayLike, Scalar
+from jaxsel._core.types import Array, ArrayLike, Scalar, State
 from jaxsel._data.dense import Dense
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import rows_view
 from jaxsel.linalg.whitening import whiten
-from jaxsel.losses.chain import Pair, expectations, log_partition, log_partition_of
-from jaxsel.losses.idle import N_POWERS, ShortChain, Shortening, find_shortening
+from jaxsel.losses.batches import Batch
+from jaxsel.losses.chain import Pair, log_partition
+from jaxsel.losses.idle import Shortening, find_shortening
 from jaxsel.losses.objective import (
     Likelihood,
     Limits,
@@ -50,6 +52,9 @@ class ChainCRF(Loss):
     unit root mean square and not centred, whatever ``fit_intercept`` says: this is the paper's
     form. For a bias, centre the inputs and put a column of ones in ``always``, as `FoBaCRF` does.
 
+    To spare padding, X and y may be tuples of such arrays, each with its own n and T. The weights
+    are then those of all their sequences, in order.
+
     Parameters
     ----------
     n_labels : int, static
@@ -67,21 +72,34 @@ class ChainCRF(Loss):
     def bind(
         self, X: Any, y: Any, weights: ArrayLike | None, ridge: Scalar, fit_intercept: bool
     ) -> Objective:
+        are_batches = isinstance(X, tuple) and len(X) > 0 and np.ndim(X[0]) == 3
+        pairs = zip(X, y, strict=True) if are_batches else [(X, y)]
+        Xs, ys = zip(*(self._checked(*pair) for pair in pairs), strict=True)
+        if not is_traced(ys) and not (
+            all(_valid_labels(own, self.n_labels) for own in ys)
+            and any((own >= 0).any() for own in ys)
+        ):
+            raise ValueError(
+                f"y must hold labels from 0 to {self.n_labels - 1}, with -1 only after the end "
+                "of a sequence, and not all sequences may be empty."
+            )
+        ridge = check_scalar("ridge", ridge, Xs[0].dtype)
+        weights = check_weights(weights, sum(map(len, Xs)), Xs[0].dtype)
+        shortenings = [
+            None if is_traced(pair) else find_shortening(*pair, self.n_labels)
+            for pair in zip(Xs, ys, strict=True)
+        ]
+        return _bind(self, Xs, ys, weights, ridge, shortenings)
+
+    @staticmethod
+    def _checked(X: Any, y: Any) -> tuple[Array, Array]:
         X, y = as_floats(X, "X"), as_array(y)
         if X.ndim != 3 or y.shape != X.shape[:2] or 0 in X.shape or y.dtype.kind not in "iu":
             raise ValueError(
                 "a CRF needs X of shape (sequences, steps, inputs) and integer labels of shape "
                 f"(sequences, steps), not {X.shape} and {y.dtype} of shape {y.shape}."
             )
-        if not is_traced(y) and not (_valid_labels(y, self.n_labels) and (y >= 0).any()):
-            raise ValueError(
-                f"y must hold labels from 0 to {self.n_labels - 1}, with -1 only after the end "
-                "of a sequence, and not all sequences may be empty."
-            )
-        ridge = check_scalar("ridge", ridge, X.dtype)
-        weights = check_weights(weights, len(X), X.dtype)
-        shortening = None if is_traced((X, y)) else find_shortening(X, y, self.n_labels)
-        return _bind(self, X, y.astype(np.int32), weights, ridge, shortening)
+        return X, y.astype(np.int32)
 
     def arrange(self, weights: jax.Array, free: jax.Array) -> jax.Array:
         return weights.reshape(-1, self.n_labels)
@@ -105,6 +123,10 @@ def emission_scores(model: Model, X: Array) -> jax.Array:
     return (X - centre[None, None]) @ weights[:m] + weights[m][None, None]
 
 
+def _total(terms: Sequence[State]) -> State:
+    return jax.tree.map(lambda first, *others: sum(others, first), *terms)
+
+
 def _valid_labels(y: Array, n_labels: int) -> Any:
     return ((y >= -1) & (y < n_labels)).all() & ~((y[:, :-1] < 0) & (y[:, 1:] >= 0)).any()
 
@@ -112,30 +134,44 @@ def _valid_labels(y: Array, n_labels: int) -> Any:
 @compiled()
 def _bind(
     loss: ChainCRF,
-    X: jax.Array,
-    y: jax.Array,
+    Xs: Sequence[jax.Array],
+    ys: Sequence[jax.Array],
     weights: jax.Array,
     ridge: jax.Array,
-    shortening: Shortening | None,
+    shortenings: list[Shortening | None],
 ) -> "CRFObjective":
-    step_weights = jnp.where(y >= 0, weights[:, None], 0)
-    X = jnp.where(y[:, :, None] >= 0, X, 0)
-    steps = Dense(values=X.reshape(y.size, -1))
-    rows = rows_view(steps, weights=step_weights.ravel(), fit_intercept=False)
-    inputs = X * rows.scaling.inverse_scale[None, None]
-    shares = weights / rows.scaling.total_weight
-    labels = jax.nn.one_hot(y, loss.n_labels, dtype=X.dtype)
-    weighted = labels * shares[:, None, None]
-    valid = _valid_labels(y, loss.n_labels) & all_non_negative(ridge, weights)
+    parts = jnp.split(weights, np.cumsum([len(y) for y in ys])[:-1])
+    step_weights = [
+        jnp.where(y >= 0, w[:, None], 0).ravel() for y, w in zip(ys, parts, strict=True)
+    ]
+    Xs = [jnp.where(y[:, :, None] >= 0, X, 0) for X, y in zip(Xs, ys, strict=True)]
+    steps = Dense(values=jnp.concatenate([jax.lax.collapse(X, 0, 2) for X in Xs]))
+    rows = rows_view(steps, weights=jnp.concatenate(step_weights), fit_intercept=False)
+
+    def of_batch(
+        X: jax.Array, y: jax.Array, weights: jax.Array, shortening: Shortening | None
+    ) -> tuple[Batch, Pair]:
+        inputs = X * rows.scaling.inverse_scale[None, None]
+        shares = weights / rows.scaling.total_weight
+        labels = jax.nn.one_hot(y, loss.n_labels, dtype=X.dtype)
+        weighted = labels * shares[:, None, None]
+        short = None if shortening is None else shortening.of(inputs, shares)
+        batch = Batch(inputs=inputs.transpose(1, 0, 2), inside=y.T >= 0, short=short, shares=shares)
+        return batch, (
+            jnp.einsum("ntm,ntl->ml", inputs, weighted),
+            jnp.einsum("nth,ntl->hl", labels[:, :-1], weighted[:, 1:]),
+        )
+
+    batches, counts = zip(*map(of_batch, Xs, ys, parts, shortenings), strict=True)
+    input_counts, transition_counts = _total(counts)
+    valid = jnp.stack([_valid_labels(y, loss.n_labels) for y in ys]).all()
+    valid &= all_non_negative(ridge, weights)
     status = first_status((~valid, Status.INVALID_INPUT), otherwise=rows.scaling.status)
     return CRFObjective(
         loss=loss,
-        inputs=inputs.transpose(1, 0, 2),
-        inside=y.T >= 0,
-        short=None if shortening is None else shortening.of(inputs, shares),
-        shares=shares,
-        input_counts=jnp.einsum("ntm,ntl->ml", inputs, weighted),
-        transition_counts=jnp.einsum("nth,ntl->hl", labels[:, :-1], weighted[:, 1:]),
+        batches=batches,
+        input_counts=input_counts,
+        transition_counts=transition_counts,
         gram=rows.gram(),
         scaling=rows.scaling.replace(status=status),
         ridge=ridge,
@@ -146,10 +182,7 @@ class CRFObjective(Objective):
     """The mean log-partition, less the score of the observed counts."""
 
     loss: ChainCRF
-    inputs: jax.Array  # (T, n, m)
-    inside: jax.Array  # (T, n), False in the padding
-    short: ShortChain | None  # stands in for these two, where most steps are idle
-    shares: jax.Array  # each sequence's weight over the total weight of all steps
+    batches: tuple[Batch, ...]
     input_counts: jax.Array
     transition_counts: jax.Array
     gram: jax.Array
@@ -161,7 +194,8 @@ class CRFObjective(Objective):
         return self.input_counts.size, 1
 
     def start(self) -> jax.Array:
-        counts = self.transition_counts + 0.1 * self.shares.max() + epsilon(self.shares)
+        shares = jnp.concatenate([batch.shares for batch in self.batches])
+        counts = self.transition_counts + 0.1 * shares.max() + epsilon(shares)
         logs = jnp.log(counts / counts.sum(axis=1, keepdims=True))
         return (logs - logs.mean()).ravel()
 
@@ -186,52 +220,24 @@ class CRFObjective(Objective):
     def values(self, weights: jax.Array, free: jax.Array) -> jax.Array:
         """Return the value for each of several sets of weights; they share one pass over time."""
         U, V = jax.vmap(self.scores, (0, None), (0, None))(weights, free)
-        stacked = U.transpose(2, 0, 1).reshape(-1, U.shape[1])
-
-        def emit(x: jax.Array) -> jax.Array:
-            return (stacked @ x.T).reshape(len(V), -1)
-
         rest = jax.vmap(lambda U: self.penalty(U, free) - self._observed(U, V))(U)
-        chain, table, kinds = self.short or self, V, None
-        if self.short is not None:  # each set of weights has its own part of the table
-            tables, lacking = jax.vmap(self.short.transitions, (0, None), (2, 0))(U, V)
-            table, rest = tables.reshape(*V.shape, -1), rest + lacking
-            firsts = N_POWERS * jnp.arange(len(U), dtype=jnp.int32)
-            kinds = jax.lax.collapse(firsts[None, :, None] + self.short.skipped[:, None], 1)
-        inside = jnp.tile(chain.inside, (1, len(U)))
-        log_z = log_partition_of(emit, chain.inputs, table, inside, kinds)
-        return log_z.reshape(len(U), -1) @ self.shares + rest
+        return _total([batch.log_partitions(U, V) for batch in self.batches]) + rest
 
     def expansion(self, weights: jax.Array, free: jax.Array) -> tuple[jax.Array, Pair, Pair]:
         """Return the value, and pairs for weights and transitions: gradients, rough curvatures."""
         U, V = self.scores(weights, free)
-        short, chain = self.short, self.short or self
-        emissions, X = (chain.inputs @ U).swapaxes(1, 2), chain.inputs.reshape(-1, len(U))
-        counts, squares = -self.input_counts, jnp.square(X)
-        if short is None:
-            log_z, (labels, pairs) = expectations(emissions, V, self.inside, self.shares)
-        else:
-            table, pull_back, lacking = jax.vjp(short.transitions, U, V, has_aux=True)
-            log_z, (labels, by_length) = expectations(
-                emissions, table, short.inside, self.shares, short.skipped
-            )
-            idle_counts, pairs = pull_back(by_length)
-            log_z, counts = log_z + lacking, counts + idle_counts
-            # For the curvature, an idle step is taken to vary like the next one that is kept.
-            squares += jnp.outer(short.skipped.astype(X.dtype), jnp.square(short.idle))
-        labels = labels.swapaxes(1, 2)
+        log_z, (counts, pairs), variance = _total([own.moments(U, V) for own in self.batches])
         gradient = (
-            (X.T @ labels.reshape(len(X), -1) + counts).reshape(-1, 1) + self.ridge * weights,
+            (counts - self.input_counts).reshape(-1, 1) + self.ridge * weights,
             (pairs - self.transition_counts).ravel() + self.ridge * free,
         )
         # Curvature is the variance of a count. Rare events vary like their mean; but stays in a
         # label come in runs, which multiplies their variance by about a run's length.
-        variance = labels * (1 - labels * safe_divide(1, self.shares)[None, :, None])
-        stays = jnp.diag(pairs)
-        run = jnp.minimum(1 + safe_divide(stays, 2 * (pairs.sum(axis=1) - stays)), len(self.inputs))
+        stays, longest = jnp.diag(pairs), max(len(batch.inputs) for batch in self.batches)
+        run = jnp.minimum(1 + safe_divide(stays, 2 * (pairs.sum(axis=1) - stays)), longest)
         stays *= run.clip(1) * (1 - 0.9 * safe_divide(stays, pairs.sum()))
         curvature = (
-            (squares.T @ variance.reshape(len(X), -1)).reshape(-1, 1),
+            variance.reshape(-1, 1),
             jnp.where(np.eye(len(V), dtype=bool), stays[None], pairs).ravel(),
         )
         return log_z - self._observed(U, V) + self.penalty(weights, free), gradient, curvature
@@ -262,8 +268,9 @@ class CRFObjective(Objective):
 
     @property
     def tuning(self) -> SolverTuning:
-        (n_steps, n), usual = (self.short or self).inside.shape, super().tuning.evaluation_size
-        size = max(usual, transfer_memory(n_steps, n * self.transition_counts.size))
+        shapes = [(batch.short or batch).inside.shape for batch in self.batches]
+        transfers = sum(transfer_memory(T, n * self.transition_counts.size) for T, n in shapes)
+        size = max(super().tuning.evaluation_size, transfers)
         return SolverTuning(
             evaluation_size=size, line_size=size, newton_limit=32, removal_batches=6
         )

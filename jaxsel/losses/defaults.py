@@ -63,6 +63,8 @@ def bind_with_defaults(
 
 
 def _n_rows(X: MatrixLike) -> int:
+    if isinstance(X, tuple) and np.ndim(X[0]) == 3:  # a CRF's batches
+        return sum(map(len, X))
     return int(np.shape(X)[0])  # type: ignore[arg-type]
 
 

@@ -67,8 +67,11 @@ class LogDet(Loss):
         return _bind(rows, pairs)
 
     def arrange(self, weights: jax.Array, free: jax.Array) -> jax.Array:
-        diagonal = free[0]
-        return _symmetric(weights, diagonal, pair_of(np.arange(len(weights)), len(diagonal)))
+        # From each cell's place, as a list of all pairs would be written into the program.
+        p = len(free[0])
+        i, j = jnp.indices((p, p), jnp.int32)
+        upper = jnp.where(i < j, weights[i * p - i * (i + 1) // 2 + j - i - 1], 0)
+        return upper + upper.T + jnp.diag(free[0])
 
     def row_losses(self, model: Model, X: MatrixLike, y: jax.Array) -> jax.Array:
         mean = model.free[1]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self, cast
 
@@ -20,6 +19,8 @@ from jaxsel import anytime, boosting, etana, foba
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.checks import check_option
 from jaxsel._core.compiling import compiled
+from jaxsel._core.memory import has_memory
+from jaxsel._core.notices import each_once, quiet
 from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
@@ -100,6 +101,7 @@ class PathCV(Resampler):
     scoring: Scoring | None = None
     verbose: bool = False
 
+    @each_once()
     def fit(
         self,
         X: TableLike,
@@ -153,8 +155,7 @@ class PathCV(Resampler):
                 losses.append(own)
             if plan.fold_losses is None and scorer is None:
                 continue
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the fit on all rows gives them, once
+            with quiet():  # the fit on all rows gives the warnings
                 model = cast(CostedPredictor, self._unfitted().fit_read(part, path))
             if plan.fold_losses is not None:
                 rows = dataclasses.replace(part, weights=data.weights).take(test)
@@ -202,6 +203,7 @@ class PathCV(Resampler):
         losses = _losses_at(path, as_matrix(X), y, resize(held_out, len(weights)), points)
         return plan.trim(to_host(path)), np.asarray(losses)[: len(self.points_)]
 
+    @conventions.plainly()
     def _folds(self, data: Data, groups: ArrayLike | None) -> list[Fold]:
         splitter = check_cv(self.cv, data.y, classifier=is_classifier(self.estimator))
         rows, folds = np.arange(len(data.weights)), []
@@ -328,8 +330,7 @@ class PathCV(Resampler):
         best = self._best_for(X)
         if self.scoring is None or "scores_" not in vars(self):
             return best.score(X, y, sample_weight)
-        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return read_scorer(self.scoring)(best, X, y, **weights)
+        return read_scorer(self.scoring)(best, X, y, sample_weight)
 
     def get_metadata_routing(self) -> MetadataRequest:
         """Return scikit-learn's requests: what is not set here, the estimator and ``cv`` decide."""
@@ -370,6 +371,7 @@ def _can_pool(data: Data, folds: list[Fold]) -> bool:
     """Tell whether the folds cut dense rows into blocks whose moments are cheap and suffice."""
     n, p = len(data.weights), len(data.table.source)
     cheap = p <= n and len(folds) * p * p <= _MOST_POOLED_ELEMENTS and len(folds) <= 32
+    cheap &= has_memory((len(folds) + 8.0) * p * p + n * p, data.table.dtype)
     if not (cheap and data.sizes is not None and data.factors is None):
         return False
     tests = [test for _, test in folds]

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Self, TypeVar
 
@@ -16,6 +15,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.compiling import compiled
+from jaxsel._core.notices import warn
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import Bounded, round_up
 from jaxsel._core.status import Status
@@ -185,7 +185,7 @@ class Resampler(MetaEstimatorMixin, Estimator):
         if gravest == Status.ROUNDING and digits.can_widen(data, asked):
             raise _NeedsFloat64
         if gravest > Status.STEP_CAP:
-            warnings.warn(f"in a refit, {gravest.message}.", ConvergenceWarning, stacklevel=4)
+            warn(f"in a refit, {self._explain(gravest)}.", ConvergenceWarning)
 
     def get_metadata_routing(self) -> MetadataRequest:
         """Return scikit-learn's requests: what is not set here, the estimator decides."""

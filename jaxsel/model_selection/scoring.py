@@ -5,9 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
+from sklearn import config_context
 from sklearn.metrics import check_scoring, get_scorer
 from sklearn.utils import _safe_indexing, indexable  # both are in scikit-learn's public reference
 
+from jaxsel._core.notices import warn
+from jaxsel._core.types import ArrayLike
+from jaxsel.estimators import conventions
 from jaxsel.estimators._inputs.types import TableLike
 from jaxsel.model_selection.protocol import CostedPredictor
 
@@ -30,9 +34,9 @@ class FoldScorer:
         X, y = (
             own if own is None else _safe_indexing(own, test) for own in indexable(self.X, self.y)
         )
-        given = {} if self.sample_weight is None else {"sample_weight": self.sample_weight[test]}
+        weights = None if self.sample_weight is None else self.sample_weight[test]
         models = [model.at_point(point) for point in points.tolist()]
-        scores = [_one_number(self.scorer(own, X, y, **given)) for own in models]
+        scores = [_one_number(self.scorer(own, X, y, weights)) for own in models]
         return scores, [own.mean_cost(X) for own in models]
 
 
@@ -43,8 +47,18 @@ def _one_number(score: object) -> float:
 
 
 def read_scorer(scoring: Scoring) -> Callable[..., float]:
-    """Return one scorer. A bare metric, such as ``roc_auc_score``, is refused with advice."""
-    return check_scoring(scoring=get_scorer(scoring))
+    """Return ``score(model, X, y, weights)``. A bare metric is refused with advice."""
+    scorer = check_scoring(scoring=get_scorer(scoring))
+
+    def score(model: object, X: TableLike, y: object, weights: ArrayLike | None) -> float:
+        given = {} if weights is None else {"sample_weight": weights}
+        if given and not conventions.takes_weights(scorer):
+            warn(f"the score {scoring!r} takes no sample_weight, so it counts each row once.")
+            given = {}
+        with config_context(array_api_dispatch=False):  # predictions are NumPy's, whatever y is
+            return scorer(model, X, y, **given)
+
+    return score
 
 
 def mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

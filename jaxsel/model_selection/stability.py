@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import numbers
-import warnings
 from typing import Self
 
 import jax
@@ -12,6 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsel._core.checks import check_count, clip_size
+from jaxsel._core.notices import each_once, warn
 from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike
 from jaxsel.estimators._inputs.table import Data
@@ -74,6 +74,7 @@ class StabilitySelection(Resampler):
     random_state: Seed = None
     verbose: bool = False
 
+    @each_once()
     def fit(
         self, X: TableLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
     ) -> Self:
@@ -124,12 +125,11 @@ class StabilitySelection(Resampler):
         )
         self.support_, self._budgeted = features.support_of(kept), plan.budgeted
         if on_offer and len(kept) < (wanted or 1):
-            warnings.warn(
+            warn(
                 f"only {len(kept)} features were ever picked; raise max_features."
                 if wanted
                 else f"no feature is kept: the highest frequency is {frequency.max():.2f}, under "
-                "the threshold; raise max_features, or set n_features_to_select.",
-                stacklevel=5,
+                "the threshold; raise max_features, or set n_features_to_select."
             )
         self._report(Status.COMPLETE)
 

@@ -4,15 +4,14 @@ import json
 import os
 import pathlib
 import secrets
-import zipfile
-import zlib
 from typing import IO, Any
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsel.estimators.base import Estimator
-from jaxsel.storage.nodes import Node, decode, encode
+from jaxsel.storage.archive import Archive
+from jaxsel.storage.nodes import decode, encode, named_in
 from jaxsel.storage.schema import VERSION
 from jaxsel.storage.upgrades import UPGRADES, upgrade
 
@@ -89,12 +88,14 @@ def load(file: File) -> Estimator:
     ------
     ValueError
         If the file is damaged, is not a jaxsel model, or comes from a newer jaxsel.
+    MemoryError
+        If its arrays would take over half of the memory. None has been read by then.
     """
     if isinstance(file, str | os.PathLike):
         with open(file, "rb") as stream:
             return load(stream)
-    name = getattr(file, "name", "the file")
-    header, arrays = _read(file, name)
+    archive = Archive(file)
+    header, name = archive.header(), archive.name
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise ValueError(f"{name} is not a jaxsel model.")
     if (version := header.get("version")) not in (*UPGRADES, VERSION):
@@ -102,6 +103,7 @@ def load(file: File) -> Estimator:
             f"{name} has format version {version}, but this jaxsel reads up to {VERSION}; "
             "upgrade jaxsel."
         )
+    arrays = archive.arrays(named_in(header.get("model")))
     try:
         model = decode(upgrade(header["model"], version), arrays)
         if not isinstance(model, Estimator) or not hasattr(model, "stop_reason_"):
@@ -109,17 +111,3 @@ def load(file: File) -> Estimator:
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"{name} is damaged, or from a newer jaxsel: {error!r}.") from None
     return model
-
-
-def _read(stream: IO[bytes], name: object) -> tuple[Node, dict[str, np.ndarray]]:
-    start = stream.read(2)
-    if start != b"PK"[: len(start)]:
-        raise ValueError(f"{name} is not a jaxsel model.")
-    try:
-        with np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-            if "header" not in archive:
-                return None, {}
-            arrays = dict(archive)
-        return json.loads(bytes(arrays["header"])), arrays
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, RuntimeError) as error:
-        raise ValueError(f"{name} is truncated or damaged: {error}.") from None

@@ -6,7 +6,8 @@ from typing import Any
 from sklearn.base import clone
 
 from jaxsel.estimators import conventions
-from jaxsel.estimators._inputs.features import Keyed, as_mask
+from jaxsel.estimators._inputs.features import as_mask
+from jaxsel.estimators._inputs.names import Keyed
 from jaxsel.estimators._inputs.table import Table
 from jaxsel.estimators.base import Estimator
 
@@ -59,7 +60,7 @@ class EstimatorLayout(Layout):
                 "fitted clones a saved file cannot hold; use pickle for this model."
             )
         state = {stored: held[own] for stored, own in self.fields.items() if own in held}
-        known = {*arguments, *self.fields.values(), *conventions.PIPELINE_SETTINGS}
+        known = {*arguments, *self.fields.values(), *conventions.PIPELINE_SETTINGS, "_fitted_names"}
         if extras := {name: own for name, own in held.items() if name not in known}:
             state["extras"] = extras
         return _without_pandas(arguments, held.get("table_")), state
@@ -67,7 +68,8 @@ class EstimatorLayout(Layout):
     def build(self, arguments: Fields, state: Fields) -> Estimator:
         model = self.kind(**arguments)
         vars(model).update(state.pop("extras", {}))
-        vars(model).update({self.fields[stored]: value for stored, value in state.items()})
+        fitted = {self.fields[stored]: value for stored, value in state.items()}
+        vars(model).update(fitted, _fitted_names=frozenset(fitted) - {conventions.OUTPUT_SETTING})
         return model
 
 

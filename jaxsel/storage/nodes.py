@@ -57,6 +57,20 @@ def encode(value: object, arrays: dict[str, np.ndarray], where: str) -> Node:
     return ["object", name, *encoded]
 
 
+def named_in(tree: Node) -> set[str]:
+    """Return the keys of the arrays that a tree of any format version holds."""
+    keys, nodes = set(), [tree]
+    for node in nodes:  # which grows, so that a deep tree needs no recursion
+        match node:
+            case ["array" | "scalar", str(key)]:
+                keys.add(key)
+            case list():
+                nodes.extend(node)
+            case dict():
+                nodes.extend(node.values())
+    return keys
+
+
 def decode(node: Node, arrays: Mapping[str, np.ndarray]) -> Any:
     """Return the value of a node."""
 

@@ -32,7 +32,7 @@ def test_values_and_gradients_are_those_of_the_whole_chain(longest_scan):
     rng = np.random.default_rng(1)
     for offset, U_size, V_size in [(0, 1, 1), (0.3, 1, 3), (0.3, 900, 1), (0.3, 300, 900)]:
         objective = LOSS.bind(*sensors(offset), WEIGHTS, 0.01, False)
-        assert len(objective.short.inputs) < 64
+        assert len(objective.batches[0].short.inputs) < 64
         U, V = U_size * rng.normal(size=(3, 6, 1)), V_size * rng.normal(size=4)
         expected = evaluate(objective.replace(short=None), U, V)
         with device_settings(longest_scan=longest_scan):
@@ -56,4 +56,4 @@ def test_second_derivatives_reach_the_weights_of_sequences():
 def test_busy_or_small_data_are_left_whole():
     X, y = sensors()
     for data in (sensors(rate=0.4), (X[:1], y[:1])):
-        assert LOSS.bind(*data, None, 0.01, False).short is None
+        assert LOSS.bind(*data, None, 0.01, False).batches[0].short is None

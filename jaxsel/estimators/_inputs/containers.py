@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 from scipy.sparse import issparse
-from sklearn.utils import check_array
 
 from jaxsel._core.jax_internals import is_traced
 from jaxsel._core.types import DTypeLike
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.types import Codes, TableLike
+from jaxsel.estimators.conventions import check_array
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw
@@ -97,14 +97,25 @@ def entries_of(series: Series) -> np.ndarray:
     return np.fromiter(series.to_list(), object, len(series))
 
 
-def with_zeros(X: TableLike, columns: tuple[int, ...]) -> TableLike:
-    """Blank out those of a frame's given columns that hold no numbers."""
+def kept_columns(X: TableLike, columns: np.ndarray, output: str) -> TableLike:
+    """Return some columns with their values as they are; those left out have no say in the dtype.
+
+    A frame stays one if ``output`` names its library. In an array, every gap is NaN.
+    """
     frame = as_frame(X)
     if frame is None:
-        return X
+        table = as_table(X)
+        return (table if isinstance(table, np.ndarray) else table.tocsr())[:, columns]
+    if output == frame.implementation.value and len(columns):
+        return frame[:, columns.tolist()].to_native()
+    parts = [_with_nan(frame[:, j]) for j in columns.tolist()]
+    return np.column_stack(parts) if parts else np.empty((len(frame), 0))
+
+
+def _with_nan(series: Series) -> np.ndarray:
     import narwhals.stable.v2 as nw
 
-    names = [frame.columns[j] for j in columns if not is_number(frame[:, j].dtype)]
-    return (
-        frame.with_columns(nw.lit(False).alias(name) for name in names).to_native() if names else X
-    )
+    if is_number(series.dtype):
+        is_exact = series.dtype.is_float() or not series.null_count()
+        return (series if is_exact else series.cast(nw.Float64)).to_numpy()
+    return np.where(series.is_null().to_numpy(), np.nan, entries_of(series))

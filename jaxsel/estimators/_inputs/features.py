@@ -3,26 +3,18 @@
 import dataclasses
 import functools
 import numbers
-import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, Self, TypedDict, runtime_checkable
+from typing import Any, Self, TypedDict
 
 import numpy as np
 
 from jaxsel._core.checks import check_always_and_exclude, check_costs, check_mask
+from jaxsel._core.notices import warn
 from jaxsel._core.types import DTypeLike
 from jaxsel.estimators._inputs.encoding import Encoding
 from jaxsel.estimators._inputs.levels import in_order
+from jaxsel.estimators._inputs.names import Keyed, as_dict, nearest
 from jaxsel.estimators._inputs.types import ByLabel, Columns, Grouping, Label
-
-
-@runtime_checkable
-class Keyed(Protocol):
-    """A mapping, or a pandas Series."""
-
-    def keys(self) -> Iterable[Label]: ...
-
-    def __getitem__(self, key: Any, /) -> Any: ...
 
 
 class KernelOptions(TypedDict):
@@ -125,7 +117,10 @@ class Features:
         groups, entries = range(len(self.labels)), list(listed)
         number = {key: g for g in groups for key in (self.label(g), self.name(g))}
         for entry in [entry for entry in entries if entry not in number][:1]:
-            raise ValueError(f"{argument} holds {entry!r}, which is no feature's label or name.")
+            hint = nearest(entry, number)
+            raise ValueError(
+                f"{argument} holds {entry!r}, which is no feature's label or name{hint}"
+            )
         return np.array([number[entry] for entry in entries], int)
 
     def group_numbers(self) -> dict[Label, int]:
@@ -150,8 +145,8 @@ class Features:
         """Return one cost a group. Groups that cannot be bought need none, and get 1."""
         count = len(self.labels)
         optional = np.bincount(self.of_column, ~(self.always | self.exclude), count) > 0
-        if costs is not None and hasattr(costs, "items"):
-            costs = self._costs_by_label(dict(costs.items()), optional)
+        if isinstance(costs, Keyed):
+            costs = self._costs_by_label(as_dict("costs", costs), optional)
         try:
             costs = np.asarray(1 if costs is None else costs, dtype)
         except (TypeError, ValueError):
@@ -166,12 +161,15 @@ class Features:
 
     def _costs_by_label(self, given: dict[Label, float], optional: np.ndarray) -> list[float]:
         keys = [(self.name(group), self.label(group)) for group in range(len(self.labels))]
-        known = {key for both in keys for key in both}
+        known = dict.fromkeys(key for both in keys for key in both)
         for key in [key for key in given if key not in known][:1]:
-            raise ValueError(f"costs has an entry for {key!r}, which is no group's label.")
+            hint = nearest(key, known)
+            raise ValueError(f"costs has an entry for {key!r}, which is no group's label{hint}")
         for (name, label), needed in zip(keys, optional, strict=True):
             if needed and name not in given and label not in given:
                 raise ValueError(f"costs has no entry for {name!r}.")
+            if name != label and name in given and label in given:
+                raise ValueError(f"costs has several entries for {name!r}: also as {label!r}.")
         return [given.get(name, given.get(label, 1)) for name, label in keys[: self.n_listed]]
 
 
@@ -188,7 +186,8 @@ def _plain(label: Label) -> Label:
 
 def _from_labels(groups: Any, encoding: Encoding) -> tuple[list[Label], np.ndarray]:
     if isinstance(groups, Keyed) and set(groups.keys()) == set(encoding.names or ()):
-        groups = [groups[name] for name in encoding.names or ()]  # a Series by column name
+        by_name = as_dict("groups", groups)  # a Series by column name
+        groups = [by_name[name] for name in encoding.names or ()]
     if isinstance(groups, str) or not isinstance(groups, Iterable):
         raise ValueError(f"groups must be one label a column, or a mapping, not {groups!r}.")
     given = groups.tolist() if hasattr(groups, "tolist") else [_plain(label) for label in groups]
@@ -243,12 +242,11 @@ def _mask(
         if not isinstance(entry, numbers.Integral) and entry not in position and entry in groups:
             mask |= of_column == groups[entry]
             continue
-        mask[column := _column(argument, entry, position, encoding)] = True
+        mask[column := _column(argument, entry, position, encoding, groups)] = True
         if entry in groups and np.flatnonzero(of_column == groups[entry]).tolist() != [column]:
-            warnings.warn(
+            warn(
                 f"{argument} holds {entry!r}, which is read as the column at position {column}, "
-                "not as the group of that label; for the group, list its columns.",
-                stacklevel=2,
+                "not as the group of that label; for the group, list its columns."
             )
     return mask
 
@@ -258,7 +256,7 @@ def as_mask(
 ) -> np.ndarray | None:
     """Return a mask of the columns, if booleans are what was given."""
     if isinstance(given, Keyed) and set(given.keys()) == set(names or [None]):
-        by_name = [given[name] for name in names or ()]  # a Series by column name
+        by_name = [*map(as_dict(argument, given).get, names or ())]  # a Series by column name
         given = by_name if all(isinstance(own, bool | np.bool_) for own in by_name) else given
     entries = listed_entries(given)
     if entries and all(isinstance(entry, bool) for entry in entries):
@@ -279,11 +277,18 @@ def _positions(encoding: Encoding) -> dict[Label, int]:
     return {name: j for j, name in enumerate(encoding.names or ())}
 
 
-def _column(argument: str, entry: Label, position: dict[Label, int], encoding: Encoding) -> int:
+def _column(
+    argument: str,
+    entry: Label,
+    position: dict[Label, int],
+    encoding: Encoding,
+    groups: Iterable[Label] = (),
+) -> int:
     if entry in position:
         return position[entry]
     if type(entry) is not int:
-        raise ValueError(f"{argument} holds {entry!r}, which is no column's name or index.")
+        hint = nearest(entry, [*position, *groups])
+        raise ValueError(f"{argument} holds {entry!r}, which is no column's name or index{hint}")
     if not 0 <= entry < encoding.n_columns:
         raise ValueError(
             f"{argument} holds {entry}, but indices run from 0 to {encoding.n_columns - 1}."
@@ -296,8 +301,7 @@ def warn_if_also_a_label(argument: str, entries: Iterable[Label], encoding: Enco
     """Warn of a position that a frame with integer labels gives to another of its columns."""
     labels: dict[Label, Label] = {label: j for j, label in enumerate(encoding.numbers or ())}
     for entry in [entry for entry in entries if labels.get(entry, entry) != entry][:1]:
-        warnings.warn(
+        warn(
             f"{argument} holds {entry}, which is read as a position, not as the label of a "
-            "column; to be clear, name the columns with strings.",
-            stacklevel=2,
+            "column; to be clear, name the columns with strings."
         )

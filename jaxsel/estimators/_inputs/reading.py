@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,6 +9,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import get_tags
 
 from jaxsel._core.checks import check_option
+from jaxsel._core.notices import warn
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.chunks import Chunk, read_chunks
 from jaxsel._data.weighting import Tally, relative_factors
@@ -252,12 +252,14 @@ def _read_first(
     if is_classifier(estimator):
         labels = values[weights > 0] if classes is None else np.asarray(classes)
         table = dataclasses.replace(table, classes=targets.learn_classes(labels))
+        if classes is None:
+            targets.require_repeats(table.n_classes, weights)
     elif encoding.dtype == np.float32 and targets.needs_float64(values[weights > 0]):
         if options.dtype is None:
             encoding = dataclasses.replace(encoding, dtype=np.dtype(np.float64))
         else:
             message = "y varies too little beside its size for float32, which rounds predictions"
-            warnings.warn(f"{message}; centre y, or set dtype='float64'.", stacklevel=5)
+            warn(f"{message}; centre y, or set dtype='float64'.")
     codes = Resident.of(X, encoding.dtype, encoding.ignored) if can_stay(X) else encoding.read(X)
     weights = targets.read_weights(weights, len(weights), encoding.dtype)
     if table.classes is not None and values.dtype.kind in "OUT" and classes is None:

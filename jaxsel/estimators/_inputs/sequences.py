@@ -20,7 +20,7 @@ from jaxsel.estimators._inputs.evidence import Rows, differ_in
 from jaxsel.estimators._inputs.levels import in_order
 from jaxsel.estimators._inputs.reading import learn_table
 from jaxsel.estimators._inputs.table import Table, TableOptions
-from jaxsel.estimators._inputs.targets import require_one_spelling
+from jaxsel.estimators._inputs.targets import require_one_spelling, require_repeats
 from jaxsel.estimators._inputs.types import Label, TableLike
 from jaxsel.estimators._inputs.wild import learn_limits
 
@@ -111,6 +111,7 @@ def number_labels(y: list[list[Label]], weights: np.ndarray) -> tuple[np.ndarray
         raise ValueError(f"y holds {label}; every step needs a label.")
     if len(labels) < 2:
         raise ValueError(f"y holds only one class or none, {labels}; at least two are needed.")
+    require_repeats(len(labels), weights.repeat([len(own) for own in y]))
     plain = {type(label) for label in labels} in ({str}, {int}, {float}, {bool})
     classes = np.array(labels) if plain else np.fromiter(labels, object, len(labels))
     position = {label: code for code, label in enumerate(labels)}

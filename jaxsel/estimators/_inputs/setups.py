@@ -1,20 +1,13 @@
 """The user's names for set-ups and their prices, turned into a price list."""
 
-import difflib
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from jaxsel.estimators._inputs.features import Features, Keyed, as_mask, listed_entries
+from jaxsel.estimators._inputs.features import Features, as_mask, listed_entries
+from jaxsel.estimators._inputs.names import Keyed, as_dict, nearest
 from jaxsel.estimators._inputs.types import Columns, Label, SetupCosts, Setups
 from jaxsel.linalg.prices import Prices, check_prices
-
-
-def nearest(wrong: Label, names: Iterable[Label]) -> str:
-    """Return "; did you mean ...?" for the name most like a wrong one, whatever its case."""
-    by_text = {str(name).lower(): name for name in names}
-    found = difflib.get_close_matches(str(wrong).lower(), by_text, n=1, cutoff=0.5)
-    return f"; did you mean {by_text[found[0]]!r}?" if found else "."
 
 
 def read_prices(
@@ -37,7 +30,7 @@ def read_prices(
 def _as_dict(argument: str, given: object) -> dict:
     if given is not None and not isinstance(given, Keyed):
         raise ValueError(f"{argument} must be a mapping from the set-ups' names, not {given!r}.")
-    return {} if given is None else {name: given[name] for name in given.keys()}  # noqa: SIM118
+    return {} if given is None else as_dict(argument, given)
 
 
 def _groups_that_need(name: Label, listed: Columns, features: Features) -> list[int]:
@@ -57,8 +50,6 @@ def _groups_that_need(name: Label, listed: Columns, features: Features) -> list[
 
 
 def _amount(name: Label, price: object) -> float:
-    if isinstance(price, Keyed):  # what a Series gives for a name that it repeats
-        raise ValueError(f"setup_costs has several prices for {name!r}; give each set-up one.")
     try:
         amount = float(price)  # type: ignore[arg-type]
     except (TypeError, ValueError):

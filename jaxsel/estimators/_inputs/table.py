@@ -21,10 +21,10 @@ from jaxsel.estimators._inputs.encoding import Encoding
 from jaxsel.estimators._inputs.features import (
     Features,
     KernelOptions,
-    Keyed,
     warn_if_also_a_label,
 )
 from jaxsel.estimators._inputs.levels import UNSEEN
+from jaxsel.estimators._inputs.names import Keyed
 from jaxsel.estimators._inputs.resident import Resident, can_stay
 from jaxsel.estimators._inputs.setups import read_prices
 from jaxsel.estimators._inputs.types import (

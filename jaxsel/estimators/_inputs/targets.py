@@ -1,21 +1,22 @@
 """Targets, classes and row weights."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
-from sklearn.utils import check_array, column_or_1d, get_tags
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils import get_tags
 
 from jaxsel._core.checks import check_option, check_weights
 from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._data.matrix import rounding_remainder
 from jaxsel.estimators._inputs.containers import is_gap, unmasked
-from jaxsel.estimators._inputs.features import Keyed
 from jaxsel.estimators._inputs.levels import Differ, Levels, level_codes, spelt_alike
+from jaxsel.estimators._inputs.names import Keyed, as_dict
 from jaxsel.estimators._inputs.types import ClassWeight, Label
+from jaxsel.estimators.conventions import check_array, column_or_1d, type_of_target
+
+_MANY_CLASSES = 50
 
 
 def read_weights(sample_weight: ArrayLike | None, n_rows: int, dtype: DTypeLike) -> np.ndarray:
@@ -57,7 +58,7 @@ def class_weights(
         return (totals.sum() / (len(classes) * totals)).astype(weights.dtype)
     if not isinstance(class_weight, Keyed):
         raise ValueError(f"class_weight must be 'balanced' or a mapping, not {class_weight!r}.")
-    given, labels = {key: class_weight[key] for key in class_weight.keys()}, classes.tolist()  # noqa: SIM118
+    given, labels = as_dict("class_weight", class_weight), classes.tolist()
     # A fold may lack a class, so a label that y lacks is a mistake only if another goes unnamed.
     if (strange := [key for key in given if key not in labels]) and set(labels) - set(given):
         raise ValueError(f"class_weight has the label {strange[0]!r}, but y has {labels}.")
@@ -72,15 +73,28 @@ def class_weights(
 
 def learn_classes(labels: np.ndarray) -> np.ndarray:
     """Return the sorted classes."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The number of unique classes")
-        check_classification_targets(labels)
+    if (kind := type_of_target(labels, input_name="y")) not in ("binary", "multiclass"):
+        raise ValueError(
+            f"Unknown label type: {kind}. A classifier needs classes, such as whole numbers or "
+            "text; for a regression target, use a regressor."
+        )
     classes = np.unique(labels)
     if len(classes) < 2:
         raise ValueError(
             f"y holds only one class, {classes.tolist()[0]!r}; at least two are needed."
         )
     return classes
+
+
+def require_repeats(n_classes: int, weights: np.ndarray) -> None:
+    """Refuse labels that mostly occur once. A model's size grows with the square of its classes."""
+    n_rows = np.count_nonzero(weights)
+    are_counts = np.all(weights == np.round(weights))
+    if n_classes > max(_MANY_CLASSES, (weights.sum() if are_counts else n_rows) / 2):
+        raise ValueError(
+            f"y has {n_classes} distinct values in {n_rows} rows, which looks like a regression "
+            "target or an identifier; use a regressor, or merge the values into fewer classes."
+        )
 
 
 def require_one_spelling(labels: Sequence[Label], weights: np.ndarray, differ: Differ) -> None:
@@ -120,7 +134,8 @@ def by_class(name: str, given: Any, classes: np.ndarray | None) -> Any:
     """Put a mapping, a Series, or the rows and columns of a frame, in the order of the classes."""
     if not hasattr(given, "keys") or classes is None:
         return given
-    rows, labels = getattr(given, "T", given), classes.tolist()  # a frame's keys are its columns
-    if set(rows.keys()) != set(labels):
-        raise ValueError(f"{name} has the labels {list(rows.keys())}, but y has {labels}.")
+    # A frame's keys are its columns.
+    rows, labels = as_dict(name, getattr(given, "T", given)), classes.tolist()
+    if set(rows) != set(labels):
+        raise ValueError(f"{name} has the labels {list(rows)}, but y has {labels}.")
     return [by_class(name, rows[label], classes) for label in labels]

@@ -8,11 +8,9 @@ margin, and only if that still holds beside the other columns.
 """
 
 import dataclasses
-import warnings
 from typing import NamedTuple, Self
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression
 
 from jaxsel.estimators._inputs.containers import take_columns
 from jaxsel.estimators._inputs.evidence import (
@@ -23,6 +21,7 @@ from jaxsel.estimators._inputs.evidence import (
     standardised,
 )
 from jaxsel.estimators._inputs.limits import Limits, in_blocks, within
+from jaxsel.estimators._inputs.log_odds import fitted_chances
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.types import Codes
 
@@ -437,15 +436,12 @@ def _mend_log_odds(Z: np.ndarray, count: int, rows: Rows) -> np.ndarray:
     weights = rows.shares * rows.sample_size
     Z = Z / np.maximum(rows.shares @ np.abs(Z), np.finfo(float).tiny)  # a ridge must spare tails
     new, old = Z[:, :count], np.column_stack([Z[:, count:], np.ones(len(Z))])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # classes may be separable, and then nothing is to mend
-        fit = LogisticRegression(C=100, solver="newton-cholesky", tol=1e-6, max_iter=30)
-        chances = fit.fit(old[:, :-1], rows.y, weights).predict_proba(old[:, :-1])
+    truth = rows.y[:, None] == np.unique(rows.y)
     scores = np.zeros(count)
-    for label, chance in zip(fit.classes_, chances.T, strict=True):
+    for is_label, chance in zip(truth.T, fitted_chances(old, truth, weights).T, strict=True):
         root = np.sqrt(weights * np.maximum(chance * (1 - chance), 1e-6))[:, None]
         rest = new - old @ np.linalg.lstsq(root * old, root * new)[0]
-        slopes = (weights * ((rows.y == label) - chance)) @ rest
+        slopes = (weights * (is_label - chance)) @ rest
         scores += slopes**2 / np.square(root * rest).sum(axis=0)
-    freedom = len(fit.classes_) - 1
+    freedom = truth.shape[1] - 1
     return scores * freedom / (freedom + 1) > MARGIN + 2 * (freedom - 1)

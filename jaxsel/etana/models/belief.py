@@ -47,19 +47,29 @@ def bayes_update(belief: jax.Array, likelihood: jax.Array, *, log: bool = False)
     return belief + likelihood if log else belief * likelihood
 
 
-def bayes_risk(belief: jax.Array, misclassification: jax.Array) -> jax.Array:
+def _expected_costs(belief: jax.Array, misclassification: jax.Array | None) -> jax.Array:
+    """Return the cost of each answer. None stands for the 0-1 loss, which needs no matrix."""
+    if misclassification is not None:
+        return belief @ misclassification
+    # The likeliest class's cost is a sum over the others: a difference would lose its digits.
+    is_top = jax.nn.one_hot(belief.argmax(axis=-1), belief.shape[-1], dtype=bool)
+    others = jnp.where(is_top, 0, belief).sum(axis=-1, keepdims=True)
+    return others + (belief.max(axis=-1, keepdims=True) - belief)
+
+
+def bayes_risk(belief: jax.Array, misclassification: jax.Array | None) -> jax.Array:
     """Return the cost of stopping, ``g(pi) = min_j sum_i M[i, j] pi(i)``, of (..., N) beliefs.
 
     References
     ----------
     Liyanage, Zois and Chelmis (2020), the optimum classification strategy.
     """
-    return jnp.min(belief @ misclassification, axis=-1)
+    return jnp.min(_expected_costs(belief, misclassification), axis=-1)
 
 
-def bayes_answer(belief: jax.Array, misclassification: jax.Array) -> jax.Array:
+def bayes_answer(belief: jax.Array, misclassification: jax.Array | None) -> jax.Array:
     """Return the label whose expected cost is the `bayes_risk`; the lowest, if several tie."""
-    risks = belief @ misclassification
+    risks = _expected_costs(belief, misclassification)
     least = risks.min(axis=-1, keepdims=True) * (1 + 8 * epsilon(risks))
     return jnp.argmax(risks <= least, axis=-1).astype(jnp.int32)
 

@@ -31,19 +31,27 @@ class Sweep(Record):
     loss : Array of shape ()
         The mean cost of the stages and the answers, on the rows that were swept.
     misclassification : Array of shape (N, N)
+        That of the 0-1 loss is built only if you read it.
     status : Array of shape ()
         A `jaxsel.Status` code.
     """
 
     thresholds: jax.Array
     loss: jax.Array
-    misclassification: jax.Array
+    penalties: jax.Array | None  # None for the 0-1 loss, whose matrix a vocabulary could not hold
     status: jax.Array
+    n_classes: int = static()
+
+    @property
+    def misclassification(self) -> jax.Array:
+        if self.penalties is None:
+            return 1 - jnp.eye(self.n_classes, dtype=self.loss.dtype)
+        return self.penalties
 
     def stops(self, step: int | Array, proba: ArrayLike) -> jax.Array:
         """Tell which of (..., N) probabilities stop at a stage, which may be traced."""
         proba = as_array(proba, self.loss.dtype)
-        n_stages, n_classes = len(self.thresholds), len(self.misclassification)
+        n_stages, n_classes = len(self.thresholds), self.n_classes
         if proba.shape[-1:] != (n_classes,):
             raise ValueError(f"proba has shape {proba.shape}, but there are {n_classes} classes.")
         if isinstance(step, int | np.integer) and not 0 <= step < n_stages:
@@ -53,20 +61,17 @@ class Sweep(Record):
     def stage(self, proba: ArrayLike) -> jax.Array:
         """Return the (m,) stages at which rows stop, given (steps + 1, m, N) probabilities."""
         proba = as_array(proba, self.loss.dtype)
-        if proba.ndim != 3 or proba.shape[::2] != (
-            len(self.thresholds),
-            len(self.misclassification),
-        ):
+        if proba.ndim != 3 or proba.shape[::2] != (len(self.thresholds), self.n_classes):
             raise ValueError(
                 f"proba has shape {proba.shape}, but there are {len(self.thresholds)} stages and "
-                f"{len(self.misclassification)} classes."
+                f"{self.n_classes} classes."
             )
         return jnp.argmax(_stops(self, jnp.arange(len(proba))[:, None], proba), axis=0)
 
 
 @compiled()
 def _stops(sweep: Sweep, step: int | Array, proba: jax.Array) -> jax.Array:
-    return ~(bayes_risk(proba, sweep.misclassification) > sweep.thresholds[step])
+    return ~(bayes_risk(proba, sweep.penalties) > sweep.thresholds[step])
 
 
 @kernel
@@ -134,7 +139,9 @@ def backward_sweep(
         check_labels(y, n, n_classes),
         weights,
         costs[:, None] if costs.ndim == 1 else costs,
-        check_misclassification(misclassification, n_classes, dtype),
+        None
+        if misclassification is None
+        else check_misclassification(misclassification, n_classes, dtype),
     )
 
 
@@ -145,20 +152,29 @@ def _are_improper(proba: Array, weights: Array) -> Array:
 
 @compiled()
 def _backward_sweep(
-    proba: jax.Array, y: jax.Array, weights: jax.Array, costs: jax.Array, penalties: jax.Array
+    proba: jax.Array,
+    y: jax.Array,
+    weights: jax.Array,
+    costs: jax.Array,
+    penalties: jax.Array | None,
 ) -> Sweep:
     proba, weights, costs, penalties = lax.stop_gradient((proba, weights, costs, penalties))
     shares, counted = normalise(weights), (weights > 0)[None]
-    is_valid = all_non_negative(weights, costs, penalties) & (weights.sum() > 0)
+    is_valid = all_non_negative(weights, costs, *jax.tree.leaves(penalties)) & (weights.sum() > 0)
     is_valid &= ~_are_improper(proba, weights).any()
     status = first_status(
-        (~(is_valid & jnp.all((y >= 0) & (y < len(penalties)))), Status.INVALID_INPUT),
+        (~(is_valid & jnp.all((y >= 0) & (y < proba.shape[2]))), Status.INVALID_INPUT),
         (jnp.any(counted & ~jnp.isfinite(proba).all(axis=2)), Status.NON_FINITE),
         otherwise=Status.COMPLETE,
     )
     # Rounding must not put a threshold between rows whose risks are equal.
     risks = jnp.where(counted, coarsen(bayes_risk(proba, penalties)), jnp.inf)
-    errors = penalties[y[None], bayes_answer(proba, penalties)]
+    answers = bayes_answer(proba, penalties)
+    errors = (
+        (answers != y[None]).astype(risks.dtype)
+        if penalties is None
+        else penalties[y[None], answers]
+    )
 
     def back_up(later: jax.Array, stage: tuple) -> tuple[jax.Array, jax.Array]:
         risk, error, price = stage
@@ -176,8 +192,9 @@ def _backward_sweep(
     return Sweep(
         thresholds=jnp.pad(thresholds, (0, 1), constant_values=jnp.inf),
         loss=shares @ first,
-        misclassification=penalties,
+        penalties=penalties,
         status=status,
+        n_classes=proba.shape[2],
     )
 
 
