@@ -13,11 +13,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse.linalg
-from scipy.special import log_softmax, softmax
+
+from jaxsel.losses.solvers.on_host import logistic_regression
 
 _EARLY_STEPS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24)  # where the scale of the fit changes fast
-_MOST_ITERATIONS, _MOST_HALVINGS = 100, 30
 _ROUGH, _FINE = 1e-7, 1e-20  # gains in the mean loss at which Newton's method stops
 _RIDGE = 1e-9
 _LEAST_SPREAD = 1e-6  # a fit that varies less is a constant, with rounding
@@ -38,11 +37,6 @@ def link_at(links: Links, step: int | None) -> tuple[np.ndarray, np.ndarray]:
         before, share = divmod(float(np.interp(step, steps, np.arange(len(steps)))), 1)
         matrix = (1 - share) * matrices[int(before)] + share * matrices[int(before) + 1]
     return matrix[:-1], matrix[-1]
-
-
-def by_class(scores: np.ndarray) -> np.ndarray:
-    """Give (m, 1) log-odds a column of zeros for the first class."""
-    return np.pad(scores, ((0, 0), (int(scores.shape[1] == 1), 0)))
 
 
 def fit_links(
@@ -99,30 +93,4 @@ def _regression(
     targets = (swapped + np.diag(1 - swapped.sum(axis=1)))[classes]
     # A class may draw on the fits of the others, as far as a standard normal prior lets it.
     ridge = np.vstack([_RIDGE + (1 - np.eye(t)) * squares.sum(), np.zeros(t)])
-    weighted = Z.T * weights
-
-    def loss(matrix: np.ndarray) -> float:
-        log_losses = -np.sum(targets * log_softmax(by_class(Z @ matrix), axis=1), axis=1)
-        return float(weights @ log_losses + np.sum(ridge * matrix**2) / 2)
-
-    def pulled_back(slopes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        return (weighted @ slopes[:, -t:] + ridge * matrix).ravel()
-
-    def curvature(flat: np.ndarray) -> np.ndarray:
-        change = P * by_class(Z @ (direction := flat.reshape(t + 1, t)))
-        return pulled_back(change - P * change.sum(axis=1, keepdims=True), direction)
-
-    matrix = np.zeros((t + 1, t)) if start is None else start
-    value = loss(matrix)
-    hessian = scipy.sparse.linalg.LinearOperator((matrix.size,) * 2, curvature, dtype=float)
-    for _ in range(_MOST_ITERATIONS):
-        P = softmax(by_class(Z @ matrix), axis=1)
-        gradient = pulled_back(P - targets, matrix)
-        step = scipy.sparse.linalg.cg(hessian, gradient, rtol=0.05, atol=1e-14, maxiter=200)[0]
-        if not gradient @ step > tolerance:
-            break
-        for length in 0.5 ** np.arange(_MOST_HALVINGS):
-            if (new := loss(trial := matrix - length * step.reshape(t + 1, t))) <= value + 1e-14:
-                break
-        matrix, value = trial, new
-    return matrix
+    return logistic_regression(Z, targets, weights, ridge=ridge, tolerance=tolerance, start=start)

@@ -19,7 +19,7 @@ from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike
 from jaxsel.boosting.fitting import check_learner, check_rate
 from jaxsel.boosting.learner import Learner
-from jaxsel.boosting.link import Links, by_class, fit_links, link_at
+from jaxsel.boosting.link import Links, fit_links, link_at
 from jaxsel.boosting.narrowing import coefficients_at, columns_in_use, effects_by_name, on_columns
 from jaxsel.boosting.padding import affordable, trimmed
 from jaxsel.boosting.planning import FIRST_STEPS, MOST_STEPS
@@ -44,6 +44,7 @@ from jaxsel.estimators.base import (
 )
 from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
+from jaxsel.losses.solvers.on_host import by_class
 
 _STAGES_AT_A_TIME = 32
 _LATER_POINTS = 100  # that are compared past the first steps of an open-ended run

@@ -95,10 +95,17 @@ def run_kernel(
     """Call a kernel, under a progress bar if one is wanted, and bring its result to the host."""
     with progress_bar(estimator) as progress, one_blas_thread:
         # Ctrl-C is heard only between compiled calls, and asking for progress splits a fit up.
-        size = sum(getattr(part, "size", 0) for part in (X if isinstance(X, tuple) else [X]))
-        if progress is None and size >= _LARGE_INPUT:
+        if progress is None and _size_of(X, y) >= _LARGE_INPUT:
             progress = _silently
         return to_host(kernel(X, y, weights=weights, progress=progress))
+
+
+def _size_of(X: object, y: object) -> int:
+    """Return the cells of X or, if those are more, of a classifier's scores."""
+    cells = sum(getattr(part, "size", 0) for part in (X if isinstance(X, tuple) else [X]))
+    if isinstance(y, np.ndarray) and y.dtype.kind == "i":
+        return max(cells, y.size * int(y.max()))
+    return cells
 
 
 def _silently(done: int, total: int) -> None:

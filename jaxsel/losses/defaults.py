@@ -91,8 +91,8 @@ def _default_ridge(objective: LinearObjective, n: jax.Array) -> jax.Array:
     crowding = jnp.clip(safe_divide(_AMPLE_ROWS * n_columns, n) - 1, 0, 1)
     prior = safe_divide(_PRIOR_ROWS * crowding, n)
     free, y = objective.start(), objective.y
-    second = jax.vmap(objective.row_curvature, (None, 0))(free, y)
-    curvature = objective.rows.weights @ jnp.trace(second, axis1=1, axis2=2) / len(free)
+    second = jax.vmap(objective.row_variances, (None, 0))(free, y)
+    curvature = objective.rows.weights @ second.mean(axis=1)
     # Unusable data have a status of their own, which a ridge of NaN would hide.
     curvature = jnp.where(curvature > 0, curvature, 0)
     return (objective.ridge + prior) * curvature / objective.loss._family.usual_curvature

@@ -33,6 +33,10 @@ class Family(NamedTuple):
     # One row's (t,) first and (t, t) second derivatives in z. Without them, JAX derives both.
     slope: RowFunction | None = None
     curvature: RowFunction | None = None
+    # That matrix's diagonal, and its form d'Hd along each of (k, t) directions, where both can be
+    # had without it: for hundreds of classes, one matrix a row would fill the memory.
+    variances: RowFunction | None = None
+    bends: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
 
     def encode(self, y: jax.Array) -> jax.Array:
         """Return y with one column for each linear predictor."""

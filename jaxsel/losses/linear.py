@@ -37,6 +37,7 @@ from jaxsel.losses.tails import Tails
 # infinity, every step moves some by about 1.
 _ESCAPING_STEP = 0.3
 _MOST_DRIFT = 32  # the factor by which an earlier Hessian may be too large
+_MOST_NEWTON_PREDICTORS = 32  # its Hessian takes a (t, t) matrix for each row
 _TRIALS = 8  # of L-BFGS with such a Hessian, which so needs room for no more pairs
 
 
@@ -90,6 +91,11 @@ class LinearObjective(Objective):
     def row_curvature(self) -> RowFunction:
         """The second derivative of one row's loss."""
         return self.loss._family.curvature or jax.hessian(self.loss.row_loss)
+
+    @property
+    def row_variances(self) -> RowFunction:
+        """The diagonal of `row_curvature`."""
+        return self.loss._family.variances or (lambda z, y: jnp.diagonal(self.row_curvature(z, y)))
 
     def start(self) -> jax.Array:
         link = self.loss._family.link
@@ -151,7 +157,8 @@ class LinearObjective(Objective):
     @property
     def tuning(self) -> SolverTuning:
         n, t = self.rows.shape[0], self.shape[1]
-        return SolverTuning(64 * n * t, 8 * n * t, newton_limit=512, keeps_pairs=False, n_rows=n)
+        limit = 512 if t <= _MOST_NEWTON_PREDICTORS else 0
+        return SolverTuning(64 * n * t, 8 * n * t, newton_limit=limit, keeps_pairs=False, n_rows=n)
 
 
 @compiled()
@@ -237,11 +244,15 @@ class LinearRestriction(Restriction):
 
     def row_curvatures(self, theta: jax.Array) -> jax.Array:
         """Return the (t, n) second derivatives of the rows' losses; 0 for a row without weight."""
-        return safe_divide(jnp.diagonal(self._curvature(theta)).T, self.w[None])
+        return safe_divide(self._variances(theta), self.w[None])
 
     def mean_curvature(self, theta: jax.Array) -> jax.Array:
         """Return the mean second derivative h. A gradient g promises a gain of ``g^2 / 2h``."""
-        return jnp.trace(self._curvature(theta)).sum() / self.objective.free_predictors
+        return self._variances(theta).sum() / self.objective.free_predictors
+
+    def _variances(self, theta: jax.Array) -> jax.Array:
+        """Return the (t, n) diagonal of `_curvature`."""
+        return self._by_row(self.objective.row_variances, self.predictor(theta)) * self.w[None]
 
     def _curvature(self, theta: jax.Array) -> jax.Array:
         """Return each row's (t, t) second derivative, times its weight."""
@@ -313,7 +324,7 @@ class LinearRestriction(Restriction):
         return inverse_root(self.kept.products(curvatures[None])[0] + self._ridges(), moving)
 
     def _typical_curvature(self, theta: jax.Array) -> jax.Array:
-        return jnp.trace(self._curvature(theta)) / self.y.shape[1]
+        return self._variances(theta).sum(axis=0) / self.y.shape[1]
 
     def preconditioner(self, theta: jax.Array, moving: jax.Array) -> Map:
         t = self.y.shape[1]
@@ -387,8 +398,11 @@ class LinearRestriction(Restriction):
         weights, Z = self.split(theta)[0], self.design[1:]
         reach = jnp.maximum(weights.max(axis=1), 0) - jnp.minimum(weights.min(axis=1), 0)
         damped = jnp.square(Z) / (2 + jnp.abs(Z) * reach[:, None])
-        curvature = jnp.einsum("kn,stn->kst", damped, self._curvature(theta))
-        return (curvature * weights[:, :, None] * weights[:, None]).sum(axis=(1, 2))
+        if (bends := self.family.bends) is None:  # the predictors do not interact
+            return jnp.sum(damped @ self._variances(theta).T * jnp.square(weights), axis=1)
+        return (
+            damped * self._by_row(lambda z, y: bends(z, y, weights), self.predictor(theta)) @ self.w
+        )
 
     def along(self, theta: jax.Array, columns: jax.Array) -> Map:
         z, Z = self.predictor(theta), standardised(self.objective.rows, columns)

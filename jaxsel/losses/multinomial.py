@@ -54,11 +54,25 @@ class Multinomial(GLM):
             usual_curvature=(n - 1) / n**2,
             slope=_slope if own else None,
             curvature=_curvature if own else None,
+            variances=_variances if own else None,
+            bends=_bends if own else None,
         )
 
 
 def _slope(z: jax.Array, y: jax.Array) -> jax.Array:
     return y.sum() * jax.nn.softmax(z) - y
+
+
+def _variances(z: jax.Array, y: jax.Array) -> jax.Array:
+    p = jax.nn.softmax(z)
+    return y.sum() * p * (1 - p)
+
+
+def _bends(z: jax.Array, y: jax.Array, directions: jax.Array) -> jax.Array:
+    """Return each direction's variance under the softmax, rounded down."""
+    p = jax.nn.softmax(z)
+    second = (1 - 8 * epsilon(z)) * (jnp.square(directions) @ p)
+    return y.sum() * jnp.maximum(second - jnp.square(directions @ p), 0)
 
 
 def _curvature(z: jax.Array, y: jax.Array) -> jax.Array:

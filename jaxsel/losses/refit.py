@@ -43,10 +43,10 @@ class Fit(Record):
 
 def require_room(objective: Objective, capacity: int, n_models: int, remedy: str) -> None:
     """Refuse a job whose refits and stored models cannot fit in memory."""
-    n_elements = capacity * (
-        4.0 * capacity + 6.0 * objective.tuning.n_rows + 4.0 * n_models * objective.shape[1]
-    )
-    require_memory(n_elements, objective.dtype, f"Refitting {capacity} columns", remedy)
+    n, t = objective.tuning.n_rows, objective.shape[1]
+    n_elements = capacity * (4.0 * capacity + 6.0 * n + 4.0 * n_models * t) + 12.0 * n * t
+    job = f"Refitting {capacity} columns" + (f" for {t} classes or targets" if t > 1 else "")
+    require_memory(n_elements, objective.dtype, job, remedy)
 
 
 def empty_fit(objective: Objective, capacity: int) -> Fit:

@@ -34,7 +34,8 @@ def test_values_and_gradients_are_those_of_the_whole_chain(longest_scan):
         objective = LOSS.bind(*sensors(offset), WEIGHTS, 0.01, False)
         assert len(objective.batches[0].short.inputs) < 64
         U, V = U_size * rng.normal(size=(3, 6, 1)), V_size * rng.normal(size=4)
-        expected = evaluate(objective.replace(short=None), U, V)
+        whole = objective.replace(batches=(objective.batches[0].replace(short=None),))
+        expected = evaluate(whole, U, V)
         with device_settings(longest_scan=longest_scan):
             chex.assert_trees_all_close(evaluate(objective, U, V), expected, rtol=1e-10, atol=1e-12)
 

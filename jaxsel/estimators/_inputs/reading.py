@@ -251,9 +251,9 @@ def _read_first(
     encoding = table.encoding
     if is_classifier(estimator):
         labels = values[weights > 0] if classes is None else np.asarray(classes)
-        table = dataclasses.replace(table, classes=targets.learn_classes(labels))
+        table = dataclasses.replace(table, classes=(found := targets.learn_classes(labels)))
         if classes is None:
-            targets.require_repeats(table.n_classes, weights)
+            targets.require_repeats(found, weights)
     elif encoding.dtype == np.float32 and targets.needs_float64(values[weights > 0]):
         if options.dtype is None:
             encoding = dataclasses.replace(encoding, dtype=np.dtype(np.float64))

@@ -111,9 +111,9 @@ def number_labels(y: list[list[Label]], weights: np.ndarray) -> tuple[np.ndarray
         raise ValueError(f"y holds {label}; every step needs a label.")
     if len(labels) < 2:
         raise ValueError(f"y holds only one class or none, {labels}; at least two are needed.")
-    require_repeats(len(labels), weights.repeat([len(own) for own in y]))
     plain = {type(label) for label in labels} in ({str}, {int}, {float}, {bool})
     classes = np.array(labels) if plain else np.fromiter(labels, object, len(labels))
+    require_repeats(classes, weights.repeat([len(own) for own in y]))
     position = {label: code for code, label in enumerate(labels)}
     return classes, [np.array([position.get(label, 0) for label in own], np.int32) for own in y]
 

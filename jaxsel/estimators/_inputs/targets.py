@@ -86,13 +86,13 @@ def learn_classes(labels: np.ndarray) -> np.ndarray:
     return classes
 
 
-def require_repeats(n_classes: int, weights: np.ndarray) -> None:
-    """Refuse labels that mostly occur once. A model's size grows with the square of its classes."""
-    n_rows = np.count_nonzero(weights)
-    are_counts = np.all(weights == np.round(weights))
-    if n_classes > max(_MANY_CLASSES, (weights.sum() if are_counts else n_rows) / 2):
+def require_repeats(classes: np.ndarray, weights: np.ndarray) -> None:
+    """Refuse many classes of hardly any rows each, on which a fit is slow and learns nothing."""
+    are_numbers, n_rows = classes.dtype.kind in "iuf", np.count_nonzero(weights)
+    n = weights.sum() if np.all(weights == np.round(weights)) else n_rows
+    if len(classes) > max(_MANY_CLASSES, n / (4 if are_numbers else 2)):
         raise ValueError(
-            f"y has {n_classes} distinct values in {n_rows} rows, which looks like a regression "
+            f"y has {len(classes)} distinct values in {n_rows} rows, which looks like a regression "
             "target or an identifier; use a regressor, or merge the values into fewer classes."
         )
 

@@ -11,6 +11,7 @@ import dataclasses
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import softmax
 
 from jaxsel.estimators._inputs.containers import take_columns
 from jaxsel.estimators._inputs.evidence import (
@@ -21,9 +22,9 @@ from jaxsel.estimators._inputs.evidence import (
     standardised,
 )
 from jaxsel.estimators._inputs.limits import Limits, in_blocks, within
-from jaxsel.estimators._inputs.log_odds import fitted_chances
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.types import Codes
+from jaxsel.losses.solvers.on_host import by_class, logistic_regression
 
 _FEWEST_OBSERVATIONS = 20  # fewer say nothing about the values to come
 _FENCE = 5  # ranges beyond the ends of a column
@@ -437,8 +438,11 @@ def _mend_log_odds(Z: np.ndarray, count: int, rows: Rows) -> np.ndarray:
     Z = Z / np.maximum(rows.shares @ np.abs(Z), np.finfo(float).tiny)  # a ridge must spare tails
     new, old = Z[:, :count], np.column_stack([Z[:, count:], np.ones(len(Z))])
     truth = rows.y[:, None] == np.unique(rows.y)
-    scores = np.zeros(count)
-    for is_label, chance in zip(truth.T, fitted_chances(old, truth, weights).T, strict=True):
+    ridge = np.full((old.shape[1], 1 if truth.shape[1] == 2 else truth.shape[1]), 0.01)
+    ridge[-1] = 0  # elsewhere it keeps separable classes finite, and then nothing is to mend
+    coef = logistic_regression(old, truth, weights, ridge=ridge, tolerance=1e-4)
+    chances, scores = softmax(by_class(old @ coef), axis=1), np.zeros(count)
+    for is_label, chance in zip(truth.T, chances.T, strict=True):
         root = np.sqrt(weights * np.maximum(chance * (1 - chance), 1e-6))[:, None]
         rest = new - old @ np.linalg.lstsq(root * old, root * new)[0]
         slopes = (weights * (is_label - chance)) @ rest
