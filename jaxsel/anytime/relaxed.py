@@ -22,7 +22,6 @@ from jaxsel._core.memory import require_memory
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import (
     epsilon,
-    gain_tolerance,
     safe_divide,
     safe_sqrt,
     set_padded,
@@ -42,6 +41,7 @@ from jaxsel.linalg.bundles import Overlaps, bundled_costs, column_overlaps
 from jaxsel.linalg.candidates import check_candidates
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.prices import with_slack
+from jaxsel.linalg.rounding import least_gain
 from jaxsel.linalg.scores import first_best, group_whiteners
 from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.glm import Squared
@@ -235,7 +235,8 @@ def _relax(
         shrinkage = groups.spread(1 - safe_sqrt(closed))
         fit = _gated_fit(R, u, jnp.where(candidates.optional, shrinkage, candidates.always), ridge)
         gain = _gains(problem, fit, whiteners, ridge)
-        eligible = ordering.remaining & (closed > epsilon(gain)) & (gain > gain_tolerance(gain))
+        least = least_gain(1 - fit.explained)
+        eligible = ordering.remaining & (closed > epsilon(gain)) & (gain > least)
         costs = jnp.asarray(prices.costs)
         if prices.has_setups:
             # What rounding leaves of a paid set-up must not hold a bundle together.

@@ -51,7 +51,7 @@ def takes_weights(scorer: Callable[..., float]) -> bool:
 def plainly() -> Iterator[None]:
     """Have scikit-learn's checks give NumPy arrays, one thread at a time. Also a decorator.
 
-    Each check swaps the process's warning filters, and two that overlap leave theirs behind.
+    Its checks, and pandas's, swap the process's warning filters; two that overlap leave theirs.
     """
     with _CHECKING, sklearn.config_context(array_api_dispatch=False):
         yield

@@ -93,7 +93,7 @@ def run_kernel(
     weights: np.ndarray | None,
 ) -> Tree:
     """Call a kernel, under a progress bar if one is wanted, and bring its result to the host."""
-    with progress_bar(estimator) as progress, one_blas_thread:
+    with progress_bar(estimator) as progress, one_blas_thread():
         # Ctrl-C is heard only between compiled calls, and asking for progress splits a fit up.
         if progress is None and _size_of(X, y) >= _LARGE_INPUT:
             progress = _silently

@@ -7,31 +7,22 @@ the cores that XLA's own threads then wait for. A fit's factorisations are many 
 import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 
 from threadpoolctl import ThreadpoolController
 
-
-class _OneBlasThread:
-    """A context that may overlap itself: the limit is the process's, so the last fit lifts it."""
-
-    def __init__(self) -> None:
-        self._lock, self._n_fits, self._limit = threading.Lock(), 0, contextlib.ExitStack()
-
-    @functools.cached_property
-    def _libraries(self) -> ThreadpoolController:
-        return ThreadpoolController()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._n_fits:
-                self._limit.enter_context(self._libraries.select(user_api="blas").limit(limits=1))
-            self._n_fits += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._n_fits -= 1
-            if not self._n_fits:
-                self._limit.close()
+_LIMITING = threading.Lock()
+_libraries = functools.cache(ThreadpoolController)
 
 
-one_blas_thread = _OneBlasThread()
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Limit BLAS, unless a fit that overlaps this one has.
+
+    The limit may be the whole process's, and yet only the thread that set it can lift it.
+    """
+    with contextlib.ExitStack() as undo:
+        if _LIMITING.acquire(blocking=False):
+            undo.callback(_LIMITING.release)
+            undo.enter_context(_libraries().select(user_api="blas").limit(limits=1))
+        yield

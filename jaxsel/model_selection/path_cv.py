@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ from jaxsel.estimators.base import Estimator, FitPlan, parameters
 from jaxsel.estimators.device import progress_bar, to_host
 from jaxsel.estimators.threads import one_blas_thread
 from jaxsel.model_selection.protocol import CostedPredictor, Path, PathEstimator
-from jaxsel.model_selection.resampling import Kernel, Resampler
+from jaxsel.model_selection.resampling import Kernel, Resampler, require_few_refits
 from jaxsel.model_selection.scoring import FoldScorer, Scoring, mean_and_error, read_scorer
 
 Fold = tuple[np.ndarray, np.ndarray]
@@ -197,7 +197,7 @@ class PathCV(Resampler):
         plan = self._unfitted().plan_fit(part)
         X, y, weights = plan.inputs(part)
         assert y is not None
-        with one_blas_thread:
+        with one_blas_thread():
             path = plan.kernel(X, y, weights=weights, progress=None)
         points = np.resize(self.points_, padded_rows(len(self.points_)))
         losses = _losses_at(path, as_matrix(X), y, resize(held_out, len(weights)), points)
@@ -205,11 +205,19 @@ class PathCV(Resampler):
 
     @conventions.plainly()
     def _folds(self, data: Data, groups: ArrayLike | None) -> list[Fold]:
-        splitter = check_cv(self.cv, data.y, classifier=is_classifier(self.estimator))
         rows, folds = np.arange(len(data.weights)), []
         X = data.stored.values if isinstance(data.stored, Resident) else data.stored
-        for number, split in enumerate(splitter.split(X, data.y, groups)):
-            train, test = (rows[np.asarray(part)] if len(part) else rows[:0] for part in split)
+
+        if isinstance(self.cv, Iterable) and not hasattr(self.cv, "split"):
+            splits: Iterable[Any] = (
+                self.cv
+            )  # which scikit-learn would read to its end, if it has one
+        else:
+            splitter = check_cv(self.cv, data.y, classifier=is_classifier(self.estimator))
+            splits = splitter.split(X, data.y, groups)
+        for number, split in enumerate(splits):
+            require_few_refits(number + 1, len(rows), "cv")
+            train, test = (rows[np.asarray(part)] if np.size(part) else rows[:0] for part in split)
             if not data.weights[train].any():
                 raise ValueError(f"fold {number} has no training row of positive weight.")
             if data.weights[test].any():

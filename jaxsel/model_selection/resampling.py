@@ -36,6 +36,7 @@ Item = TypeVar("Item")
 Summary = TypeVar("Summary")
 
 _REFITS_A_CALL = 32
+_MOST_REFITS, _MOST_LISTED_ROWS = 100_000, 2**27
 _MOST_COPIED = 0.6  # of the rows
 
 
@@ -70,6 +71,12 @@ class Kernel(Record):
 
     def __call__(self, X: DataLike, y: Array | None, weights: Array | None) -> Path:
         return self.function(X, y, weights=weights, **dict(self.options), **self.arrays)
+
+
+def require_few_refits(count: int, n_rows: int, argument: str) -> None:
+    """Refuse more refits than could be listed or run, such as the folds of ``LeavePOut(5)``."""
+    if count > (most := min(max(_MOST_LISTED_ROWS // n_rows, 1000), _MOST_REFITS)):
+        raise ValueError(f"{argument} asks for over {most} refits of {n_rows} rows; use fewer.")
 
 
 def _is_data(option: object) -> bool:
@@ -166,7 +173,7 @@ class Resampler(MetaEstimatorMixin, Estimator):
                 ]
                 weights = np.array(batch + batch[-1:] * (size - len(batch)), matrix.dtype)
                 own, n_rows = tuple(weights.swapaxes(0, 1)), _rows_to_copy(matrix, weights[:, 0])
-                with one_blas_thread:
+                with one_blas_thread():
                     results = jax.device_get(_refit_all(kernel, matrix, y, own, summarise, n_rows))
                 statuses, summary = jax.tree.map(operator.itemgetter(slice(len(batch))), results)
                 gravest = max(gravest, statuses.max())

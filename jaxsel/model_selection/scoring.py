@@ -31,13 +31,16 @@ class FoldScorer:
         self, model: CostedPredictor, test: np.ndarray, points: np.ndarray
     ) -> tuple[list[float], list[float]]:
         """Return the score and the mean cost of each point of a fold's model, on held-out rows."""
-        X, y = (
-            own if own is None else _safe_indexing(own, test) for own in indexable(self.X, self.y)
-        )
+        X, y = _rows(self.X, self.y, test)
         weights = None if self.sample_weight is None else self.sample_weight[test]
         models = [model.at_point(point) for point in points.tolist()]
         scores = [_one_number(self.scorer(own, X, y, weights)) for own in models]
         return scores, [own.mean_cost(X) for own in models]
+
+
+def _rows(X: TableLike, y: object, rows: np.ndarray) -> tuple[TableLike, object]:
+    X, y = (own if own is None else _safe_indexing(own, rows) for own in indexable(X, y))
+    return X, y
 
 
 def _one_number(score: object) -> float:
@@ -53,8 +56,8 @@ def read_scorer(scoring: Scoring) -> Callable[..., float]:
     def score(model: object, X: TableLike, y: object, weights: ArrayLike | None) -> float:
         given = {} if weights is None else {"sample_weight": weights}
         if given and not conventions.takes_weights(scorer):
-            warn(f"the score {scoring!r} takes no sample_weight, so it counts each row once.")
-            given = {}
+            warn(f"the score {scoring!r} takes no sample_weight; each row with weight counts once.")
+            given, (X, y) = {}, _rows(X, y, np.flatnonzero(np.asarray(weights)))
         with config_context(array_api_dispatch=False):  # predictions are NumPy's, whatever y is
             return scorer(model, X, y, **given)
 

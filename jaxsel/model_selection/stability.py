@@ -18,7 +18,7 @@ from jaxsel.estimators._inputs.table import Data
 from jaxsel.estimators._inputs.types import PathTable, Seed, TableLike
 from jaxsel.estimators.base import parameters
 from jaxsel.model_selection.protocol import Path, PathEstimator
-from jaxsel.model_selection.resampling import Resampler
+from jaxsel.model_selection.resampling import Resampler, require_few_refits
 
 
 @parameters
@@ -151,6 +151,7 @@ def complementary_halves(
     rng, rows = check_random_state(random_state), np.flatnonzero(weights)
     if len(rows) < 4:
         raise ValueError(f"half-samples need at least 4 rows, but there are {len(rows)} samples.")
+    require_few_refits(count, len(weights), "n_subsamples")
     halves = np.zeros((count // 2, 2, len(weights)), bool)
     for first, second in halves:
         dealt = rng.permutation(rows)[: len(rows) // 2 * 2]

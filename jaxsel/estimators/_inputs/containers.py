@@ -13,7 +13,7 @@ from jaxsel._core.jax_internals import is_traced
 from jaxsel._core.types import DTypeLike
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.types import Codes, TableLike
-from jaxsel.estimators.conventions import check_array
+from jaxsel.estimators.conventions import check_array, plainly
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw
@@ -97,6 +97,7 @@ def entries_of(series: Series) -> np.ndarray:
     return np.fromiter(series.to_list(), object, len(series))
 
 
+@plainly()
 def kept_columns(X: TableLike, columns: np.ndarray, output: str) -> TableLike:
     """Return some columns with their values as they are; those left out have no say in the dtype.
 

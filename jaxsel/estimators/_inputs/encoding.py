@@ -27,6 +27,7 @@ from jaxsel.estimators._inputs.levels import (
 from jaxsel.estimators._inputs.limits import Limits
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.types import Codes, Label, TableLike
+from jaxsel.estimators.conventions import plainly
 
 # Past this many cells, a table that is mostly levels is expanded to a sparse matrix.
 _MOST_DENSE_CELLS = 2**22
@@ -70,6 +71,7 @@ class Encoding:
             levels={},
         )
 
+    @plainly()
     def learn(
         self,
         X: TableLike,
@@ -98,6 +100,7 @@ class Encoding:
             pooled=tuple(j for j, own in found.items() if own is not None and own.pooled),
         )
 
+    @plainly()
     def read(self, X: TableLike) -> Codes:
         """Return the codes of all columns, without a copy where X already holds them."""
         frame = as_frame(X)
@@ -130,6 +133,7 @@ class Encoding:
             codes.data[~is_read[codes.indices]] = 0
         return codes
 
+    @plainly()
     def read_columns(self, values: TableLike, columns: np.ndarray) -> np.ndarray:
         """Return the codes of a table that holds just the given input columns."""
         frame, codes = as_frame(values), np.zeros(containers.shape_of(values), self.dtype)
