@@ -78,10 +78,12 @@ class Path(Record):
         columns = jnp.where(paid, self.columns, -1)
         return Model(columns=columns, coef=coef, centre=self.centre, free=intercept)
 
+    @over_batch
     def model_at(self, budget: ArrayLike) -> Model:
         """Return the model that a budget affords."""
         return self.model(self.step_at(budget))
 
+    @over_batch
     def mean_losses(self, X: MatrixLike, y: jax.Array, weights: jax.Array) -> jax.Array:
         """Return the weighted mean loss of every prefix on other rows."""
         centred = as_matrix(X).take(self.columns) - self.centre[None]
@@ -92,6 +94,7 @@ class Path(Record):
 
         return map_in_batches(mean_loss, (self.coef, self.centred_intercept), item_size=y.size)
 
+    @over_batch
     def first_selected(self, count: int) -> jax.Array:
         """Return the mask of columns in the first few groups."""
         columns = self.model(min(count, len(self.order))).columns

@@ -14,6 +14,7 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from jaxsel._core.memory import require_memory
 from jaxsel._core.notices import each_once, warn
 from jaxsel._core.sizes import SizeClass
 from jaxsel._core.status import Status
@@ -61,7 +62,11 @@ class FitPlan(Generic[Result]):
     def inputs(self, data: Data) -> tuple[MatrixLike, np.ndarray | None, np.ndarray]:
         """Return the kernel's X, y and weights."""
         if self.takes_indicators and data.y is not None:
-            count = data.table.n_classes
+            count, n = data.table.n_classes, len(data.y)
+            job = f"Fitting {count} classes to {n} rows"
+            require_memory(
+                count * (8.0 * n + 40.0 * count), float, job, "merge classes", on_host=True
+            )
             y = data.y if count == 2 else data.y[:, None] == np.arange(count)
             data = dataclasses.replace(data, y=y.astype(data.table.dtype))
         return kernel_inputs(data, self.sizes)

@@ -2,11 +2,14 @@
 
 import contextlib
 import inspect
+import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import sklearn.metrics
 import sklearn.utils.multiclass
+from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 
 # Where an estimator keeps its `set_output` choice; then its routing requests and a callback's
@@ -40,9 +43,7 @@ def output_kind(estimator: object) -> str:
 
 def takes_weights(scorer: Callable[..., float]) -> bool:
     """Tell whether a scorer can be given ``sample_weight``."""
-    if hasattr(scorer, "_accept_sample_weight"):  # a made scorer takes it, but its metric may not
-        return scorer._accept_sample_weight()
-    arguments = inspect.signature(scorer).parameters
+    arguments = inspect.signature(getattr(scorer, "_score_func", scorer)).parameters  # its metric's
     takes_all = any(own.kind is own.VAR_KEYWORD for own in arguments.values())
     return takes_all or "sample_weight" in arguments
 
@@ -55,6 +56,21 @@ def plainly() -> Iterator[None]:
     """
     with _CHECKING, sklearn.config_context(array_api_dispatch=False):
         yield
+
+
+def splits_of(cv: Any, X: object, y: object, groups: object, *, classifier: bool) -> Iterator[Any]:
+    """Yield the folds one at a time, where ``check_cv`` would read an endless generator whole."""
+    if isinstance(cv, Iterable) and not hasattr(cv, "split"):
+        yield from cv
+        return
+    with plainly():
+        splitter = check_cv(cv, y, classifier=classifier)
+    # The user's own code may wait for another thread, so it must not keep that from its checks.
+    guard = plainly if type(splitter).__module__.startswith("sklearn.") else contextlib.nullcontext
+    with guard():
+        splits = iter(splitter.split(X, y, groups))
+        first = list(itertools.islice(splits, 1))  # y is checked on the way to this
+    yield from itertools.chain(first, splits)
 
 
 check_array = plainly()(sklearn.utils.check_array)

@@ -38,7 +38,9 @@ class NextDecision:
         """Return the fields as plain values that ``json.dumps`` takes; a date becomes text."""
 
         def plain(value: object) -> object:
-            return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+            if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
+                return value.tolist()
+            return str(value)
 
         return json.loads(json.dumps(vars(self), default=plain))
 

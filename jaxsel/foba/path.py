@@ -85,10 +85,12 @@ class Path(Record):
         """The (L, L) transition scores of a CRF, from the row's label to the column's."""
         return self.model().free
 
+    @over_batch
     def step_at(self, size: ArrayLike) -> jax.Array:
         """Return the index into ``loss`` of each size."""
         return jnp.clip(jnp.asarray(size, jnp.int32), 0, len(self.loss) - 1)
 
+    @over_batch
     def mean_losses(self, X: MatrixLike, y: jax.Array, weights: jax.Array) -> jax.Array:
         """Return the weighted mean loss of every size on other rows."""
 
@@ -98,6 +100,7 @@ class Path(Record):
         size = len(weights) * self.models.coef[0].size
         return map_in_batches(mean_loss, self.models, item_size=size)
 
+    @over_batch
     def first_selected(self, count: int) -> jax.Array:
         """Return the mask of features in the model of at most that size."""
         return set_padded(jnp.zeros_like(self.support), self.model(count).columns, True)

@@ -1,13 +1,22 @@
 """A CRF's sequences, in batches that are each padded to their own longest."""
 
+from typing import TypeGuard
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.pytree import Record
+from jaxsel._core.types import Array
 from jaxsel.losses.chain import Pair, expectations, log_partition_of
 from jaxsel.losses.idle import N_POWERS, ShortChain
+
+
+def are_batches(X: object) -> TypeGuard[tuple[Array, ...]]:
+    """Tell whether X is a tuple of (n, T, m) arrays, and not one such array."""
+    return isinstance(X, tuple) and len(X) > 0 and np.ndim(X[0]) == 3
 
 
 class Batch(Record):

@@ -26,7 +26,7 @@ from jaxsel._data.dense import Dense
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import rows_view
 from jaxsel.linalg.whitening import whiten
-from jaxsel.losses.batches import Batch
+from jaxsel.losses.batches import Batch, are_batches
 from jaxsel.losses.chain import Pair, log_partition
 from jaxsel.losses.idle import Shortening, find_shortening
 from jaxsel.losses.objective import (
@@ -72,8 +72,7 @@ class ChainCRF(Loss):
     def bind(
         self, X: Any, y: Any, weights: ArrayLike | None, ridge: Scalar, fit_intercept: bool
     ) -> Objective:
-        are_batches = isinstance(X, tuple) and len(X) > 0 and np.ndim(X[0]) == 3
-        pairs = zip(X, y, strict=True) if are_batches else [(X, y)]
+        pairs = zip(X, y, strict=True) if are_batches(X) else [(X, y)]
         Xs, ys = zip(*(self._checked(*pair) for pair in pairs), strict=True)
         if not is_traced(ys) and not (
             all(_valid_labels(own, self.n_labels) for own in ys)

@@ -12,6 +12,7 @@ from jaxsel._core.numerics import safe_divide
 from jaxsel._core.types import Array, Scalar
 from jaxsel._data.matrix import MatrixLike
 from jaxsel._data.weighting import Sample, Weighting, check_sample
+from jaxsel.losses.batches import are_batches
 from jaxsel.losses.linear import LinearObjective
 from jaxsel.losses.objective import Loss, Objective, PerRow
 from jaxsel.losses.tails import Tails, find_tails
@@ -63,9 +64,7 @@ def bind_with_defaults(
 
 
 def _n_rows(X: MatrixLike) -> int:
-    if isinstance(X, tuple) and np.ndim(X[0]) == 3:  # a CRF's batches
-        return sum(map(len, X))
-    return int(np.shape(X)[0])  # type: ignore[arg-type]
+    return sum(map(len, X)) if are_batches(X) else int(np.shape(X)[0])  # type: ignore[arg-type]
 
 
 def _are_rates(y: PerRow, weights: PerRow, weighting: Weighting) -> Array | bool:

@@ -3,13 +3,13 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.model_selection import BaseCrossValidator, check_cv
+from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.metaestimators import available_if
@@ -203,18 +203,13 @@ class PathCV(Resampler):
         losses = _losses_at(path, as_matrix(X), y, resize(held_out, len(weights)), points)
         return plan.trim(to_host(path)), np.asarray(losses)[: len(self.points_)]
 
-    @conventions.plainly()
     def _folds(self, data: Data, groups: ArrayLike | None) -> list[Fold]:
         rows, folds = np.arange(len(data.weights)), []
         X = data.stored.values if isinstance(data.stored, Resident) else data.stored
 
-        if isinstance(self.cv, Iterable) and not hasattr(self.cv, "split"):
-            splits: Iterable[Any] = (
-                self.cv
-            )  # which scikit-learn would read to its end, if it has one
-        else:
-            splitter = check_cv(self.cv, data.y, classifier=is_classifier(self.estimator))
-            splits = splitter.split(X, data.y, groups)
+        splits = conventions.splits_of(
+            self.cv, X, data.y, groups, classifier=is_classifier(self.estimator)
+        )
         for number, split in enumerate(splits):
             require_few_refits(number + 1, len(rows), "cv")
             train, test = (rows[np.asarray(part)] if np.size(part) else rows[:0] for part in split)

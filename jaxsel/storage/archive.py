@@ -1,6 +1,7 @@
 """Reading an ``.npz`` that may be damaged, or far larger inside than it looks."""
 
 import contextlib
+import io
 import json
 import math
 import zipfile
@@ -13,6 +14,7 @@ import numpy as np
 from jaxsel._core.memory import require_memory
 from jaxsel.storage.nodes import Node
 
+_MOST_INFLATION = 1032  # that the deflate format can reach
 _BYTES_A_CHARACTER = 32  # that JSON can take as Python objects
 
 
@@ -25,7 +27,9 @@ class Archive:
         if start != b"PK"[: len(start)]:
             raise ValueError(f"{self.name} is not a jaxsel model.")
         with self._reading():
-            self._zip = zipfile.ZipFile(stream)
+            self._zip, length = zipfile.ZipFile(stream), stream.seek(0, io.SEEK_END)
+            if sum(own.file_size for own in self._zip.infolist()) > _MOST_INFLATION * length:
+                raise ValueError("it is too short for the sizes that it states")
         self._sizes = {own.filename: own.file_size for own in self._zip.infolist()}
 
     def header(self) -> Node:

@@ -38,6 +38,8 @@ def test_a_name_given_twice_is_refused(options):
         {"costs": TWICE[:5].rename({"glucose": "Glucos"})},
         {"always": ["glucos"]},
         {"exclude": ["GLUCOSE"]},
+        {"groups": TWICE[:5].rename({"glucose": "glucos"})},
+        {"always": TWICE[:5].rename({"glucose": "glucos"}) > 4},
         {"groups": {"blood": ["glucse"]}},
     ],
     ids=lambda options: next(iter(options)),

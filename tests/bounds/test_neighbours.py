@@ -12,7 +12,7 @@ import pandas as pd
 import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.metrics import max_error
+from sklearn.metrics import make_scorer, max_error
 
 import jaxsel
 from jaxsel import anytime, etana, foba
@@ -58,6 +58,11 @@ def test_transform_keeps_a_category_beside_nullable_integers(library):
     kept = model.set_output(transform=library).transform(frame)
     assert kept.equals(frame[["a", "b", "c"]])
 
+    other = model.set_output(transform="polars" if library == "pandas" else "pandas")
+    kept = other.transform(frame)
+    assert list(kept["b"]) == words and kept["a"].to_list() == X["a"].tolist()
+    assert_array_equal(kept["c"].to_numpy(), numbers)
+
 
 def test_estimators_work_under_array_api_dispatch():
     script = """
@@ -99,6 +104,12 @@ def test_a_scorer_that_takes_no_weights_is_given_none(scoring):
     assert found == worst(search, ARRAY[weights > 0], REAL[weights > 0])
 
 
+def test_a_metric_that_takes_any_keyword_gets_the_weights():
+    scoring = make_scorer(lambda y, found, **more: more["sample_weight"].sum())
+    search = jaxsel.PathCV(jaxsel.AnytimeRegressor(), cv=2, scoring=scoring)
+    assert (search.fit(ARRAY, REAL, np.full(60, 2)).scores_ == 60).all()
+
+
 @pytest.mark.parametrize(
     ("wrap", "expected"),
     [
@@ -127,7 +138,8 @@ def test_a_batch_of_fits_predicts_as_each_would(family, options, Y):
     fits = jax.vmap(lambda y: family.fit(ARRAY, y, **options))(Y)
     reads = [lambda fit: family.predict(fit, ARRAY)]
     if family is not etana:
-        reads += [lambda fit: fit.intercept]
+        reads += [lambda fit: (fit.intercept, fit.first_selected(1), fit.step_at(1))]
+        reads += [lambda fit: fit.mean_losses(ARRAY, REAL, np.ones(60))]
     if family is anytime:
         reads += [lambda fit: anytime.predict(path=fit, X=ARRAY, budget=np.arange(60) % 3)]
         reads += [lambda fit: fit.coefficients(1)]

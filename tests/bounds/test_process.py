@@ -79,6 +79,19 @@ def test_threads_leave_the_warning_filters_as_they_were():
     assert warnings.filters == before
 
 
+def test_the_users_folds_may_wait_for_a_thread_that_predicts():
+    other = AnytimeRegressor().fit(X, REAL)
+
+    class Splitter:
+        def split(self, *data):
+            pool.submit(other.predict, X).result(timeout=30)
+            yield np.arange(40), np.arange(40, 60)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for cv in (Splitter(), Splitter().split()):
+            assert len(jaxsel.PathCV(other, cv=cv).fit(X, REAL).losses_) == 1
+
+
 @pytest.mark.parametrize(
     ("model", "data"),
     [

@@ -52,10 +52,18 @@ def test_amounts_are_no_labels_of_steps():
         jaxsel.FoBaCRF().fit(X.reshape(10, 30, 6), (1000 * Y).astype(int).reshape(10, 30))
 
 
-def test_many_classes_with_rows_or_counts_to_them_are_read():
-    model = jaxsel.FoBaClassifier()
+def test_many_classes_are_read_if_they_have_rows_and_are_few_or_named():
+    model, tall, codes = jaxsel.FoBaClassifier(), np.tile(X[:, :1], (20, 1)), np.arange(6000) % 1200
     assert model.read_training(X, np.arange(300) % 60).table.n_classes == 60
-    assert model.read_training(X, np.arange(300), np.full(300, 5)).table.n_classes == 300
+    assert model.read_training(tall, codes.astype(str)).table.n_classes == 1200
+    for given in [(tall, codes), (X, np.arange(300), np.full(300, 5))]:
+        with pytest.raises(ValueError, match="looks like a regression target"):
+            model.read_training(*given)
+
+
+def test_boosting_counts_its_classes_against_the_memory():
+    with device_settings(memory_bytes=4e6), pytest.raises(MemoryError, match="60 classes"):
+        jaxsel.SparseBoostClassifier().fit(X, np.arange(300) % 60)
 
 
 @pytest.mark.parametrize("family", [jaxsel.anytime, foba])
@@ -161,6 +169,13 @@ def test_an_array_that_claims_a_vast_shape_is_damaged():
     np.lib.format.write_array_header_1_0(claim := io.BytesIO(), fields)
     with pytest.raises(ValueError, match="damaged: a0 is shorter than its shape"):
         jaxsel.load(stored(a0=claim.getvalue()))
+
+
+def test_an_entry_that_claims_a_vast_size_is_damaged():
+    data = bytearray(stored().getvalue())
+    data[data.index(b"PK\x01\x02") + 27] = 0x7F  # the top byte of the first entry's stated size
+    with device_settings(memory_bytes=1e9), pytest.raises(ValueError, match="damaged"):
+        jaxsel.load(io.BytesIO(data))
 
 
 def test_a_sweep_over_a_vocabulary_needs_no_matrix():

@@ -101,16 +101,28 @@ def entries_of(series: Series) -> np.ndarray:
 def kept_columns(X: TableLike, columns: np.ndarray, output: str) -> TableLike:
     """Return some columns with their values as they are; those left out have no say in the dtype.
 
-    A frame stays one if ``output`` names its library. In an array, every gap is NaN.
+    A frame gives a frame if ``output`` names a library. In an array, every gap is NaN.
     """
     frame = as_frame(X)
     if frame is None:
         table = as_table(X)
         return (table if isinstance(table, np.ndarray) else table.tocsr())[:, columns]
-    if output == frame.implementation.value and len(columns):
-        return frame[:, columns.tolist()].to_native()
-    parts = [_with_nan(frame[:, j]) for j in columns.tolist()]
-    return np.column_stack(parts) if parts else np.empty((len(frame), 0))
+    if not len(columns):
+        return np.empty((len(frame), 0))
+    kept = frame[:, columns.tolist()]
+    if output == "default":
+        return np.column_stack([_with_nan(own) for own in kept.iter_columns()])
+    if output == frame.implementation.value:
+        return kept.to_native()
+    import narwhals.stable.v2 as nw
+
+    cells = {str(own.name): _with_none(own) for own in kept.iter_columns()}
+    return nw.from_dict(cells, backend=nw.Implementation(output)).to_native()  # type: ignore[arg-type]
+
+
+def _with_none(series: Series) -> np.ndarray | list[object]:
+    entries = entries_of(series)
+    return [None if is_gap(own) else own for own in entries] if entries.dtype == object else entries
 
 
 def _with_nan(series: Series) -> np.ndarray:

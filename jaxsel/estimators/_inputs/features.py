@@ -13,7 +13,7 @@ from jaxsel._core.notices import warn
 from jaxsel._core.types import DTypeLike
 from jaxsel.estimators._inputs.encoding import Encoding
 from jaxsel.estimators._inputs.levels import in_order
-from jaxsel.estimators._inputs.names import Keyed, as_dict, nearest
+from jaxsel.estimators._inputs.names import Keyed, as_dict, by_column, nearest
 from jaxsel.estimators._inputs.types import ByLabel, Columns, Grouping, Label
 
 
@@ -185,9 +185,7 @@ def _plain(label: Label) -> Label:
 
 
 def _from_labels(groups: Any, encoding: Encoding) -> tuple[list[Label], np.ndarray]:
-    if isinstance(groups, Keyed) and set(groups.keys()) == set(encoding.names or ()):
-        by_name = as_dict("groups", groups)  # a Series by column name
-        groups = [by_name[name] for name in encoding.names or ()]
+    groups = by_column("groups", groups, encoding.names)
     if isinstance(groups, str) or not isinstance(groups, Iterable):
         raise ValueError(f"groups must be one label a column, or a mapping, not {groups!r}.")
     given = groups.tolist() if hasattr(groups, "tolist") else [_plain(label) for label in groups]
@@ -255,12 +253,10 @@ def as_mask(
     argument: str, given: Columns, names: tuple[str, ...] | None, n_columns: int
 ) -> np.ndarray | None:
     """Return a mask of the columns, if booleans are what was given."""
-    if isinstance(given, Keyed) and set(given.keys()) == set(names or [None]):
-        by_name = [*map(as_dict(argument, given).get, names or ())]  # a Series by column name
-        given = by_name if all(isinstance(own, bool | np.bool_) for own in by_name) else given
-    entries = listed_entries(given)
+    entries = listed_entries(list(given.values()) if isinstance(given, Mapping) else given)
     if entries and all(isinstance(entry, bool) for entry in entries):
-        return check_mask(argument, np.array(entries), n_columns)
+        ordered = listed_entries(by_column(argument, given, names))
+        return check_mask(argument, np.array(ordered), n_columns)
     return None
 
 

@@ -26,6 +26,18 @@ def as_dict(argument: str, given: Keyed) -> dict[Label, Any]:
     return entries
 
 
+def by_column(argument: str, given: Any, names: tuple[str, ...] | None) -> Any:
+    """Put a Series by column name in the columns' order. Return anything else as it is."""
+    if not isinstance(given, Keyed) or set(given.keys()).isdisjoint(names or ()):
+        return given
+    entries, columns = as_dict(argument, given), dict.fromkeys(names or ())
+    for key in [key for key in entries if key not in columns][:1]:
+        raise ValueError(f"{argument} has {key!r}, which is no column{nearest(key, columns)}")
+    for name in [name for name in columns if name not in entries][:1]:
+        raise ValueError(f"{argument} has no entry for {name!r}.")
+    return [entries[name] for name in columns]
+
+
 def nearest(wrong: Label, names: Iterable[Label]) -> str:
     """Return "; did you mean ...?" for the name most like a wrong one, whatever its case."""
     by_text = {str(name).lower(): name for name in names}

@@ -16,7 +16,7 @@ from jaxsel.estimators._inputs.names import Keyed, as_dict
 from jaxsel.estimators._inputs.types import ClassWeight, Label
 from jaxsel.estimators.conventions import check_array, column_or_1d, type_of_target
 
-_MANY_CLASSES = 50
+_MANY_CLASSES, _MOST_NUMBERED_CLASSES = 50, 1000
 
 
 def read_weights(sample_weight: ArrayLike | None, n_rows: int, dtype: DTypeLike) -> np.ndarray:
@@ -87,13 +87,15 @@ def learn_classes(labels: np.ndarray) -> np.ndarray:
 
 
 def require_repeats(classes: np.ndarray, weights: np.ndarray) -> None:
-    """Refuse many classes of hardly any rows each, on which a fit is slow and learns nothing."""
+    """Refuse amounts or identifiers given as classes, on which a fit is slow and learns nothing."""
     are_numbers, n_rows = classes.dtype.kind in "iuf", np.count_nonzero(weights)
-    n = weights.sum() if np.all(weights == np.round(weights)) else n_rows
-    if len(classes) > max(_MANY_CLASSES, n / (4 if are_numbers else 2)):
+    most = min(n_rows / 4, _MOST_NUMBERED_CLASSES) if are_numbers else n_rows / 2
+    if len(classes) > max(most, _MANY_CLASSES):
+        may_be_classes = len(classes) <= n_rows / 2
+        as_text = ", or name them with text if they really are classes" if may_be_classes else ""
         raise ValueError(
             f"y has {len(classes)} distinct values in {n_rows} rows, which looks like a regression "
-            "target or an identifier; use a regressor, or merge the values into fewer classes."
+            f"target or an identifier; use a regressor, or merge the values{as_text}."
         )
 
 

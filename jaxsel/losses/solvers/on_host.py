@@ -49,7 +49,7 @@ def logistic_regression(
         if not gradient @ step > tolerance:
             break
         for length in 0.5 ** np.arange(_MOST_HALVINGS):
-            if (new := loss(trial := matrix - length * step.reshape(t + 1, t))) <= value + 1e-14:
+            if (new := loss(trial := matrix - length * step.reshape(ridge.shape))) <= value + 1e-14:
                 break
         matrix, value = trial, new
     return matrix
