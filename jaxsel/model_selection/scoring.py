@@ -53,7 +53,7 @@ def read_scorer(scoring: Scoring) -> Callable[..., float]:
     """Return ``score(model, X, y, weights)``. A bare metric is refused with advice."""
     scorer = check_scoring(scoring=get_scorer(scoring))
 
-    def score(model: object, X: TableLike, y: object, weights: ArrayLike | None) -> float:
+    def score(model: object, X: TableLike, y: object, weights: ArrayLike | None = None) -> float:
         given = {} if weights is None else {"sample_weight": weights}
         if given and not conventions.takes_weights(scorer):
             warn(f"the score {scoring!r} takes no sample_weight; each row with weight counts once.")

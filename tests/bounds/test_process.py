@@ -28,7 +28,7 @@ def blas_threads():
     return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
 
-def test_the_limit_is_lifted_by_the_last_fit_even_after_an_error():
+def test_the_limit_outlasts_an_inner_fit_and_is_lifted_after_an_error():
     with threadpool_limits(2, "blas"):
         before = blas_threads()
         with one_blas_thread():

@@ -72,7 +72,7 @@ def test_what_is_always_in_has_paid_for_its_set_ups():
         ({"setups": {"draw": ["TSH", True], "visit": []}}, "'draw' lists True"),
         ({"setups": {"draw": [True, False], "visit": []}}, r"setups\['draw'\]"),
         ({"setups": {"draw": iter(["TSH"]), "visit": []}}, "'draw'.*not an iterator"),
-        ({"setup_costs": pd.Series(1, ["draw", "draw", "visit"])}, "several prices for 'draw'"),
+        ({"setup_costs": pd.Series(1, ["draw", "draw", "visit"])}, "several entries for 'draw'"),
     ],
 )
 def test_a_wrong_set_up_is_named(change, message):

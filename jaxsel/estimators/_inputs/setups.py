@@ -14,7 +14,12 @@ def read_prices(
     features: Features, costs: np.ndarray, setups: Setups | None, setup_costs: SetupCosts | None
 ) -> Prices:
     """Return the price list, given one cost a group."""
-    needed, prices = _as_dict("setups", setups), _as_dict("setup_costs", setup_costs)
+    # A Series of set-ups may repeat a name, once for each of its features.
+    lists, prices = (
+        _keyed("setups", setups),
+        as_dict("setup_costs", _keyed("setup_costs", setup_costs)),
+    )
+    needed = {name: lists[name] for name in lists.keys()}  # noqa: SIM118
     for name in [name for name in prices if name not in needed][:1]:
         raise ValueError(f"setup_costs has {name!r}, which is not in setups{nearest(name, needed)}")
     needs, amounts = np.zeros((len(costs), len(needed)), bool), np.zeros(len(needed), costs.dtype)
@@ -27,10 +32,10 @@ def read_prices(
     return check_prices(costs, needs, amounts, len(costs), costs.dtype).given(is_free)
 
 
-def _as_dict(argument: str, given: object) -> dict:
+def _keyed(argument: str, given: object) -> Keyed:
     if given is not None and not isinstance(given, Keyed):
         raise ValueError(f"{argument} must be a mapping from the set-ups' names, not {given!r}.")
-    return {} if given is None else as_dict(argument, given)
+    return {} if given is None else given
 
 
 def _groups_that_need(name: Label, listed: Columns, features: Features) -> list[int]:
