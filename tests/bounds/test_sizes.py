@@ -16,6 +16,7 @@ import jaxsel
 from jaxsel import device_settings, etana, foba, losses
 from jaxsel._core.sizes import by_length
 from jaxsel.estimators import crf
+from jaxsel.etana.stopping import sweep
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 6))
@@ -180,22 +181,23 @@ def test_an_entry_that_claims_a_vast_size_is_damaged():
 
 def test_a_sweep_over_a_vocabulary_needs_no_matrix():
     def stages(proba, y):
-        sweep = etana.backward_sweep(proba, y)
-        return sweep, sweep.stage(proba)
+        found = etana.backward_sweep(proba, y)
+        return found, found.stage(proba)
 
     proba = jax.ShapeDtypeStruct((3, 16, 8000), np.float32)
     assert program_bytes(stages, proba, jax.ShapeDtypeStruct((16,), np.int32)) < 40 * proba.size
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_that_sweep_equals_the_one_with_the_matrix(dtype):
+def test_that_sweep_equals_the_one_with_the_matrix(dtype, monkeypatch):
+    monkeypatch.setattr(sweep, "_LARGEST_MATRIX", 2)
     y, logits = RNG.integers(7, size=200), RNG.normal(size=(4, 200, 7))
     logits += np.array([0, 1, 4, 20])[:, None, None] * np.eye(7)[y][None]
     proba = np.asarray(jax.nn.softmax(logits), dtype)
     plain = etana.backward_sweep(proba, y, costs=0.05)
     spelt_out = etana.backward_sweep(proba, y, costs=0.05, misclassification=1 - np.eye(7))
     assert_array_equal(plain.stage(proba), spelt_out.stage(proba))
-    assert_array_equal(plain.misclassification, spelt_out.misclassification)
+    assert plain.misclassification is None
     assert_allclose(plain.thresholds, spelt_out.thresholds, rtol=1e-3)
     assert_allclose(plain.loss, spelt_out.loss, rtol=1e-6)
 

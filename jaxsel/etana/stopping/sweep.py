@@ -19,6 +19,8 @@ from jaxsel.etana.problem import check_misclassification
 from jaxsel.etana.rows import check_labels
 from jaxsel.etana.stopping.rule import Solver, StoppingRule
 
+_LARGEST_MATRIX = 1024  # classes for which the 0-1 loss is spelt out
+
 
 class Sweep(Record):
     """A threshold on the risk for each stage of a model.
@@ -31,27 +33,25 @@ class Sweep(Record):
     loss : Array of shape ()
         The mean cost of the stages and the answers, on the rows that were swept.
     misclassification : Array of shape (N, N)
-        That of the 0-1 loss is built only if you read it.
+        None for the 0-1 loss on over 1024 classes, such as a vocabulary.
     status : Array of shape ()
         A `jaxsel.Status` code.
     """
 
     thresholds: jax.Array
     loss: jax.Array
-    penalties: jax.Array | None  # None for the 0-1 loss, whose matrix a vocabulary could not hold
+    misclassification: jax.Array | None
     status: jax.Array
-    n_classes: int = static()
+    n_classes: int = static(default=0)  # needed only without the matrix
 
     @property
-    def misclassification(self) -> jax.Array:
-        if self.penalties is None:
-            return 1 - jnp.eye(self.n_classes, dtype=self.loss.dtype)
-        return self.penalties
+    def _width(self) -> int:
+        return self.n_classes if self.misclassification is None else len(self.misclassification)
 
     def stops(self, step: int | Array, proba: ArrayLike) -> jax.Array:
         """Tell which of (..., N) probabilities stop at a stage, which may be traced."""
         proba = as_array(proba, self.loss.dtype)
-        n_stages, n_classes = len(self.thresholds), self.n_classes
+        n_stages, n_classes = len(self.thresholds), self._width
         if proba.shape[-1:] != (n_classes,):
             raise ValueError(f"proba has shape {proba.shape}, but there are {n_classes} classes.")
         if isinstance(step, int | np.integer) and not 0 <= step < n_stages:
@@ -61,17 +61,17 @@ class Sweep(Record):
     def stage(self, proba: ArrayLike) -> jax.Array:
         """Return the (m,) stages at which rows stop, given (steps + 1, m, N) probabilities."""
         proba = as_array(proba, self.loss.dtype)
-        if proba.ndim != 3 or proba.shape[::2] != (len(self.thresholds), self.n_classes):
+        if proba.ndim != 3 or proba.shape[::2] != (len(self.thresholds), self._width):
             raise ValueError(
                 f"proba has shape {proba.shape}, but there are {len(self.thresholds)} stages and "
-                f"{self.n_classes} classes."
+                f"{self._width} classes."
             )
         return jnp.argmax(_stops(self, jnp.arange(len(proba))[:, None], proba), axis=0)
 
 
 @compiled()
 def _stops(sweep: Sweep, step: int | Array, proba: jax.Array) -> jax.Array:
-    return ~(bayes_risk(proba, sweep.penalties) > sweep.thresholds[step])
+    return ~(bayes_risk(proba, sweep.misclassification) > sweep.thresholds[step])
 
 
 @kernel
@@ -134,14 +134,13 @@ def backward_sweep(
                 f"proba[{stage}, {row}] is {proba[stage, row]}; probabilities must be at least 0 "
                 "and sum to 1. Pass logits through a softmax."
             )
+    is_implicit = misclassification is None and n_classes > _LARGEST_MATRIX
     return _backward_sweep(
         proba,
         check_labels(y, n, n_classes),
         weights,
         costs[:, None] if costs.ndim == 1 else costs,
-        None
-        if misclassification is None
-        else check_misclassification(misclassification, n_classes, dtype),
+        None if is_implicit else check_misclassification(misclassification, n_classes, dtype),
     )
 
 
@@ -192,7 +191,7 @@ def _backward_sweep(
     return Sweep(
         thresholds=jnp.pad(thresholds, (0, 1), constant_values=jnp.inf),
         loss=shares @ first,
-        penalties=penalties,
+        misclassification=penalties,
         status=status,
         n_classes=proba.shape[2],
     )
