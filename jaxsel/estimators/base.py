@@ -168,7 +168,8 @@ class Estimator(SelectorMixin, BaseEstimator):
         unfitted = set(vars(twin))
         yield twin
         fitted = {k: v for k, v in vars(twin).items() if k not in unfitted}
-        kept = {k: v for k, v in vars(self).items() if k not in self._fitted_names}
+        stale = self._fitted_names | {"_budgeted"}  # which a copy at a budget gains after its fit
+        kept = {k: v for k, v in vars(self).items() if k not in stale}
         self.__dict__ = kept | fitted | {"_fitted_names": frozenset(fitted)}
 
     def _report(self, statuses: ArrayLike, data: Data | None = None) -> None:

@@ -118,6 +118,11 @@ def test_a_fit_drops_all_of_the_last_one_even_from_a_file():
         assert vars(own).keys() == vars(fresh).keys() | {"note"}
 
 
+def test_a_copy_at_a_budget_is_fitted_like_any_other():
+    fresh = jaxsel.ETANAClassifier().fit(X, BINARY)
+    assert vars(fresh._at_budget(0.01).fit(X, BINARY)).keys() == vars(fresh).keys()
+
+
 def test_importing_gives_jax_no_rule():
     script = """
 import jax, jax.extend, optax

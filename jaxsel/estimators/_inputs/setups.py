@@ -15,11 +15,9 @@ def read_prices(
 ) -> Prices:
     """Return the price list, given one cost a group."""
     # A Series of set-ups may repeat a name, once for each of its features.
-    lists, prices = (
-        _keyed("setups", setups),
-        as_dict("setup_costs", _keyed("setup_costs", setup_costs)),
-    )
+    lists = _keyed("setups", setups)
     needed = {name: lists[name] for name in lists.keys()}  # noqa: SIM118
+    prices = as_dict("setup_costs", _keyed("setup_costs", setup_costs))
     for name in [name for name in prices if name not in needed][:1]:
         raise ValueError(f"setup_costs has {name!r}, which is not in setups{nearest(name, needed)}")
     needs, amounts = np.zeros((len(costs), len(needed)), bool), np.zeros(len(needed), costs.dtype)
