@@ -156,8 +156,11 @@ def available_bytes(*, on_host: bool = False) -> int:
 
 def most_operations() -> float:
     """Return the most arithmetic that a job may be foreseen to need."""
-    given = dict(SETTINGS.value).get("most_operations")
-    return given or _MOST_OPERATIONS["cpu" if default_device().platform == "cpu" else "accelerator"]
+    return dict(SETTINGS.value).get("most_operations") or _MOST_OPERATIONS[_device_kind()]
+
+
+def _device_kind() -> str:
+    return "cpu" if default_device().platform == "cpu" else "accelerator"
 
 
 def has_float64() -> bool:
@@ -167,9 +170,8 @@ def has_float64() -> bool:
 
 def block_sizes() -> BlockSizes:
     """Return the block sizes for the default device, which within a kernel is that of X."""
-    kind = "cpu" if default_device().platform == "cpu" else "accelerator"
     room = available_bytes() // jax.dtypes.canonicalize_dtype(float).itemsize
-    return _block_sizes(kind, room, SETTINGS.value)
+    return _block_sizes(_device_kind(), room, SETTINGS.value)
 
 
 @functools.lru_cache(maxsize=64)

@@ -206,13 +206,12 @@ class PathCV(Resampler):
     def _folds(self, data: Data, groups: ArrayLike | None) -> list[Fold]:
         rows, folds = np.arange(len(data.weights)), []
         X = data.stored.values if isinstance(data.stored, Resident) else data.stored
-
         splits = conventions.splits_of(
             self.cv, X, data.y, groups, classifier=is_classifier(self.estimator)
         )
         for number, split in enumerate(splits):
             require_few_refits(number + 1, len(rows), "cv")
-            train, test = (rows[np.asarray(part)] if np.size(part) else rows[:0] for part in split)
+            train, test = (rows[np.asarray(part)] if len(part) else rows[:0] for part in split)
             if not data.weights[train].any():
                 raise ValueError(f"fold {number} has no training row of positive weight.")
             if data.weights[test].any():
