@@ -92,3 +92,17 @@ def test_splitting_a_purchase_earns_nothing_extra():
     path = anytime.fit_relaxed(X, y, temperature=1.0, max_steps=1)
     np.testing.assert_allclose(path.gates[1], [9 / 13, 0, 4 / 13, 0], atol=1e-7)
     assert 2 * float(path.loss[0] - path.loss[1]) == pytest.approx(9 * 9 / 13 + 4 * 4 / 13)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_float32_goes_on_through_gains_that_are_small_beside_y(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(3000, 30)) @ rng.normal(size=(30, 200))
+    X += 0.1 * rng.normal(size=X.shape)
+    y = X[:, :40] @ rng.normal(size=40) + rng.normal(size=3000)
+    narrow, wide = (
+        anytime.fit_relaxed(X.astype(dtype), y.astype(dtype), max_steps=70, temperature=1e-3)
+        for dtype in (np.float32, np.float64)
+    )
+    assert narrow.n_steps == wide.n_steps == 70
+    assert narrow.loss[-1] < 1.05 * wide.loss[-1]
