@@ -9,7 +9,7 @@ import pytest
 
 import jaxsel
 from jaxsel import AnytimeRegressor
-from tests.priced.clinic import PRICES, REAL, X, bill
+from tests.clinic import PRICES, REAL, X, bill
 
 TABLE = AnytimeRegressor().read_training(X, REAL).table
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxsel import AnytimeClassifier, AnytimeRegressor, PathCV, Status, anytime
-from tests.priced import clinic
+from tests import clinic
 
 N, P = 400, 8
 # Two open features; three behind one set-up, two behind that and another, one behind the other.

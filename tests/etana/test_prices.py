@@ -12,7 +12,7 @@ from sklearn.model_selection import StratifiedKFold
 
 import jaxsel
 from jaxsel import ETANAClassifier, FETANAClassifier, PathCV, etana
-from tests.priced.clinic import LABELS, PRICES, X, bill
+from tests.clinic import LABELS, PRICES, X, bill
 
 OPTIONS = {**PRICES, "misclassification": [[0, 400], [400, 0]]}
 GIVEN = ["age", "T3", "scan", "TSH", "bmi"]

@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 
 import jaxsel
 from jaxsel import FoBaClassifier, FoBaRegressor, PathCV, StabilitySelection, Status, foba
-from tests.priced.clinic import LABELS, PRICES, REAL, X, bill
+from tests.clinic import LABELS, PRICES, REAL, X, bill
 
 
 def problem(seed, p=13, n=120):

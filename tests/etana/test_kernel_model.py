@@ -7,7 +7,7 @@ import scipy.sparse
 from scipy.stats import norm
 
 from jaxsel import ETANAClassifier, PathCV, StabilitySelection, etana
-from tests.priced import clinic
+from tests import clinic
 
 pytestmark = pytest.mark.xdist_group("kernel-model")
 both_orders = pytest.mark.parametrize("order", ["greedy", "adaptive"])

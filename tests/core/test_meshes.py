@@ -18,7 +18,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 
 def run(*arguments, seconds=900):
-    command = [sys.executable, "-m", "tests.research.worker", *arguments]
+    command = [sys.executable, "-m", "tests.core.worker", *arguments]
     subprocess.run(command, cwd=ROOT, timeout=seconds, check=True)
 
 

@@ -16,8 +16,8 @@ from sklearn.tree import DecisionTreeClassifier
 import jaxsel
 from jaxsel import ETANAClassifier, PathCV
 from jaxsel._data.folds import held_out_weights
-from tests.nonlinear.test_kernel_model import ring
-from tests.priced import clinic
+from tests.etana.test_kernel_model import ring
+from tests import clinic
 
 pytestmark = pytest.mark.xdist_group("kernel-model")
 

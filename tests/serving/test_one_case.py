@@ -9,7 +9,7 @@ from sklearn.metrics import accuracy_score
 
 import jaxsel
 from jaxsel import AnytimeClassifier, AnytimeRegressor, ETANAClassifier
-from tests.priced.clinic import LABELS, PRICES, REAL, X, bill
+from tests.clinic import LABELS, PRICES, REAL, X, bill
 
 MODELS = {
     "regressor": lambda: AnytimeRegressor(**PRICES).fit(X, REAL),

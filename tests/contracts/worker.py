@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxsel.linalg import shard_rows
-from tests.scale.families import FAMILIES, JOBS, problem
+from tests.contracts.families import FAMILIES, JOBS, problem
 
 
 def on_four_devices(folder):

@@ -13,7 +13,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 from benchmarks.hlo import exchanges
-from tests.scale.families import FAMILIES, JOBS, problem
+from tests.contracts.families import FAMILIES, JOBS, problem
 
 COMPILED = [f"{name}-auto-jit" for name in JOBS] + ["anytime-explicit-jit"]
 
@@ -28,7 +28,7 @@ def run_workers(*argument_lists):
     direct = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     workers = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.scale.worker", *map(str, arguments)],
+            [sys.executable, "-m", "tests.contracts.worker", *map(str, arguments)],
             cwd=pathlib.Path(__file__).parents[2],
             env={**direct, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
         )
