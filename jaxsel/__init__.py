@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxsel._core.compiling import enable_cache, matmul_precision
 from jaxsel._core.status import Status
-from jaxsel._core.tuning import device_settings
 
 if TYPE_CHECKING:
+    from jaxsel._core.compiling import enable_cache, matmul_precision
+    from jaxsel._core.tuning import device_settings
     from jaxsel.estimators.anytime import AnytimeClassifier, AnytimeRegressor
     from jaxsel.estimators.boosting import SparseBoostClassifier, SparseBoostRegressor
     from jaxsel.estimators.covariance import FoBaCovariance
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Imported on first use, so that the kernels load without scikit-learn or matplotlib.
+# Imported on first use, so that serving loads without JAX, and the kernels without scikit-learn.
 _MODULES = ("anytime", "boosting", "etana", "foba", "linalg", "losses", "plot")
 _HOMES = {
     "AnytimeClassifier": "estimators.anytime",
@@ -35,7 +35,10 @@ _HOMES = {
     "SparseBoostClassifier": "estimators.boosting",
     "SparseBoostRegressor": "estimators.boosting",
     "StabilitySelection": "model_selection.stability",
+    "device_settings": "_core.tuning",
+    "enable_cache": "_core.compiling",
     "load": "storage",
+    "matmul_precision": "_core.compiling",
     "save": "storage",
 }
 

@@ -10,7 +10,8 @@ import jaxsel
 
 ROOT = pathlib.Path(__file__).parents[1]
 FAMILIES = ["anytime", "boosting", "etana", "foba"]
-LAYERS = [["_core"], ["_data"], ["linalg"], ["losses"], FAMILIES, ["estimators"]]
+LAYERS = [["_core"], ["_models"], ["tables"], ["serving"], ["_data"], ["linalg"], ["solvers"]]
+LAYERS += [["selection"], ["losses"], ["fitters"], FAMILIES, ["estimators"]]
 LAYERS += [["model_selection"], ["storage"], ["plot"], ["__main__"]]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 FILES = {
@@ -98,7 +99,8 @@ def test_one_file_leans_on_the_internals_of_jax():
         used = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
         return any(name.startswith(UNSTABLE) for name in used | names_in(module))
 
-    assert list(filter(leans, FILES)) == ["jaxsel._core.jax_internals"]
+    # `arrays` asks only whether a value is a tracer, and must do so without importing JAX.
+    assert set(filter(leans, FILES)) == {"jaxsel._core.arrays", "jaxsel._core.jax_internals"}
 
 
 def test_importing_the_kernels_loads_no_estimator_library_and_changes_no_setting():

@@ -8,11 +8,12 @@ work keeps real branches and loops; the work must then change nothing for the ot
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxsel._core.jax_internals import with_vmap_rule
 from jaxsel._core.packing import packing
-from jaxsel._core.types import State
+from jaxsel._core.types import Array, State
 
 # Returns a mask as it is; under vmap, its union over the batch.
 any_in_batch: Callable[[jax.Array], jax.Array] = with_vmap_rule(
@@ -53,3 +54,16 @@ def when(wanted: jax.Array, body: Callable[[State], State], state: State) -> Sta
     """Run such a body once if any element wants it. Unlike ``cond``, it never copies the state."""
     start: tuple[jax.Array | bool, State] = any_in_batch(wanted), state
     return lax.while_loop(lambda turn: turn[0], lambda turn: (False, body(turn[1])), start)[1]
+
+
+def select(condition: jax.Array, if_true: State, if_false: State) -> State:
+    """Choose between two pytrees without a branch."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
+
+
+def first_status(*cases: tuple[Array | bool, Array | int], otherwise: jax.Array | int) -> jax.Array:
+    """Return the status of the first case whose condition holds."""
+    status = jnp.asarray(otherwise, jnp.int32)
+    for condition, code in reversed(cases):
+        status = jnp.where(condition, jnp.asarray(code, jnp.int32), status)
+    return status

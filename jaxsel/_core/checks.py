@@ -1,21 +1,16 @@
-"""Checks on kernel arguments.
+"""Checks on options and small arguments, for kernels, estimators and serving alike.
 
 Shapes and options are checked while tracing. So are the values of small arguments when they are
 known; when they are traced, the kernel reports ``Status.INVALID_INPUT`` instead.
 """
 
-import functools
 import numbers
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.jax_internals import is_traced
-from jaxsel._core.memory import to_device
+from jaxsel._core.arrays import is_jax_array, is_traced, loaded
 from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.types import DTypeLike
@@ -37,34 +32,8 @@ def check_plain(name: str, value: object) -> None:
 def as_array(value: object, dtype: Any = None, name: str = "an argument") -> Any:
     """Convert to an array without hiding known values behind a tracer."""
     check_plain(name, value)
-    return jnp.asarray(value, dtype) if is_traced(value) else np.asarray(value, dtype)
-
-
-def is_half(dtype: DTypeLike) -> bool:
-    """Tell whether a dtype is bfloat16 or float16, which hold data but are never computed in."""
-    return dtype in (jnp.bfloat16, jnp.float16)
-
-
-def as_floats(value: object, name: str, dtype: Any = None, *, keep_half: bool = False) -> jax.Array:
-    """Put data on the device, by default in the floating dtype nearest to its own.
-
-    With ``keep_half``, half precision is not made float32: the caller widens a part at a time.
-    """
-    array = value if isinstance(value, jax.Array) else as_array(value, name=name)
-    if array.dtype.kind in "cOSUM":
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")
-    if dtype is None:
-        narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize <= 4
-        dtype = np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64)
-    if keep_half and is_half(array.dtype) and dtype == np.float32:
-        dtype = array.dtype
-    if not isinstance(array, np.ndarray):
-        return jnp.asarray(array, dtype)
-    if array.ndim == 2:
-        return to_device(array, dtype)
-    # jnp.asarray would compile a program for each shape. The copy is ours for the device to adopt.
-    with np.errstate(over="ignore"):  # an overflow becomes infinity, which the kernels report
-        return jax.device_put(np.array(array, dtype))
+    library: Any = loaded("jax.numpy") if is_traced(value) else np
+    return library.asarray(value, dtype)
 
 
 def check_option(name: str, value: object, options: Collection[object]) -> None:
@@ -105,7 +74,8 @@ def check_limit(name: str, value: object, available: int, noun: str) -> Bounded:
 
 def check_scalar(name: str, value: object, dtype: DTypeLike, *, positive: bool = False) -> Any:
     """Require a finite, non-negative number, which may be traced."""
-    if not isinstance(value, numbers.Real | np.ndarray | jax.Array) or np.ndim(value) != 0:  # type: ignore[arg-type]
+    is_numeric = isinstance(value, numbers.Real | np.ndarray) or is_jax_array(value)
+    if not is_numeric or np.ndim(value) != 0:  # type: ignore[arg-type]
         raise ValueError(f"{name} must be a number, not {value!r}.")
     scalar = as_array(value, dtype)
     if not is_traced(scalar) and not (0 <= scalar < np.inf and (scalar > 0 or not positive)):
@@ -118,7 +88,7 @@ def check_weights(weights: Any, n_rows: int, dtype: DTypeLike, name: str = "weig
     """Return a weight for each row."""
     if weights is None:
         return np.ones(n_rows, dtype)
-    on_device = isinstance(weights, jax.Array)
+    on_device = is_jax_array(weights)
     weights = weights.astype(dtype) if on_device else as_array(weights, dtype, name)
     if weights.shape != (n_rows,):
         raise ValueError(f"{name} has shape {weights.shape}, but X has {n_rows} rows.")
@@ -179,12 +149,6 @@ def check_always_and_exclude(always: Any, exclude: Any, size: int) -> tuple[Any,
         for index in np.flatnonzero(always & exclude)[:1]:
             raise ValueError(f"feature {index} is in both always and exclude.")
     return always, exclude, size if is_traced(always) else int(always.sum())
-
-
-def all_non_negative(*values: jax.Array | None) -> jax.Array:
-    """Tell, inside a program, whether all the given values are finite and at least 0."""
-    checks = [jnp.all((value >= 0) & (value < jnp.inf)) for value in values if value is not None]
-    return functools.reduce(operator.and_, checks) if checks else jnp.array(True)
 
 
 def check_ridge(ridge: object, dtype: DTypeLike) -> Any:

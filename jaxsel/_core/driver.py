@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.batching import in_bounded_batches
 from jaxsel._core.branching import loop_while, repeat, repeat_while
 from jaxsel._core.compiling import compiled
-from jaxsel._core.jax_internals import is_outermost, is_traced
+from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.pytree import Record
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import PyTree, State

@@ -13,6 +13,7 @@ from jax._src import compilation_cache, lru_cache
 from jax.experimental import multihost_utils
 from jax.interpreters import ad, batching, mlir
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.types import PyTree, Result, Returning
 
 # The older code generator compiles twice as fast, and one module a program takes half the memory
@@ -20,11 +21,6 @@ from jaxsel._core.types import PyTree, Result, Returning
 # of tiny operations, which a long job cannot afford.
 _LEVEL, _NEW_GENERATOR = "xla_backend_optimization_level", "xla_cpu_use_fusion_emitters"
 _CPU_OPTIONS = {_NEW_GENERATOR: False, "xla_cpu_parallel_codegen_split_count": 1}
-
-
-def is_traced(value: object) -> bool:
-    """Tell whether any part of a value is unknown until the program runs."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
 def is_outermost() -> bool:

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.compiling import PROGRAMS
 from jaxsel._core.devices import following_arguments
 from jaxsel._core.jax_internals import (
     is_outermost,
-    is_traced,
     relabel_varying,
     varying_axes,
     vmap_size,

@@ -4,14 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.compiling import full_precision
 from jaxsel._core.packing import is_small
 from jaxsel._core.types import Array, PyTree, Result, Returning, Scalar, State
-
-
-def epsilon(array: Array) -> float:
-    """Return the machine epsilon of an array's dtype."""
-    return float(jnp.finfo(array.dtype).eps)
 
 
 def dependence_tolerance(array: Array) -> float:

@@ -1,17 +1,17 @@
-"""Frozen dataclasses that JAX can trace through."""
+"""Frozen dataclasses that JAX can trace through, and that can be used without it."""
 
 import collections
 import dataclasses
 import json
+from types import ModuleType
 from typing import Any, Self, dataclass_transform
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.types import State
+from jaxsel._core.arrays import loaded
 
 _DEFINITIONS: collections.Counter[str] = collections.Counter()
+_UNREGISTERED: collections.deque[type] = collections.deque()
 
 
 def static(**options: Any) -> Any:
@@ -29,15 +29,22 @@ class Record:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
-        jax.tree_util.register_dataclass(cls)
-        _register_for_export(cls)
+        _UNREGISTERED.append(cls)
+        register_records()
 
     def replace(self, **changes: object) -> Self:
         """Return a copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
-def _register_for_export(cls: type) -> None:
+def register_records() -> None:
+    """Make pytrees of all records, if JAX is there. Those defined before it came have waited."""
+    while _UNREGISTERED and (jax := loaded("jax")):
+        jax.tree_util.register_dataclass(cls := _UNREGISTERED.popleft())
+        _register_for_export(jax.export, cls)
+
+
+def _register_for_export(export: ModuleType, cls: type) -> None:
     """Have a record's static fields written as JSON, which unlike a pickle runs nothing."""
     name = f"{cls.__module__}.{cls.__qualname__}"
     # JAX refuses a name twice, but a notebook may well define the same loss again.
@@ -49,7 +56,7 @@ def _register_for_export(cls: type) -> None:
             return value.item()
         raise TypeError(f"{name} cannot be serialised, since it holds {value!r}.")
 
-    jax.export.register_pytree_node_serialization(
+    export.register_pytree_node_serialization(
         cls,
         serialized_name=f"{name}#{earlier}" if earlier else name,
         serialize_auxdata=lambda fields: json.dumps(fields, default=plain).encode(),
@@ -59,8 +66,3 @@ def _register_for_export(cls: type) -> None:
 
 def _with_tuples(value: object) -> object:
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
-
-
-def select(condition: jax.Array, if_true: State, if_false: State) -> State:
-    """Choose between two pytrees without a branch."""
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)

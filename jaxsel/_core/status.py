@@ -3,11 +3,6 @@
 import enum
 from collections.abc import Container
 
-import jax
-import jax.numpy as jnp
-
-from jaxsel._core.types import Array
-
 
 class Status(enum.IntEnum):
     """The ``status`` of a kernel's result.
@@ -95,11 +90,3 @@ class Status(enum.IntEnum):
     def is_error(self) -> bool:
         """Whether the result must not be used."""
         return self >= Status.NON_FINITE
-
-
-def first_status(*cases: tuple[Array | bool, Array | int], otherwise: jax.Array | int) -> jax.Array:
-    """Return the status of the first case whose condition holds."""
-    status = jnp.asarray(otherwise, jnp.int32)
-    for condition, code in reversed(cases):
-        status = jnp.where(condition, jnp.asarray(code, jnp.int32), status)
-    return status

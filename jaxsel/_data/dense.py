@@ -9,10 +9,10 @@ from jax import lax
 
 from jaxsel._core.batching import map_over_tiles, slice_tree, stack_over_tiles, sum_over_tiles
 from jaxsel._core.branching import any_in_batch
-from jaxsel._core.checks import is_half
 from jaxsel._core.numerics import take_padded, tied_to_index
 from jaxsel._core.products import is_long, long_product, transposed
 from jaxsel._core.pytree import Record
+from jaxsel._core.shapes import is_half
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import PyTree, Result, Returning
 from jaxsel._data.scaling import Scaling, ranged_root, ranged_squares

@@ -5,9 +5,10 @@ from typing import Protocol, TypeAlias, runtime_checkable
 import jax
 import numpy as np
 
+from jaxsel._core.arrays import is_sparse
 from jaxsel._core.batching import slice_tree, stack_over_tiles
-from jaxsel._core.checks import as_floats, is_half
 from jaxsel._core.pytree import Record
+from jaxsel._core.shapes import as_floats, is_half
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, PyTree, Result, Returning, SparseMatrix
 from jaxsel._data.dense import Dense
@@ -108,7 +109,7 @@ def as_matrix(X: MatrixLike | Record, *, dtype: DTypeLike | None = None) -> Matr
             f"this needs the rows of X, which {type(X).__name__} does not hold; "
             "only least-squares fits can do without them."
         )
-    if isinstance(X, SparseMatrix):
+    if is_sparse(X):
         _check_shape(X.shape)
         return from_scipy(X, dtype)
     values = as_floats(X, "X", dtype, keep_half=True)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsel._core.numerics import epsilon
+from jaxsel._core.arrays import epsilon
 
 
 def gaps_between(values: jax.Array, *, equal_goes_right: bool = True) -> tuple[jax.Array, ...]:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsel._core.numerics import dependence_tolerance, epsilon, safe_divide, safe_sqrt, take_padded
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.numerics import dependence_tolerance, safe_divide, safe_sqrt, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array, DTypeLike
 

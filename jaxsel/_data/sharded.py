@@ -10,11 +10,12 @@ import scipy.sparse
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.batching import stack_over_tiles
 from jaxsel._core.branching import any_in_batch
 from jaxsel._core.checks import check_plain, check_weights
 from jaxsel._core.compiling import compiled
-from jaxsel._core.jax_internals import is_traced, max_over_processes
+from jaxsel._core.jax_internals import max_over_processes
 from jaxsel._core.meshes import SpreadRows
 from jaxsel._core.pytree import static
 from jaxsel._core.types import ArrayLike, PyTree, Result, Returning

@@ -6,10 +6,10 @@ import numpy as np
 from jax import lax
 
 from jaxsel._core.batching import map_in_batches, stack_over_tiles
-from jaxsel._core.checks import as_floats
 from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.products import in_chains, long_product
 from jaxsel._core.pytree import Record, static
+from jaxsel._core.shapes import as_floats
 from jaxsel._core.sizes import by_length, round_up
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import DTypeLike, PyTree, Result, Returning, SparseMatrix

@@ -5,12 +5,14 @@ from typing import Any, Protocol, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.checks import all_non_negative, as_floats, check_flag, check_weights
+from jaxsel._core.branching import first_status
+from jaxsel._core.checks import check_flag, check_weights
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.shapes import all_non_negative, as_floats
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_targets, rounding_remainder
 from jaxsel._data.scaling import Scaling, inverse_scale, standardise_targets

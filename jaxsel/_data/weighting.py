@@ -15,11 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsel._core.branching import first_status
 from jaxsel._core.checks import check_option, check_weights
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.pytree import Record
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike
 
 WEIGHTINGS = ("auto", "counts", "relative")

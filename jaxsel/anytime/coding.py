@@ -9,14 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxsel._core.batching import map_in_batches
-from jaxsel._core.checks import (
-    as_array,
-    as_floats,
-    check_count,
-    check_flag,
-    check_option,
-    clip_size,
-)
+from jaxsel._core.checks import as_array, check_count, check_flag, check_option, clip_size
 from jaxsel._core.compiling import compiled
 from jaxsel._core.jax_internals import vmap_size
 from jaxsel._core.lapack import cho_solve, cholesky, solve_triangular
@@ -24,6 +17,7 @@ from jaxsel._core.memory import require_memory
 from jaxsel._core.meshes import kernel, on_own_rows
 from jaxsel._core.numerics import set_padded, take_padded, with_derivative_of
 from jaxsel._core.pytree import Record, static
+from jaxsel._core.shapes import as_floats
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import ArrayLike, Returning
 from jaxsel.anytime.pursuit import Dictionary, Fit, Pursuit

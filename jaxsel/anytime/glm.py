@@ -6,14 +6,16 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
-from jaxsel._core.branching import when
+from jaxsel._core.branching import first_status, select, when
 from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Method
-from jaxsel._core.numerics import epsilon, gain_tolerance, safe_divide, set_padded
-from jaxsel._core.pytree import Record, select
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.numerics import gain_tolerance, safe_divide, set_padded
+from jaxsel._core.pytree import Record
+from jaxsel._core.status import Status
 from jaxsel._data.weighting import Sample
+from jaxsel._models.prices import Prices
 from jaxsel.anytime.ordering import OrderingState, Problem
 from jaxsel.anytime.path import Path
 from jaxsel.anytime.proxies import add_to_the_model
@@ -21,7 +23,6 @@ from jaxsel.anytime.scores import Scores, no_whiten_gain
 from jaxsel.anytime.shortlist import Shortlist
 from jaxsel.linalg.bundles import Overlaps, column_overlaps
 from jaxsel.linalg.evidence import Evidence
-from jaxsel.linalg.prices import Prices
 from jaxsel.linalg.rounding import is_lost_in_rounding
 from jaxsel.linalg.scores import (
     Blocks,

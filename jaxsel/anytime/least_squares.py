@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsel._core.branching import when
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.branching import select, when
 from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Method
-from jaxsel._core.jax_internals import is_traced
 from jaxsel._core.lapack import solve_triangular
 from jaxsel._core.numerics import (
     safe_divide,
@@ -18,17 +18,17 @@ from jaxsel._core.numerics import (
     take_padded,
     with_derivative_of,
 )
-from jaxsel._core.pytree import Record, select, static
+from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, LazyGram, Targets
+from jaxsel._models.prices import Prices
 from jaxsel.anytime.ordering import OrderingState, Problem
 from jaxsel.anytime.path import Path
 from jaxsel.anytime.scores import Scores, Whiteners, forward_regression_gain
 from jaxsel.linalg.bundles import Overlaps, column_overlaps
 from jaxsel.linalg.cholesky import left_by
 from jaxsel.linalg.evidence import Evidence, Residuals
-from jaxsel.linalg.prices import Prices
 from jaxsel.linalg.rounding import least_gain, may_be_at_floor, status_at_floor
 from jaxsel.linalg.routes import ColumnCache, empty_cache, fetch_for_greedy, fetching_size
 from jaxsel.linalg.scores import group_blocks, group_whiteners, rounding_error

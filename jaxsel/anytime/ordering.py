@@ -6,14 +6,16 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.branching import when
-from jaxsel._core.checks import all_non_negative, check_limit, check_option, check_scalar
+from jaxsel._core.branching import first_status, select, when
+from jaxsel._core.checks import check_limit, check_option, check_scalar
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide, set_padded
-from jaxsel._core.pytree import Record, select, static
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.sizes import Bounded
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
+from jaxsel._models.prices import Prices, check_prices
 from jaxsel.anytime.proxies import Proxies
 from jaxsel.anytime.scores import (
     Scores,
@@ -31,7 +33,6 @@ from jaxsel.linalg.categories import AIC_PRICE
 from jaxsel.linalg.criteria import CRITERIA, Criterion, ridge_shrinkage
 from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.prices import Prices, check_prices
 from jaxsel.linalg.scores import Blocks
 
 RULES = ("auto", "fr", "omp", "doubling", "no_whiten", "single")

@@ -13,8 +13,9 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.branching import select
 from jaxsel._core.numerics import safe_divide, take_padded
-from jaxsel._core.pytree import Record, select
+from jaxsel._core.pytree import Record
 from jaxsel.anytime.scores import Scores
 from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.groups import Groups

@@ -14,11 +14,12 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.branching import repeat, repeat_while
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.branching import first_status, repeat, repeat_while
 from jaxsel._core.lapack import cho_solve
-from jaxsel._core.numerics import epsilon, resolution, safe_divide, set_padded, take_padded
+from jaxsel._core.numerics import resolution, safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_remove, cholesky_start
 from jaxsel.linalg.scores import first_best

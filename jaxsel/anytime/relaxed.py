@@ -15,24 +15,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.branching import first_status
 from jaxsel._core.checks import check_option, check_scalar
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lapack import cholesky, solve_triangular
 from jaxsel._core.memory import require_memory
 from jaxsel._core.meshes import kernel
-from jaxsel._core.numerics import (
-    epsilon,
-    safe_divide,
-    safe_sqrt,
-    set_padded,
-    take_padded,
-)
+from jaxsel._core.numerics import safe_divide, safe_sqrt, set_padded, take_padded
 from jaxsel._core.pytree import Record
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel._data.dense import Dense
 from jaxsel._data.scaling import standardise_targets
 from jaxsel._data.views import DataLike, GramView, LazyGram, gram_view
+from jaxsel._models.prices import with_slack
 from jaxsel.anytime.least_squares import in_units
 from jaxsel.anytime.ordering import Problem, check_problem
 from jaxsel.anytime.path import Path
@@ -40,7 +37,6 @@ from jaxsel.anytime.scores import Whiteners
 from jaxsel.linalg.bundles import Overlaps, bundled_costs, column_overlaps
 from jaxsel.linalg.candidates import check_candidates
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.prices import with_slack
 from jaxsel.linalg.rounding import least_gain
 from jaxsel.linalg.scores import first_best, group_whiteners
 from jaxsel.linalg.whitening import whiten

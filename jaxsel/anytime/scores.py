@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.pytree import Record
+from jaxsel._models.prices import with_slack
 from jaxsel.linalg.criteria import Charges
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.prices import with_slack
 from jaxsel.linalg.scores import first_best, projection_scores
 from jaxsel.linalg.span import Span
 

@@ -5,7 +5,8 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.pytree import Record, select
+from jaxsel._core.branching import select
+from jaxsel._core.pytree import Record
 from jaxsel.linalg.criteria import PATIENCE, has_scouted_enough
 from jaxsel.linalg.evidence import Deviance, Evidence
 

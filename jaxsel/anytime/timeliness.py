@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.checks import as_floats, check_option, check_scalar, is_traced
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.checks import check_option, check_scalar
 from jaxsel._core.numerics import safe_divide
+from jaxsel._core.shapes import as_floats
 from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel.anytime.path import Path
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.checks import (
     as_array,
     check_always_and_exclude,
@@ -12,7 +13,6 @@ from jaxsel._core.checks import (
     check_flag,
     check_option,
     check_scalar,
-    is_traced,
 )
 from jaxsel._core.compiling import compiled, is_outermost
 from jaxsel._core.driver import Progress, run

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.batching import in_blocks, map_in_batches, sum_over_tiles
-from jaxsel._core.checks import as_array, is_traced
+from jaxsel._core.checks import as_array
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded, take_padded

@@ -14,18 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.checks import as_array, check_count
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lapack import eigh
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import (
-    dependence_tolerance,
-    epsilon,
-    safe_divide,
-    safe_sqrt,
-    take_padded,
-)
+from jaxsel._core.numerics import dependence_tolerance, safe_divide, safe_sqrt, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._data.views import GramView, RowsView, rows_view
 from jaxsel.boosting.learner import Basis, Learner, StoredBasis, Terms, rows_of

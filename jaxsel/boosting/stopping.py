@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.branching import first_status, select
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import take_padded, with_derivative_of
-from jaxsel._core.pytree import Record, select, static
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array
 from jaxsel._data.views import GramView, LazyGram
 from jaxsel.boosting.criteria import Criterion

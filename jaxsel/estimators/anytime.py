@@ -18,6 +18,7 @@ from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded, padded_rows
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
+from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.estimators import linear
 from jaxsel.estimators._inputs.containers import take_columns
 from jaxsel.estimators._inputs.table import Data, TableOptions
@@ -44,7 +45,6 @@ from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.prefixes import PrefixModels, check_model
 from jaxsel.linalg.candidates import check_candidates
 from jaxsel.linalg.criteria import CRITERIA
-from jaxsel.linalg.prices import check_budget, with_slack
 from jaxsel.losses import Squared
 from jaxsel.losses.objective import Model
 

@@ -8,10 +8,10 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxsel import foba
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.checks import check_count
 from jaxsel._core.memory import require_time
 from jaxsel._core.notices import warn
-from jaxsel._core.numerics import epsilon
 from jaxsel._core.sizes import size_class
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.views import rows_view

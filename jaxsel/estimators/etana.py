@@ -19,6 +19,7 @@ from jaxsel._core.sizes import padded_rows
 from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._data.chunks import Chunk
 from jaxsel._data.sampling import Block, first_rows, reservoir_sample
+from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.estimators._inputs.reading import read_stream
 from jaxsel.estimators._inputs.table import Data, TableOptions
 from jaxsel.estimators._inputs.targets import by_class
@@ -58,7 +59,6 @@ from jaxsel.etana.stopping.rule import Solver
 from jaxsel.etana.stopping.solvers import solver_name
 from jaxsel.etana.stopping.sweep import RiskRule
 from jaxsel.etana.training import fit_problem, recursion, threshold_search
-from jaxsel.linalg.prices import check_budget, with_slack
 
 # Kept apart from the estimators, so that predicting changes none and pickles hold no device array.
 _readers: "weakref.WeakKeyDictionary[PolicyClassifier, HostReader]" = weakref.WeakKeyDictionary()

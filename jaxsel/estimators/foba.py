@@ -19,6 +19,7 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded, SizeClass, padded_rows
 from jaxsel._core.types import Array, DTypeLike
+from jaxsel._models.prices import Prices, check_budget, with_slack
 from jaxsel.estimators import linear
 from jaxsel.estimators._inputs.table import Data, Table, TableOptions
 from jaxsel.estimators._inputs.types import (
@@ -45,7 +46,6 @@ from jaxsel.estimators.padding import Padding
 from jaxsel.foba.buffers import largest_model, trimmed
 from jaxsel.linalg.criteria import CRITERIA
 from jaxsel.linalg.groups import lay_out
-from jaxsel.linalg.prices import Prices, check_budget, with_slack
 from jaxsel.losses import GLM, Poisson, Squared
 from jaxsel.losses.objective import Model
 

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsel._core.checks import check_count
 from jaxsel._core.notices import warn
 from jaxsel._core.types import ArrayLike
+from jaxsel._models.prices import Prices, check_budget, check_prices
 from jaxsel.estimators._inputs.table import Table
 from jaxsel.estimators._inputs.types import Label, TableLike
 from jaxsel.estimators.one_case import (
@@ -21,7 +22,6 @@ from jaxsel.estimators.one_case import (
     read_values,
     unknown_keys,
 )
-from jaxsel.linalg.prices import Prices, check_budget, check_prices
 
 Fetch = Callable[[Label, np.ndarray], TableLike]
 

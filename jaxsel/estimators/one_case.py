@@ -7,11 +7,11 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from jaxsel._models.prices import Prices, with_slack
 from jaxsel.estimators._inputs.containers import as_frame, shape_of, unmasked
 from jaxsel.estimators._inputs.names import Keyed, as_dict, nearest
 from jaxsel.estimators._inputs.table import Table
 from jaxsel.estimators._inputs.types import Label, TableLike
-from jaxsel.linalg.prices import Prices, with_slack
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from jaxsel._core.driver import Progress
 from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.types import PyTree, Scalar, SparseMatrix
 from jaxsel._data.folds import N_FOLDS
+from jaxsel._models.prices import Prices
 from jaxsel.estimators._inputs.table import Data, Table
 from jaxsel.estimators.belief_choice import held_out, prior_factors
 from jaxsel.estimators.device import to_host
@@ -20,7 +21,6 @@ from jaxsel.etana.acquisition import Batch, Check, HostReader, Recode, Request
 from jaxsel.etana.reading import Reading
 from jaxsel.etana.stopping.sweep import RiskRule, SweepSolver
 from jaxsel.etana.training import swept
-from jaxsel.linalg.prices import Prices
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -16,13 +16,13 @@ from jaxsel._core.numerics import take_padded
 from jaxsel._core.sizes import padded_rows, power_of_two, resize
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Array, ArrayLike, SparseMatrix
+from jaxsel._models.prices import Prices, check_budget, with_slack
 from jaxsel.etana.advice import advise
 from jaxsel.etana.models.naive_bayes import NaiveBayes
 from jaxsel.etana.padding import for_reading
 from jaxsel.etana.plan import UNKNOWN
 from jaxsel.etana.policy import Decision, Policy
 from jaxsel.etana.reading import Reading
-from jaxsel.linalg.prices import Prices, check_budget, with_slack
 
 _COLUMNS_AT_A_TIME, _FEWEST_ROWS_AT_A_TIME = 16, 2**14
 

@@ -10,10 +10,12 @@ import numpy as np
 import scipy.sparse
 from jax import lax
 
-from jaxsel._core.checks import check_weights, is_traced
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.branching import first_status
+from jaxsel._core.checks import check_weights
 from jaxsel._core.compiling import compiled
 from jaxsel._core.sizes import power_of_two
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.chunks import Chunk, read_chunks
 from jaxsel._data.matrix import MatrixLike

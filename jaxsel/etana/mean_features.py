@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsel._core.branching import first_status, select
 from jaxsel._core.compiling import compiled, is_outermost
 from jaxsel._core.numerics import safe_divide, take_padded, weighted_mean
-from jaxsel._core.pytree import select
 from jaxsel._core.sizes import padded_rows
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array, Scalar
 from jaxsel._data.folds import N_FOLDS
 from jaxsel.etana.plan import Plan

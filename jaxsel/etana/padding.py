@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsel._core.sizes import Bounded, SizeClass, power_of_two, resize, round_up
 from jaxsel._core.types import Array
+from jaxsel._models.prices import Prices
 from jaxsel.etana.models.kernel import KernelModel
 from jaxsel.etana.models.naive_bayes import NaiveBayes
 from jaxsel.etana.ordering.adaptive import AdaptiveRule, AdaptiveSolver
@@ -21,7 +22,6 @@ from jaxsel.etana.stopping.solvers import EitherRule
 from jaxsel.etana.stopping.sweep import RiskRule
 from jaxsel.etana.stopping.thresholds import JointTraining, PublishedTraining, ThresholdRule
 from jaxsel.linalg.groups import group_layout, lay_out
-from jaxsel.linalg.prices import Prices
 
 _FEWEST_STAGES = 32
 _FEWEST_STORED = 256

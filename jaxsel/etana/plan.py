@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsel._core.branching import select
 from jaxsel._core.numerics import take_padded
-from jaxsel._core.pytree import Record, select, static
+from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array
+from jaxsel._models.prices import Prices
 from jaxsel.etana.models.belief import BeliefModel, bayes_answer, bayes_risk, bayes_update
 from jaxsel.etana.models.naive_bayes import NaiveBayes
-from jaxsel.linalg.prices import Prices
 
 # NaN is a gap, which may be evidence. This stands for a value of which nothing can be said: one
 # that has not been asked for, or a level that training did not see. Every dtype holds it exactly.

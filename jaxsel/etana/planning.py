@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsel._core.branching import when
+from jaxsel._core.branching import first_status, select, when
 from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Progress, run
 from jaxsel._core.numerics import set_padded, take_padded
-from jaxsel._core.pytree import Record, select
+from jaxsel._core.pytree import Record
 from jaxsel._core.sizes import Bounded
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel.etana.devices import submatrix
 from jaxsel.etana.models import bins, gaps
 from jaxsel.etana.models.naive_bayes import NaiveBayes

@@ -6,23 +6,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.checks import (
-    all_non_negative,
     as_array,
     check_always_and_exclude,
     check_count,
     check_option,
     clip_size,
-    is_traced,
 )
 from jaxsel._core.memory import require_memory
 from jaxsel._core.pytree import Record, static
+from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.types import ArrayLike, DTypeLike
+from jaxsel._models.prices import Prices, check_prices
 from jaxsel.etana.models.belief import normalise
 from jaxsel.etana.models.bins import BINNINGS
 from jaxsel.linalg.groups import Groups, group_layout
-from jaxsel.linalg.prices import Prices, check_prices
 
 ORDERS = ("greedy", "variance", "error", "adaptive")
 MODELS = ("naive_bayes", "kernel")

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsel._core.branching import any_in_batch, repeat_while, when
+from jaxsel._core.branching import any_in_batch, repeat_while, select, when
 from jaxsel._core.numerics import take_padded
-from jaxsel._core.pytree import Record, select
+from jaxsel._core.pytree import Record
 from jaxsel._core.tuning import block_sizes
 from jaxsel.etana.plan import Plan
 from jaxsel.etana.stopping.rule import StoppingRule

@@ -19,16 +19,17 @@ feature is worth less than its charge.
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.branching import first_status, select
 from jaxsel._core.driver import Method
 from jaxsel._core.numerics import set_padded
-from jaxsel._core.pytree import Record, select
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.pytree import Record
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array
+from jaxsel._models.prices import Prices, with_slack
 from jaxsel.foba.loop import Best, FitStatistics, FoBa, Search, State, after_move
 from jaxsel.foba.ratios import best_buy, fair_shares
 from jaxsel.linalg.criteria import has_scouted_enough
 from jaxsel.linalg.evidence import noise_between
-from jaxsel.linalg.prices import Prices, with_slack
 from jaxsel.linalg.scores import first_best
 
 # These bound the work, however many features there are.

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.branching import first_status
 from jaxsel._core.checks import (
     check_count,
     check_flag,
@@ -14,17 +16,17 @@ from jaxsel._core.checks import (
     check_option,
     check_ridge,
     check_scalar,
-    is_traced,
 )
 from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Progress, run
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded
 from jaxsel._core.sizes import Bounded
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, PyTree, Scalar
 from jaxsel._data.views import DataLike, gram_view, sample_of
 from jaxsel._data.weighting import Weighting
+from jaxsel._models.prices import Prices, check_budget, check_prices
 from jaxsel.foba.budget import WithinBudget
 from jaxsel.foba.buffers import FIRST_BUFFER, GROWTH, largest_model
 from jaxsel.foba.functions import Function, Layout, check_function
@@ -36,7 +38,6 @@ from jaxsel.foba.smooth import SmoothFitter
 from jaxsel.linalg.candidates import Candidates, check_candidates
 from jaxsel.linalg.criteria import CRITERIA
 from jaxsel.linalg.evidence import Residuals
-from jaxsel.linalg.prices import Prices, check_budget, check_prices
 from jaxsel.linalg.routes import ROUTES
 from jaxsel.losses.defaults import bind_with_defaults
 from jaxsel.losses.glm import Squared

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.checks import as_array, check_count
-from jaxsel._core.jax_internals import hoist_closure, is_outermost, is_traced
+from jaxsel._core.jax_internals import hoist_closure, is_outermost
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array, PyTree
 from jaxsel.losses.objective import Objective

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.batching import map_in_batches
-from jaxsel._core.branching import any_in_batch, repeat_while, when
-from jaxsel._core.checks import all_non_negative
+from jaxsel._core.branching import any_in_batch, first_status, repeat_while, when
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lapack import solve_triangular
 from jaxsel._core.memory import require_memory
@@ -20,7 +19,8 @@ from jaxsel._core.numerics import (
     with_derivative_of,
 )
 from jaxsel._core.pytree import Record
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.shapes import all_non_negative
+from jaxsel._core.status import Status
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, LazyGram, StoredGram, Targets
 from jaxsel.foba.loop import FitStatistics, Fitter, FoBa, Search

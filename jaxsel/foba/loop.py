@@ -7,12 +7,14 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.checks import all_non_negative
+from jaxsel._core.branching import first_status, select
 from jaxsel._core.driver import Method
 from jaxsel._core.numerics import safe_divide, set_padded, take_padded
-from jaxsel._core.pytree import Record, select, static
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.sizes import Bounded
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
+from jaxsel._models.prices import Prices
 from jaxsel.foba.buffers import STEPS_PER_SLOT, largest_model, pasted
 from jaxsel.foba.pruning import Start
 from jaxsel.foba.ratios import best_buy
@@ -21,7 +23,6 @@ from jaxsel.linalg.candidates import Candidates
 from jaxsel.linalg.categories import AIC_PRICE
 from jaxsel.linalg.criteria import PATIENCE, Charges, Criterion
 from jaxsel.linalg.evidence import Deviance, Evidence
-from jaxsel.linalg.prices import Prices
 from jaxsel.linalg.scores import first_best
 from jaxsel.losses.objective import Model
 

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.batching import map_in_batches
+from jaxsel._core.branching import select
 from jaxsel._core.driver import Method
 from jaxsel._core.numerics import set_padded
-from jaxsel._core.pytree import Record, select, static
+from jaxsel._core.pytree import Record, static
 from jaxsel.foba.steps import gradient_scores, stopping_test
 from jaxsel.linalg.candidates import Candidates
 from jaxsel.losses.objective import Objective

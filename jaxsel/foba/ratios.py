@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.numerics import epsilon
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.types import Array
-from jaxsel.linalg.prices import Prices
+from jaxsel._models.prices import Prices
 from jaxsel.linalg.scores import first_best
 
 _LONGEST_BUNDLE = 16

@@ -5,10 +5,11 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.branching import repeat_while
-from jaxsel._core.numerics import epsilon, gain_tolerance, safe_divide, set_padded, take_padded
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.branching import first_status, repeat_while
+from jaxsel._core.numerics import gain_tolerance, safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._data.weighting import Sample
 from jaxsel.foba.loop import FitStatistics, Fitter
 from jaxsel.foba.pruning import Start

@@ -7,9 +7,10 @@ Functions over A Cardinality Constraint", ICML 2014.
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import repeat_while
-from jaxsel._core.numerics import epsilon, safe_divide, set_padded
+from jaxsel._core.numerics import safe_divide, set_padded
 from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import first_best

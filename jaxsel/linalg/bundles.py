@@ -14,8 +14,8 @@ from jaxsel._core.numerics import (
     take_padded,
 )
 from jaxsel._core.pytree import Record
+from jaxsel._models.prices import Prices
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.prices import Prices
 
 _LONGEST_BUNDLE = 16
 _FEWEST_BUNDLES = 8

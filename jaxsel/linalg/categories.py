@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.checks import is_traced
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import ArrayLike, Scalar

@@ -19,8 +19,9 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import sum_over_tiles
-from jaxsel._core.numerics import epsilon, gain_tolerance, safe_divide
+from jaxsel._core.numerics import gain_tolerance, safe_divide
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Scalar
 from jaxsel._data.views import GramView, LazyGram

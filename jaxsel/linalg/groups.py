@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.jax_internals import is_traced
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import SizeClass

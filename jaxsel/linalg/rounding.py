@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsel._core.branching import when
-from jaxsel._core.jax_internals import is_traced
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.branching import first_status, when
 from jaxsel._core.numerics import gain_tolerance, resolution, rounding_floor, set_padded
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._data.views import LazyGram
 from jaxsel.linalg.evidence import Evidence, residuals_of
 

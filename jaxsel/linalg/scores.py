@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.compiling import full_precision
-from jaxsel._core.numerics import epsilon, safe_divide
+from jaxsel._core.numerics import safe_divide
 from jaxsel._data.views import GramView, RowsView
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.whitening import whiten

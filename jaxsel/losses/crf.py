@@ -7,20 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.checks import (
-    all_non_negative,
-    as_array,
-    as_floats,
-    check_count,
-    check_option,
-    check_scalar,
-    check_weights,
-    is_traced,
-)
+from jaxsel._core.arrays import epsilon, is_traced
+from jaxsel._core.branching import first_status
+from jaxsel._core.checks import as_array, check_count, check_option, check_scalar, check_weights
 from jaxsel._core.compiling import compiled
-from jaxsel._core.numerics import epsilon, safe_divide, set_padded, take_padded
+from jaxsel._core.numerics import safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import static
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.shapes import all_non_negative, as_floats
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, Scalar, State
 from jaxsel._data.dense import Dense
 from jaxsel._data.scaling import Scaling

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.checks import as_array, check_flag, is_traced
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.checks import as_array, check_flag
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.types import Array, Scalar

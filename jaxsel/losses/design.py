@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches, sum_over_tiles
 from jaxsel._core.branching import any_in_batch, repeat_while, when
 from jaxsel._core.lapack import cholesky
-from jaxsel._core.numerics import diagonal, epsilon, first_few, set_padded, take_padded
+from jaxsel._core.numerics import diagonal, first_few, set_padded, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.tuning import block_sizes
 from jaxsel._data.dense import OneArray

@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.numerics import epsilon, safe_divide
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.numerics import safe_divide
 from jaxsel._data.weighting import Sample
 from jaxsel.linalg.evidence import Evidence, effective_size
 from jaxsel.linalg.whitening import whiten

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.checks import check_scalar, is_traced
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.checks import check_scalar
 from jaxsel._core.types import Scalar
 from jaxsel._data.matrix import MatrixLike, as_matrix, check_targets
 from jaxsel._data.views import rows_view

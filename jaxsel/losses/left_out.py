@@ -9,7 +9,7 @@ approximate leave-one-out cross-validation".
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.numerics import epsilon
+from jaxsel._core.arrays import epsilon
 from jaxsel._data.weighting import Sample
 from jaxsel.losses.linear import LinearRestriction
 from jaxsel.losses.refit import Fit

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import logit
 
-from jaxsel._core.branching import when
-from jaxsel._core.checks import all_non_negative
+from jaxsel._core.branching import first_status, select, when
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.products import transposed
-from jaxsel._core.pytree import select, static
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.pytree import static
+from jaxsel._core.shapes import all_non_negative
+from jaxsel._core.status import Status
 from jaxsel._core.types import Scalar
 from jaxsel._data.views import RowsView
 from jaxsel.losses.design import Curvature, Design, pairs, standardised

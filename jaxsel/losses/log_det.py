@@ -6,15 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.branching import when
-from jaxsel._core.checks import is_traced
+from jaxsel._core.arrays import epsilon, is_traced
+from jaxsel._core.branching import first_status, select, when
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lapack import cholesky, solve_triangular
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import dependence_tolerance, diagonal, epsilon, masked_rsqrt, take_padded
+from jaxsel._core.numerics import dependence_tolerance, diagonal, masked_rsqrt, take_padded
 from jaxsel._core.products import transposed
-from jaxsel._core.pytree import select
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array, DTypeLike, Scalar
 from jaxsel._data.matrix import MatrixLike, as_matrix, map_rows
 from jaxsel._data.scaling import Scaling

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import logit
 
-from jaxsel._core.numerics import epsilon
+from jaxsel._core.arrays import epsilon
 from jaxsel.losses.family import Family
 from jaxsel.losses.glm import GLM
 

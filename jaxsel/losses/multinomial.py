@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.checks import check_count
-from jaxsel._core.numerics import epsilon
 from jaxsel._core.pytree import static
 from jaxsel._core.types import Array
 from jaxsel.losses.family import Family

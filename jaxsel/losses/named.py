@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxsel._core.checks import check_option, is_traced
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.checks import check_option
 from jaxsel.losses.crf import ChainCRF
 from jaxsel.losses.glm import Squared
 from jaxsel.losses.log_det import LogDet

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.sparse.linalg import cg
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
+from jaxsel._core.branching import first_status
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import epsilon, take_padded, with_derivative_of
+from jaxsel._core.numerics import take_padded, with_derivative_of
 from jaxsel._core.pytree import Record
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.status import Status
 from jaxsel._core.types import Scalar
 from jaxsel.losses.objective import Model, Objective, Restriction, join, positions_in
 from jaxsel.losses.solvers.descent import Map

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsel._core.branching import repeat_while, when
-from jaxsel._core.checks import is_traced
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.branching import repeat_while, select, when
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide, safe_sqrt
-from jaxsel._core.pytree import Record, select
+from jaxsel._core.pytree import Record
 from jaxsel._core.types import PyTree, Result, Returning
 from jaxsel._data.dense import Dense
 from jaxsel._data.sharded import Sharded

@@ -8,6 +8,7 @@ from sklearn import model_selection
 
 import jaxsel
 from jaxsel import anytime, boosting, etana, foba, losses
+from jaxsel._models.prices import Prices
 from jaxsel.boosting.linear import Lines
 from jaxsel.boosting.smoothers import Surfaces
 from jaxsel.boosting.stumps import Steps
@@ -27,7 +28,6 @@ from jaxsel.etana.stopping.point_based import PointRule
 from jaxsel.etana.stopping.solvers import EitherRule
 from jaxsel.etana.stopping.sweep import RiskRule
 from jaxsel.etana.stopping.thresholds import ThresholdRule
-from jaxsel.linalg.prices import Prices
 from jaxsel.losses.objective import Model
 from jaxsel.storage.layouts import EstimatorLayout, Layout, SplitterLayout
 

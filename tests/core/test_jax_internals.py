@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from jaxsel._core import jax_internals
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.branching import any_in_batch
 from jaxsel._core.compiling import compiled
-from jaxsel._core.jax_internals import default_device, is_outermost, is_traced
+from jaxsel._core.jax_internals import default_device, is_outermost
 
 
 def in_scan(function):

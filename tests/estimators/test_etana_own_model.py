@@ -16,8 +16,8 @@ from sklearn.tree import DecisionTreeClassifier
 import jaxsel
 from jaxsel import ETANAClassifier, PathCV
 from jaxsel._data.folds import held_out_weights
-from tests.etana.test_kernel_model import ring
 from tests import clinic
+from tests.etana.test_kernel_model import ring
 
 pytestmark = pytest.mark.xdist_group("kernel-model")
 

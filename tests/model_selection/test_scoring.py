@@ -9,8 +9,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 import jaxsel
 from jaxsel import AnytimeClassifier, AnytimeRegressor, PathCV, StabilitySelection, plot
-from tests.contracts.estimators import ESTIMATORS, over
 from tests.clinic import LABELS, PRICES, REAL, X
+from tests.contracts.estimators import ESTIMATORS, over
 
 RECALL = make_scorer(recall_score, pos_label="sick")
 

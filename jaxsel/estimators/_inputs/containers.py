@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from scipy.sparse import issparse
 
-from jaxsel._core.jax_internals import is_traced
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.types import DTypeLike
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.types import Codes, TableLike

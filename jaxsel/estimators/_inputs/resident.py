@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.compiling import compiled
 from jaxsel._core.devices import on_device_of
-from jaxsel._core.jax_internals import default_device, is_traced
+from jaxsel._core.jax_internals import default_device
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.sizes import power_of_two, resize
 from jaxsel._core.tuning import has_float64

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from jaxsel._models.prices import Prices, check_prices
 from jaxsel.estimators._inputs.features import Features, as_mask, listed_entries
 from jaxsel.estimators._inputs.names import Keyed, as_dict, nearest
 from jaxsel.estimators._inputs.types import Columns, Label, SetupCosts, Setups
-from jaxsel.linalg.prices import Prices, check_prices
 
 
 def read_prices(

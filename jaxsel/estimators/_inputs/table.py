@@ -14,6 +14,7 @@ from sklearn.utils.validation import validate_data
 from jaxsel._core.memory import to_device
 from jaxsel._core.sizes import SizeClass, size_class
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, SparseMatrix
+from jaxsel._models.prices import Prices
 from jaxsel.estimators._inputs import targets
 from jaxsel.estimators._inputs.containers import as_frame, take_columns
 from jaxsel.estimators._inputs.curves import Curves
@@ -38,7 +39,6 @@ from jaxsel.estimators._inputs.types import (
     Setups,
     TableLike,
 )
-from jaxsel.linalg.prices import Prices
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

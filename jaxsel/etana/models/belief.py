@@ -9,7 +9,8 @@ from typing import Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.numerics import epsilon, safe_divide
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.numerics import safe_divide
 
 State = TypeVar("State")
 

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import entr
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
-from jaxsel._core.numerics import epsilon, safe_divide
+from jaxsel._core.numerics import safe_divide
 from jaxsel._core.pytree import static
 from jaxsel._core.types import Array
 from jaxsel.etana.models.naive_bayes import with_gaps

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.types import Array
-from jaxsel.linalg.prices import Prices
+from jaxsel._models.prices import Prices
 
 # From an order, padded with -1, to the gain of each of its prefixes.
 PrefixGains = Callable[[jax.Array], jax.Array]

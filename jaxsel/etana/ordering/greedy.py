@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import entr
 
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.branching import select
 from jaxsel._core.driver import Method
-from jaxsel._core.numerics import epsilon, safe_divide, set_padded, take_padded
-from jaxsel._core.pytree import Record, select
+from jaxsel._core.numerics import safe_divide, set_padded, take_padded
+from jaxsel._core.pytree import Record
 from jaxsel._core.sizes import Bounded
 from jaxsel._data.sampling import hash_integers
+from jaxsel._models.prices import Prices
 from jaxsel.etana.models.belief import bayes_update, normalise
 from jaxsel.etana.models.bins import bin_of
 from jaxsel.etana.models.naive_bayes import likelihoods, log_table, with_gaps
@@ -20,7 +23,6 @@ from jaxsel.etana.ordering.bundles import narrowed_to_bundle, prices_of
 from jaxsel.etana.plan import Plan
 from jaxsel.etana.problem import Problem
 from jaxsel.etana.rows import Sample
-from jaxsel.linalg.prices import Prices
 from jaxsel.linalg.scores import first_best
 
 _LEAST_GAIN = 1e-5  # as a share of the loss before any feature is bought

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import entr, xlogy
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.compiling import LONG_JOB
-from jaxsel._core.numerics import epsilon, safe_divide
+from jaxsel._core.numerics import safe_divide
 from jaxsel.etana.models.kernel import Evidence, KernelModel, smoothed
 from jaxsel.etana.ordering.bundles import narrowed_to_bundle, shares_together
 from jaxsel.etana.plan import Plan

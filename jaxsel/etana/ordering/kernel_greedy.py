@@ -9,17 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import entr
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
-from jaxsel._core.branching import when
+from jaxsel._core.branching import select, when
 from jaxsel._core.driver import Method
-from jaxsel._core.numerics import coarsen, epsilon, safe_divide, set_padded, take_padded
-from jaxsel._core.pytree import Record, select, static
+from jaxsel._core.numerics import coarsen, safe_divide, set_padded, take_padded
+from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import Bounded
+from jaxsel._models.prices import Prices
 from jaxsel.etana.models.kernel import Evidence, KernelModel, smoothed
 from jaxsel.etana.models.slots import BANDWIDTHS
 from jaxsel.etana.ordering.bundles import best_bundle, shares_together
 from jaxsel.linalg.categories import NARROW_DF
-from jaxsel.linalg.prices import Prices
 from jaxsel.linalg.scores import first_best
 
 _SHORTLIST = 6

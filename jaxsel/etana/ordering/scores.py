@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.numerics import coarsen, epsilon, safe_divide, take_padded
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.numerics import coarsen, safe_divide, take_padded
 from jaxsel._core.sizes import Bounded
 from jaxsel.etana.models.gaps import gap_chances
 from jaxsel.etana.models.naive_bayes import likelihoods, with_gaps

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.numerics import epsilon
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.pytree import Record
 from jaxsel.etana.plan import Plan
 

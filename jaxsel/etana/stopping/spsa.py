@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxsel._core.branching import repeat_while
+from jaxsel._core.branching import repeat_while, select
 from jaxsel._core.checks import check_count
 from jaxsel._core.compiling import full_precision
-from jaxsel._core.pytree import select
 
 
 @full_precision

@@ -5,12 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsel._core.checks import all_non_negative, as_array, check_weights, is_traced
+from jaxsel._core.arrays import epsilon, is_traced
+from jaxsel._core.branching import first_status
+from jaxsel._core.checks import as_array, check_weights
 from jaxsel._core.compiling import compiled
 from jaxsel._core.meshes import kernel
-from jaxsel._core.numerics import coarsen, epsilon, take_padded
+from jaxsel._core.numerics import coarsen, take_padded
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.status import Status, first_status
+from jaxsel._core.shapes import all_non_negative
+from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.quantiles import gaps_between
 from jaxsel.etana.models.belief import bayes_answer, bayes_risk, normalise

@@ -6,9 +6,9 @@ from typing import Generic, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.branching import loop_while
-from jaxsel._core.numerics import epsilon
-from jaxsel._core.pytree import Record, select
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.branching import loop_while, select
+from jaxsel._core.pytree import Record
 from jaxsel._core.types import Scalar
 
 Map = Callable[[jax.Array], jax.Array]

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxsel._core.numerics import epsilon, safe_divide
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.numerics import safe_divide
 from jaxsel._core.types import Scalar
 from jaxsel.losses.solvers.descent import Map, Point, Solution, descend
 

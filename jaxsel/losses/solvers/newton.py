@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.lapack import cho_solve, cholesky, solve_triangular
-from jaxsel._core.numerics import dependence_tolerance, diagonal, epsilon, safe_divide
+from jaxsel._core.numerics import dependence_tolerance, diagonal, safe_divide
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Scalar
 from jaxsel.losses.solvers.descent import Map, Point, Solution, descend

@@ -1,16 +1,13 @@
 """Costs and budgets, for every method that pays for the features it reads."""
 
-from typing import Self
+from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxsel._core.checks import all_non_negative, as_array, check_costs, is_traced
-from jaxsel._core.compiling import full_precision
-from jaxsel._core.numerics import epsilon, take_padded
+from jaxsel._core.arrays import epsilon, is_traced, namespace, with_rank
+from jaxsel._core.checks import as_array, check_costs
 from jaxsel._core.pytree import Record
-from jaxsel._core.types import Array, ArrayLike, DTypeLike
+from jaxsel._core.types import Array, ArrayLike, DTypeLike, Held
 
 
 class Prices(Record):
@@ -35,46 +32,44 @@ class Prices(Record):
 
     def unpaid(self, bought: Array) -> Array:
         """Return the (..., s) price of each set-up that no bought feature needs, and else 0."""
-        is_paid = (bought[..., None] & _like(self.needs, bought.ndim + 1)).any(axis=-2)
-        return ~is_paid * _like(self.setup_costs, bought.ndim)
+        is_paid = (bought[..., None] & with_rank(self.needs, bought.ndim + 1)).any(axis=-2)
+        return ~is_paid * with_rank(self.setup_costs, bought.ndim)
 
-    @full_precision
     def marginal(self, bought: Array) -> Array:
         """Return what each feature would add to the bill: ``c(j) + sum of its unpaid set-ups``."""
         needs = self.needs.T.astype(self.costs.dtype)
-        return _like(self.costs, bought.ndim) + self.unpaid(bought) @ needs
+        return with_rank(self.costs, bought.ndim) + self.unpaid(bought) @ needs
 
     def bill(self, bought: Array) -> Array:
         """Return the cost of the bought features, with each set-up that they need counted once."""
-        setups = _like(self.setup_costs, bought.ndim) - self.unpaid(bought)
-        return (bought * _like(self.costs, bought.ndim)).sum(axis=-1) + setups.sum(axis=-1)
+        setups = with_rank(self.setup_costs, bought.ndim) - self.unpaid(bought)
+        return (bought * with_rank(self.costs, bought.ndim)).sum(axis=-1) + setups.sum(axis=-1)
 
-    def charges(self, order: jax.Array) -> jax.Array:
+    def charges(self, order: Array) -> Array:
         """Return what each feature of an order adds to the bill; the padding -1 adds nothing."""
-        charges = take_padded(jnp.asarray(self.costs), order)
+        xp = namespace(order, self.costs)
+        charges = xp.where(order >= 0, xp.asarray(self.costs)[order], 0)
         if not self.has_setups:
             return charges
-        needs = take_padded(jnp.asarray(self.needs), order, fill=False)
-        is_first = needs & (jnp.cumsum(needs, axis=0, dtype=jnp.int32) == 1)
-        return charges + jnp.where(is_first, self.setup_costs[None], 0).sum(axis=1)
+        needs = xp.asarray(self.needs)[order] & (order >= 0)[:, None]
+        is_first = needs & (xp.cumsum(needs, axis=0, dtype=np.int32) == 1)
+        return charges + xp.where(is_first, self.setup_costs[None], 0).sum(axis=1)
 
-    def cumulative(self, order: jax.Array) -> jax.Array:
+    def cumulative(self, order: Held) -> Held:
         """Return the bill for every prefix of an order, from the empty one."""
-        return jnp.pad(jnp.cumsum(self.charges(order)), (1, 0))
+        charges = self.charges(order)
+        return namespace(charges).pad(charges.cumsum(), (1, 0))
 
     def given(self, free: Array) -> Self:
         """Return the list once some features are in hand, which makes their set-ups free."""
         return self.replace(setup_costs=self.unpaid(free)) if self.has_setups else self
 
-    def are_valid(self) -> jax.Array:
+    def are_valid(self) -> Any:
         """Repeat, inside a program, the checks that tracing may have hidden."""
-        costs, setup_costs = jnp.asarray(self.costs), jnp.asarray(self.setup_costs)
-        return all_non_negative(costs, setup_costs if self.has_setups else None) & (costs > 0).all()
-
-
-def _like(values: Array, ndim: int) -> Array:
-    """Add leading axes, since JAX may be set to refuse silent broadcasting between ranks."""
-    return values.reshape((1,) * (ndim - values.ndim) + values.shape)
+        valid = ((self.costs > 0) & (self.costs < np.inf)).all()
+        if self.has_setups:
+            valid &= ((self.setup_costs >= 0) & (self.setup_costs < np.inf)).all()
+        return valid
 
 
 def check_prices(
