@@ -14,9 +14,6 @@ from jaxsel.anytime import glm, least_squares
 from jaxsel.anytime.ordering import Problem, check_problem
 from jaxsel.anytime.path import Path
 from jaxsel.anytime.room import with_growing_room
-from jaxsel.linalg.candidates import check_candidates
-from jaxsel.linalg.categories import Categories
-from jaxsel.linalg.evidence import Residuals
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.routes import ROUTES, take_route
 from jaxsel.losses.defaults import bind_with_defaults
@@ -24,6 +21,9 @@ from jaxsel.losses.glm import GLM, Squared
 from jaxsel.losses.linear import LinearObjective
 from jaxsel.losses.named import as_loss
 from jaxsel.losses.refit import require_room
+from jaxsel.selection.candidates import check_candidates
+from jaxsel.selection.categories import Categories
+from jaxsel.selection.evidence import Residuals
 
 _REMEDY = "set max_steps (or an estimator's budget)"
 
@@ -73,7 +73,7 @@ def fit(
     setups : boolean array of shape (g, s), optional
         Which set-ups each group needs. The first group to need one pays for it, and those of a
         group with a column in ``always`` count as paid. The choice also weighs bundles of groups
-        that share set-ups: see `jaxsel.linalg.bundles.bundled_costs`.
+        that share set-ups: see `jaxsel.selection.bundles.bundled_costs`.
     setup_costs : array of shape (s,), optional
     rule : {"fr", "auto", "omp", "doubling", "no_whiten", "single"}, static
         A group's gain is the fall in the loss after a refit ("fr"), the gradient's squared
@@ -82,7 +82,7 @@ def fit(
         "auto" is "fr" for least squares, and else refits only a shortlist.
     criterion : {None, "fdr", "ebic"}, static
         With one, prices choose only among the groups that the evidence supports, and the order
-        ends at the prefix of least criterion: see `jaxsel.linalg.criteria`. None orders them all.
+        ends at the prefix of least criterion: see `jaxsel.selection.criteria`. None orders them all.
     loss : str or `jaxsel.losses.GLM`, static
         "squared", "logistic", "multinomial" or "poisson". Beyond least squares, "fr" and
         "doubling" refit once for each candidate, so "omp" is far cheaper.

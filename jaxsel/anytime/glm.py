@@ -21,9 +21,7 @@ from jaxsel.anytime.path import Path
 from jaxsel.anytime.proxies import add_to_the_model
 from jaxsel.anytime.scores import Scores, no_whiten_gain
 from jaxsel.anytime.shortlist import Shortlist
-from jaxsel.linalg.bundles import Overlaps, column_overlaps
-from jaxsel.linalg.evidence import Evidence
-from jaxsel.linalg.rounding import is_lost_in_rounding
+from jaxsel.fitters.rounding import is_lost_in_rounding
 from jaxsel.linalg.scores import (
     Blocks,
     difference_error,
@@ -40,6 +38,8 @@ from jaxsel.losses.lookahead import beyond_the_model
 from jaxsel.losses.refit import Fit, empty_fit, models_of, refit
 from jaxsel.losses.shortlist import CONTENDING_SHARE
 from jaxsel.losses.tails import Tails, bounded_gradient
+from jaxsel.selection.bundles import Overlaps, column_overlaps
+from jaxsel.selection.evidence import Evidence
 
 
 class State(Record):

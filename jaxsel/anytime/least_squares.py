@@ -26,14 +26,14 @@ from jaxsel._models.prices import Prices
 from jaxsel.anytime.ordering import OrderingState, Problem
 from jaxsel.anytime.path import Path
 from jaxsel.anytime.scores import Scores, Whiteners, forward_regression_gain
-from jaxsel.linalg.bundles import Overlaps, column_overlaps
+from jaxsel.fitters.rounding import least_gain, may_be_at_floor, status_at_floor
 from jaxsel.linalg.cholesky import left_by
-from jaxsel.linalg.evidence import Evidence, Residuals
-from jaxsel.linalg.rounding import least_gain, may_be_at_floor, status_at_floor
 from jaxsel.linalg.routes import ColumnCache, empty_cache, fetch_for_greedy, fetching_size
 from jaxsel.linalg.scores import group_blocks, group_whiteners, rounding_error
 from jaxsel.linalg.span import Span, factorise, tile_width
 from jaxsel.losses.glm import Squared
+from jaxsel.selection.bundles import Overlaps, column_overlaps
+from jaxsel.selection.evidence import Evidence, Residuals
 
 
 class State(Record):

@@ -27,13 +27,13 @@ from jaxsel.anytime.scores import (
     single_gain,
 )
 from jaxsel.anytime.stopping import Stopping
-from jaxsel.linalg.bundles import OverlapsOf, bundled_costs
-from jaxsel.linalg.candidates import Candidates
-from jaxsel.linalg.categories import AIC_PRICE
-from jaxsel.linalg.criteria import CRITERIA, Criterion, ridge_shrinkage
-from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import Blocks
+from jaxsel.selection.bundles import OverlapsOf, bundled_costs
+from jaxsel.selection.candidates import Candidates
+from jaxsel.selection.categories import AIC_PRICE
+from jaxsel.selection.criteria import CRITERIA, Criterion, ridge_shrinkage
+from jaxsel.selection.evidence import Evidence
 
 RULES = ("auto", "fr", "omp", "doubling", "no_whiten", "single")
 

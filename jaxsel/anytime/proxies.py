@@ -17,10 +17,10 @@ from jaxsel._core.branching import select
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel.anytime.scores import Scores
-from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.groups import Groups
 from jaxsel.losses.design import standardised
 from jaxsel.losses.linear import LinearRestriction
+from jaxsel.selection.evidence import Evidence
 
 # In units of deviance: what the pass must gain as a whole, and for each of its purchases.
 # The first allows for luck in the order of the proxies; the second ends the pass once classes are

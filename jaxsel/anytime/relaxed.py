@@ -34,14 +34,14 @@ from jaxsel.anytime.least_squares import in_units
 from jaxsel.anytime.ordering import Problem, check_problem
 from jaxsel.anytime.path import Path
 from jaxsel.anytime.scores import Whiteners
-from jaxsel.linalg.bundles import Overlaps, bundled_costs, column_overlaps
-from jaxsel.linalg.candidates import check_candidates
+from jaxsel.fitters.rounding import least_gain
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.rounding import least_gain
 from jaxsel.linalg.scores import first_best, group_whiteners
 from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.glm import Squared
 from jaxsel.losses.objective import Model
+from jaxsel.selection.bundles import Overlaps, bundled_costs, column_overlaps
+from jaxsel.selection.candidates import check_candidates
 
 _Arrays = tuple[jax.Array, ...]
 

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 
 from jaxsel._core.pytree import Record
 from jaxsel._models.prices import with_slack
-from jaxsel.linalg.criteria import Charges
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import first_best, projection_scores
 from jaxsel.linalg.span import Span
+from jaxsel.selection.criteria import Charges
 
 Whiteners = tuple[jax.Array | None, ...]
 

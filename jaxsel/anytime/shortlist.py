@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxsel._core.pytree import Record
 from jaxsel.anytime.scores import Scores
-from jaxsel.linalg.criteria import Charges
 from jaxsel.linalg.scores import difference_error
 from jaxsel.losses.shortlist import SHORTLIST, next_to_check
+from jaxsel.selection.criteria import Charges
 
 
 class Shortlist(Record):

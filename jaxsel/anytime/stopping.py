@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from jaxsel._core.branching import select
 from jaxsel._core.pytree import Record
-from jaxsel.linalg.criteria import PATIENCE, has_scouted_enough
-from jaxsel.linalg.evidence import Deviance, Evidence
+from jaxsel.selection.criteria import PATIENCE, has_scouted_enough
+from jaxsel.selection.evidence import Deviance, Evidence
 
 _MOST_RETREATS = 4
 _MOST_PATIENCE = 50

@@ -15,7 +15,7 @@ from jaxsel._data.views import GramView
 from jaxsel.boosting.learner import Basis
 from jaxsel.boosting.size import Size
 from jaxsel.boosting.start import Start
-from jaxsel.linalg.categories import Categories, category_penalty
+from jaxsel.selection.categories import Categories, category_penalty
 
 # A level with fewer rows cannot speak for its category alone: one outlier would be enough.
 _FEWEST_ROWS = 10

@@ -1,7 +1,7 @@
 """Information criteria; smaller is better, and infinity stands for undefined.
 
 Each takes ``mse = RSS / n`` and the degrees of freedom k, the trace of the boosting operator.
-Under relative weights n is the effective size of `jaxsel.linalg.evidence`, and the BIC's
+Under relative weights n is the effective size of `jaxsel.selection.evidence`, and the BIC's
 ``log n`` counts the rows.
 
 References
@@ -19,7 +19,7 @@ from jax.scipy.special import gammaln
 from jaxsel._core.numerics import dependence_tolerance, safe_divide
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array, Scalar
-from jaxsel.linalg.criteria import clear_deviance, discoveries
+from jaxsel.selection.criteria import clear_deviance, discoveries
 
 CRITERIA = ("gmdl", "aicc", "aic", "bic", "fpe")
 

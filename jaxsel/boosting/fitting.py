@@ -36,7 +36,7 @@ from jaxsel.boosting.smoothers import Spline, ThinPlate
 from jaxsel.boosting.start import Start, start_of
 from jaxsel.boosting.stopping import Options, better, path_of
 from jaxsel.boosting.stumps import Stump
-from jaxsel.linalg.categories import Categories, check_categories
+from jaxsel.selection.categories import Categories, check_categories
 
 _LEARNERS = {"linear": Linear(), "spline": Spline(), "thin_plate": ThinPlate(), "stump": Stump()}
 _IS_SPARSE = {"sparse": (True,), "l2": (False,), "best": (True, False)}

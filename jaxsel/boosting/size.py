@@ -12,7 +12,7 @@ from jaxsel._data.views import GramView, LazyGram
 from jaxsel._data.weighting import Sample
 from jaxsel.boosting.learner import weights_of
 from jaxsel.boosting.path import Path, predict
-from jaxsel.linalg.evidence import effective_size
+from jaxsel.selection.evidence import effective_size
 
 _PILOT_STEPS = 1000
 

@@ -43,10 +43,10 @@ from jaxsel.estimators.on_demand import Dialogue, OnDemand, Turn
 from jaxsel.estimators.one_case import Advice, Case
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.prefixes import PrefixModels, check_model
-from jaxsel.linalg.candidates import check_candidates
-from jaxsel.linalg.criteria import CRITERIA
 from jaxsel.losses import Squared
 from jaxsel.losses.objective import Model
+from jaxsel.selection.candidates import check_candidates
+from jaxsel.selection.criteria import CRITERIA
 
 # A path is cut at the budget only if the models of all its prefixes would hold more numbers.
 _LARGEST_SPARE_PATH = 2**22

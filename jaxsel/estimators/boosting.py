@@ -44,7 +44,7 @@ from jaxsel.estimators.base import (
 )
 from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
-from jaxsel.losses.solvers.on_host import by_class
+from jaxsel.solvers.on_host import by_class
 
 _STAGES_AT_A_TIME = 32
 _LATER_POINTS = 100  # that are compared past the first steps of an open-ended run

@@ -44,10 +44,10 @@ from jaxsel.estimators.base import (
 from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
 from jaxsel.foba.buffers import largest_model, trimmed
-from jaxsel.linalg.criteria import CRITERIA
 from jaxsel.linalg.groups import lay_out
 from jaxsel.losses import GLM, Poisson, Squared
 from jaxsel.losses.objective import Model
+from jaxsel.selection.criteria import CRITERIA
 
 # All limits up to this share a program, unless X has so many cells that empty slots take time.
 _FEW_FEATURES = 8

@@ -28,9 +28,9 @@ from jaxsel._core.types import Array
 from jaxsel._models.prices import Prices, with_slack
 from jaxsel.foba.loop import Best, FitStatistics, FoBa, Search, State, after_move
 from jaxsel.foba.ratios import best_buy, fair_shares
-from jaxsel.linalg.criteria import has_scouted_enough
-from jaxsel.linalg.evidence import noise_between
 from jaxsel.linalg.scores import first_best
+from jaxsel.selection.criteria import has_scouted_enough
+from jaxsel.selection.evidence import noise_between
 
 # These bound the work, however many features there are.
 _RESTARTS = 8

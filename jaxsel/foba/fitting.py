@@ -35,9 +35,6 @@ from jaxsel.foba.loop import Fitter, FoBa, Search
 from jaxsel.foba.path import Path
 from jaxsel.foba.pruning import Pruning
 from jaxsel.foba.smooth import SmoothFitter
-from jaxsel.linalg.candidates import Candidates, check_candidates
-from jaxsel.linalg.criteria import CRITERIA
-from jaxsel.linalg.evidence import Residuals
 from jaxsel.linalg.routes import ROUTES
 from jaxsel.losses.defaults import bind_with_defaults
 from jaxsel.losses.glm import Squared
@@ -45,6 +42,9 @@ from jaxsel.losses.linear import LinearObjective
 from jaxsel.losses.log_det import LogDet
 from jaxsel.losses.named import as_loss
 from jaxsel.losses.objective import Loss
+from jaxsel.selection.candidates import Candidates, check_candidates
+from jaxsel.selection.criteria import CRITERIA
+from jaxsel.selection.evidence import Residuals
 
 RULES = ("auto", "gradient", "objective")
 
@@ -122,7 +122,7 @@ def fit(
         paper's rules add the feature with the largest gradient, or the one that lowers the loss
         most when it alone is moved, and judge a removal with no refit.
     criterion : {"auto", "ebic", "fdr", None}, static
-        What chooses the model: see `jaxsel.linalg.criteria`. None is the least training loss.
+        What chooses the model: see `jaxsel.selection.criteria`. None is the least training loss.
         "auto" is "ebic" if there is no ``max_features``, ``tol`` or ``budget``, and else None.
     backward : bool, static
         False gives forward selection.

@@ -19,12 +19,12 @@ from jaxsel.foba.buffers import STEPS_PER_SLOT, largest_model, pasted
 from jaxsel.foba.pruning import Start
 from jaxsel.foba.ratios import best_buy
 from jaxsel.foba.steps import backward_test, stopping_test
-from jaxsel.linalg.candidates import Candidates
-from jaxsel.linalg.categories import AIC_PRICE
-from jaxsel.linalg.criteria import PATIENCE, Charges, Criterion
-from jaxsel.linalg.evidence import Deviance, Evidence
 from jaxsel.linalg.scores import first_best
 from jaxsel.losses.objective import Model
+from jaxsel.selection.candidates import Candidates
+from jaxsel.selection.categories import AIC_PRICE
+from jaxsel.selection.criteria import PATIENCE, Charges, Criterion
+from jaxsel.selection.evidence import Deviance, Evidence
 
 State = TypeVar("State")
 Snapshot = TypeVar("Snapshot")

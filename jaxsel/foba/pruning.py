@@ -9,9 +9,9 @@ from jaxsel._core.driver import Method
 from jaxsel._core.numerics import set_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel.foba.steps import gradient_scores, stopping_test
-from jaxsel.linalg.candidates import Candidates
 from jaxsel.losses.objective import Objective
-from jaxsel.losses.solvers.lbfgs import lbfgs, no_pairs
+from jaxsel.selection.candidates import Candidates
+from jaxsel.solvers.lbfgs import lbfgs, no_pairs
 
 # A round removes this share of the excess, so a large model needs few refits. The last 20
 # groups go one at a time.

@@ -11,11 +11,10 @@ from jaxsel._core.numerics import gain_tolerance, safe_divide, set_padded, take_
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
 from jaxsel._data.weighting import Sample
+from jaxsel.fitters.rounding import is_lost_in_rounding
 from jaxsel.foba.loop import FitStatistics, Fitter
 from jaxsel.foba.pruning import Start
 from jaxsel.foba.steps import backward_scores, gradient_scores, objective_scores
-from jaxsel.linalg.evidence import Evidence, likelihood_evidence
-from jaxsel.linalg.rounding import is_lost_in_rounding
 from jaxsel.linalg.scores import (
     Blocks,
     difference_error,
@@ -31,6 +30,7 @@ from jaxsel.losses.objective import Model, Objective, Restriction
 from jaxsel.losses.refit import Fit, empty_fit, models_of, refit, require_room
 from jaxsel.losses.shortlist import next_to_check
 from jaxsel.losses.tails import Tails
+from jaxsel.selection.evidence import Evidence, likelihood_evidence
 
 _TIE_EPSILONS = 64
 _REMOVALS_TRIED = 4

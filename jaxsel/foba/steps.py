@@ -15,7 +15,7 @@ from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import first_best
 from jaxsel.losses.objective import Restriction
-from jaxsel.losses.solvers.newton import newton
+from jaxsel.solvers.newton import newton
 
 
 def gradient_scores(gradient: jax.Array, groups: Groups, usable: jax.Array) -> jax.Array:

@@ -33,8 +33,8 @@ from jaxsel.losses.objective import (
     SolverTuning,
     join,
 )
-from jaxsel.losses.solvers.descent import Solution
 from jaxsel.losses.stretches import transfer_memory
+from jaxsel.solvers.descent import Solution
 
 
 class ChainCRF(Loss):

@@ -18,8 +18,8 @@ from jaxsel._core.tuning import block_sizes
 from jaxsel._data.dense import OneArray
 from jaxsel._data.views import RowsView
 from jaxsel.linalg.whitening import whiten
-from jaxsel.losses.solvers.newton import inverse_root
-from jaxsel.losses.solvers.roots import InverseRoot
+from jaxsel.solvers.newton import inverse_root
+from jaxsel.solvers.roots import InverseRoot
 
 _NARROWEST_SPLIT = 24
 _FEW_COLUMNS = 16  # for which the careful test of dependence is as quick as any

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.numerics import safe_divide
 from jaxsel._data.weighting import Sample
-from jaxsel.linalg.evidence import Evidence, effective_size
 from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.linear import LinearRestriction
 from jaxsel.losses.refit import Fit
+from jaxsel.selection.evidence import Evidence, effective_size
 
 _LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
 

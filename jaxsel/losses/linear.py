@@ -28,10 +28,10 @@ from jaxsel.losses.objective import (
     SolverTuning,
     join,
 )
-from jaxsel.losses.solvers.descent import Map, Solution
-from jaxsel.losses.solvers.lbfgs import lbfgs, no_pairs
-from jaxsel.losses.solvers.newton import implicit, inverse_root, newton, solve_curvature
 from jaxsel.losses.tails import Tails
+from jaxsel.solvers.descent import Map, Solution
+from jaxsel.solvers.lbfgs import lbfgs, no_pairs
+from jaxsel.solvers.newton import implicit, inverse_root, newton, solve_curvature
 
 # A converged Newton step hardly moves any predictor. Where the loss only flattens out towards
 # infinity, every step moves some by about 1.

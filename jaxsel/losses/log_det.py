@@ -28,8 +28,8 @@ from jaxsel.losses.objective import (
     Restriction,
     SolverTuning,
 )
-from jaxsel.losses.solvers.anderson import anderson
-from jaxsel.losses.solvers.descent import Point, Solution
+from jaxsel.solvers.anderson import anderson
+from jaxsel.solvers.descent import Point, Solution
 
 _FEW_PARAMETERS, _MOST_PARAMETERS = 128, 4096  # for which Newton's method is quick, and possible
 

@@ -15,8 +15,8 @@ from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, Scalar
 from jaxsel._data.matrix import MatrixLike
-from jaxsel.losses.solvers.descent import Map, Solution
-from jaxsel.losses.solvers.newton import newton
+from jaxsel.solvers.descent import Map, Solution
+from jaxsel.solvers.newton import newton
 
 PerRow: TypeAlias = ArrayLike | None  # targets or weights, as the user gives them
 

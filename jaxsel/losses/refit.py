@@ -17,9 +17,9 @@ from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
 from jaxsel._core.types import Scalar
 from jaxsel.losses.objective import Model, Objective, Restriction, join, positions_in
-from jaxsel.losses.solvers.descent import Map
-from jaxsel.losses.solvers.lbfgs import lbfgs, no_pairs
-from jaxsel.losses.solvers.newton import implicit, solve_curvature
+from jaxsel.solvers.descent import Map
+from jaxsel.solvers.lbfgs import lbfgs, no_pairs
+from jaxsel.solvers.newton import implicit, solve_curvature
 
 
 class Fit(Record):

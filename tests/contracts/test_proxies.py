@@ -13,7 +13,7 @@ from sklearn.linear_model import LassoCV
 import jaxsel
 from jaxsel import anytime
 from jaxsel.anytime import room
-from jaxsel.linalg.criteria import clear_deviance, discoveries
+from jaxsel.selection.criteria import clear_deviance, discoveries
 from tests.contracts.estimators import Row, over
 
 N, P, PROXIES = 80, 500, 50

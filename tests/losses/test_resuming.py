@@ -20,9 +20,9 @@ from jaxsel import (
 from jaxsel._core.numerics import take_padded
 from jaxsel.losses import log_det
 from jaxsel.losses.refit import empty_fit, refit
-from jaxsel.losses.solvers.descent import Point
-from jaxsel.losses.solvers.newton import newton
-from jaxsel.losses.solvers.roots import InverseRoot
+from jaxsel.solvers.descent import Point
+from jaxsel.solvers.newton import newton
+from jaxsel.solvers.roots import InverseRoot
 
 
 def logistic_slopes(X, y, coef, intercept, ridge):

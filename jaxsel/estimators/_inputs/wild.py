@@ -24,7 +24,7 @@ from jaxsel.estimators._inputs.evidence import (
 from jaxsel.estimators._inputs.limits import Limits, in_blocks, within
 from jaxsel.estimators._inputs.resident import Resident
 from jaxsel.estimators._inputs.types import Codes
-from jaxsel.losses.solvers.on_host import by_class, logistic_regression
+from jaxsel.solvers.on_host import by_class, logistic_regression
 
 _FEWEST_OBSERVATIONS = 20  # fewer say nothing about the values to come
 _FENCE = 5  # ranges beyond the ends of a column

@@ -20,8 +20,8 @@ from jaxsel._models.prices import Prices
 from jaxsel.etana.models.kernel import Evidence, KernelModel, smoothed
 from jaxsel.etana.models.slots import BANDWIDTHS
 from jaxsel.etana.ordering.bundles import best_bundle, shares_together
-from jaxsel.linalg.categories import NARROW_DF
 from jaxsel.linalg.scores import first_best
+from jaxsel.selection.categories import NARROW_DF
 
 _SHORTLIST = 6
 _LEAST_GAIN = 1e-3  # as a share of the loss before any feature is bought

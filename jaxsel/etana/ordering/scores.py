@@ -10,7 +10,7 @@ from jaxsel.etana.models.gaps import gap_chances
 from jaxsel.etana.models.naive_bayes import likelihoods, with_gaps
 from jaxsel.etana.ordering.bundles import turns
 from jaxsel.etana.problem import Problem
-from jaxsel.linalg.categories import AIC_PRICE, category_penalty
+from jaxsel.selection.categories import AIC_PRICE, category_penalty
 
 
 def _outcomes(counts: jax.Array, edges: jax.Array, tells: jax.Array) -> jax.Array:

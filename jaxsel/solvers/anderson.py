@@ -18,8 +18,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.branching import loop_while
-from jaxsel.losses.solvers.descent import Memory, Point
-from jaxsel.losses.solvers.newton import solve_curvature
+from jaxsel.solvers.descent import Memory, Point
+from jaxsel.solvers.newton import solve_curvature
 
 _DEPTH = 5  # of the differences that are mixed; more hardly save a step
 _PROGRESS = 0.5  # the most that two steps may leave of the decrement, if they are to go on

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsel.losses.solvers.anderson import anderson
-from jaxsel.losses.solvers.descent import Point
+from jaxsel.solvers.anderson import anderson
+from jaxsel.solvers.descent import Point
 
 
 def iterate(step_at, start, tolerance=1e-24):

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxsel.losses.solvers.lbfgs import direction, no_pairs, pairs_of, state_of
+from jaxsel.solvers.lbfgs import direction, no_pairs, pairs_of, state_of
 
 
 def test_pairs_survive_a_restart_and_give_the_bfgs_step():

@@ -7,8 +7,8 @@ from jaxsel._core.checks import check_always_and_exclude
 from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import ArrayLike
-from jaxsel.linalg.categories import Categories, check_categories
 from jaxsel.linalg.groups import Groups, group_layout
+from jaxsel.selection.categories import Categories, check_categories
 
 
 class Candidates(Record):

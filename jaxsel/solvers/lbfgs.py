@@ -1,21 +1,20 @@
 """L-BFGS, by optax. This is the only module that relies on the fields of optax's state."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.types import Scalar
-from jaxsel.losses.solvers.descent import Map, Point, Solution, descend
+from jaxsel.solvers.descent import Map, Point, Solution, descend
 
 # Gives the value, the gradient, and an estimate of the Hessian's diagonal up to a factor.
 Expansion = Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
-State: TypeAlias = optax.ScaleByLBFGSState
+State: TypeAlias = Any  # optax's ScaleByLBFGSState
 
 _MOST_TRIALS = 3000
 _PAIRS = 128  # with 16, nearly separable classes do not converge
@@ -65,7 +64,7 @@ def state_of(pairs: jax.Array, origin: jax.Array) -> State:
     """Return a new optax state that already holds (s, y) pairs, each with ``rho = 1 / s'y``."""
     s, y = pairs[0], pairs[1]
     rho = safe_divide(1, jnp.maximum(jnp.sum(s * y, axis=1), 0))
-    empty = optax.scale_by_lbfgs(len(s)).init(origin)
+    empty = _two_loop(len(s)).init(origin)
     return empty._replace(diff_params_memory=s, diff_updates_memory=y, weights_memory=rho)
 
 
@@ -79,7 +78,7 @@ def direction(
     state: State, point: jax.Array, gradient: jax.Array, unit: jax.Array
 ) -> tuple[jax.Array, State]:
     """Return the step of the two-loop recursion, started from a multiple of ``diag(unit**2)``."""
-    solver = optax.scale_by_lbfgs(len(state.weights_memory))
+    solver = _two_loop(len(state.weights_memory))
     ascent, state = solver.update(gradient * unit, _in_units(state, unit), point / unit)
     step, state = -ascent * unit, _in_units(state, 1 / unit)
     # Rounding can show a curvature below zero, and with it a step that climbs.
@@ -94,3 +93,10 @@ def _in_units(state: State, unit: jax.Array) -> State:
         diff_params_memory=state.diff_params_memory / unit[None],
         diff_updates_memory=state.diff_updates_memory * unit[None],
     )
+
+
+def _two_loop(n_pairs: int) -> Any:
+    """Return optax's recursion. Most fits never need it, so they are spared its slow import."""
+    import optax
+
+    return optax.scale_by_lbfgs(n_pairs)

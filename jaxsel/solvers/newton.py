@@ -12,7 +12,7 @@ from jaxsel._core.lapack import cho_solve, cholesky, solve_triangular
 from jaxsel._core.numerics import dependence_tolerance, diagonal, safe_divide
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Scalar
-from jaxsel.losses.solvers.descent import Map, Point, Solution, descend
+from jaxsel.solvers.descent import Map, Point, Solution, descend
 
 _MOST_NEWTON_TRIALS = 1000
 _SHORT_STEP = 1e-3  # a decrement, as a share of the objective's size

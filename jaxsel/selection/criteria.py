@@ -1,4 +1,4 @@
-"""What a model is charged for its size, in the units of `jaxsel.linalg.evidence`.
+"""What a model is charged for its size, in the units of `jaxsel.selection.evidence`.
 
 For k of g groups with d parameters in all, both criteria charge for the parameters, and for the
 choice among ``C(g, k)`` subsets:
@@ -26,11 +26,11 @@ from jax.scipy.special import gammaln
 
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.pytree import Record, static
-from jaxsel.linalg.candidates import Candidates
-from jaxsel.linalg.categories import AIC_PRICE, category_penalty
-from jaxsel.linalg.evidence import Evidence
 from jaxsel.linalg.scores import Blocks
 from jaxsel.linalg.whitening import whiten
+from jaxsel.selection.candidates import Candidates
+from jaxsel.selection.categories import AIC_PRICE, category_penalty
+from jaxsel.selection.evidence import Evidence
 
 CRITERIA = ("ebic", "fdr")
 

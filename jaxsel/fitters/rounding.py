@@ -14,7 +14,7 @@ from jaxsel._core.branching import first_status, when
 from jaxsel._core.numerics import gain_tolerance, resolution, rounding_floor, set_padded
 from jaxsel._core.status import Status
 from jaxsel._data.views import LazyGram
-from jaxsel.linalg.evidence import Evidence, residuals_of
+from jaxsel.selection.evidence import Evidence, residuals_of
 
 
 def least_gain(unexplained: jax.Array) -> jax.Array:

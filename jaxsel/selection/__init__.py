@@ -1,0 +1,1 @@
+"""Candidates, and the rule by which evidence and prices turn their gains into a choice."""
