@@ -82,7 +82,7 @@ def fit(
         "auto" is "fr" for least squares, and else refits only a shortlist.
     criterion : {None, "fdr", "ebic"}, static
         With one, prices choose only among the groups that the evidence supports, and the order
-        ends at the prefix of least criterion: see `jaxsel.selection.criteria`. None orders them all.
+        ends at the prefix of least criterion (`jaxsel.selection.criteria`). None orders them all.
     loss : str or `jaxsel.losses.GLM`, static
         "squared", "logistic", "multinomial" or "poisson". Beyond least squares, "fr" and
         "doubling" refit once for each candidate, so "omp" is far cheaper.
