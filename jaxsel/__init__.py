@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxsel._core import forks as _forks  # noqa: F401 (it must be there to see a fork)
 from jaxsel._core.status import Status
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Imported on first use, so that serving loads without JAX, and the kernels without scikit-learn.
-_MODULES = ("anytime", "boosting", "etana", "foba", "linalg", "losses", "plot")
+_MODULES = ("anytime", "boosting", "etana", "foba", "linalg", "losses", "plot", "serving")
 _HOMES = {
     "AnytimeClassifier": "estimators.anytime",
     "AnytimeRegressor": "estimators.anytime",

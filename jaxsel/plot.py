@@ -11,8 +11,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import anytime, boosting, foba
 from jaxsel._core.types import ArrayLike
-from jaxsel.estimators._inputs.containers import take_columns
-from jaxsel.estimators._inputs.types import Label, TableLike
 from jaxsel.estimators.anytime import AnytimeSelector
 from jaxsel.estimators.boosting import BoostedSelector
 from jaxsel.estimators.device import precision
@@ -22,6 +20,8 @@ from jaxsel.model_selection.path_cv import PathCV
 from jaxsel.model_selection.protocol import CostedPredictor
 from jaxsel.model_selection.scoring import Scoring, read_scorer
 from jaxsel.model_selection.stability import StabilitySelection
+from jaxsel.tables.containers import take_columns
+from jaxsel.tables.types import Label, TableLike
 
 try:
     from matplotlib.axes import Axes

@@ -10,9 +10,18 @@ import jaxsel
 
 ROOT = pathlib.Path(__file__).parents[1]
 FAMILIES = ["anytime", "boosting", "etana", "foba"]
-LAYERS = [["_core"], ["_models"], ["tables"], ["serving"], ["_data"], ["linalg"], ["solvers"]]
-LAYERS += [["selection"], ["losses"], ["fitters"], FAMILIES, ["estimators"]]
-LAYERS += [["model_selection"], ["storage"], ["plot"], ["__main__"]]
+LAYERS = [
+    ["_core"],
+    ["_models"],
+    ["tables"],
+    ["storage"],
+    ["serving"],
+    ["_data"],
+    ["linalg"],
+    ["solvers"],
+]
+LAYERS += [["selection"], ["losses"], ["fitters"], FAMILIES, ["graphs", "prefixes"], ["estimators"]]
+LAYERS += [["model_selection"], ["plot"], ["__main__"]]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
@@ -23,8 +32,10 @@ UNSTABLE += ("jax.extend", "jax.interpreters")
 
 
 def imported_names(source, package):
-    """Yield the full name of all that is imported, at any indentation."""
-    for node in ast.walk(ast.parse(source)):
+    """Yield the full name of all that is imported, at any indentation, unless only for types."""
+    tree = ast.parse(source)
+    tree.body = [own for own in tree.body if "TYPE_CHECKING" not in ast.unparse(own).split("\n")[0]]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -84,7 +95,7 @@ def test_imports_run_down_the_layers():
 
 def test_kernels_import_neither_the_root_nor_an_estimator_library():
     for module, others in imports().items():
-        if DEPTH[layer_of(module)] < DEPTH["estimators"]:
+        if DEPTH[layer_of(module)] < DEPTH["prefixes"]:
             assert not others & {"jaxsel", "sklearn", "matplotlib"}, module
 
 

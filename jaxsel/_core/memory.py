@@ -1,23 +1,27 @@
-"""Refusing a job that cannot fit or end, and moving data to the device."""
+"""Refusing a job that cannot fit in memory."""
 
-import math
+import contextlib
+import functools
+import pathlib
+from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxsel._core.compiling import compiled
-from jaxsel._core.jax_internals import is_outermost
-from jaxsel._core.tuning import available_bytes, block_sizes, most_operations
-from jaxsel._core.types import Array, DTypeLike
+from jaxsel._core.arrays import loaded
+from jaxsel._core.types import DTypeLike
 
-_ALIGNMENT = 64
+_ON_ANY_HOST = 2**26  # bytes, for which there is no need to ask the system
+# Where Linux mounts each version of cgroups, and the file of the limit, by a line's controllers.
+_CGROUP_LIMITS = {
+    "": ("sys/fs/cgroup", "memory.max"),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+}
 
 
 def has_memory(n_elements: float, dtype: DTypeLike, *, on_host: bool = False) -> bool:
     """Tell whether a job's arrays leave room for the data and for temporaries."""
-    return n_elements * np.dtype(dtype).itemsize <= available_bytes(on_host=on_host) / 2
+    needed = n_elements * np.dtype(dtype).itemsize
+    return needed <= _available_bytes(needed, on_host) / 2
 
 
 def require_memory(
@@ -25,66 +29,42 @@ def require_memory(
 ) -> None:
     """Raise ``MemoryError`` unless `has_memory`."""
     if not has_memory(n_elements, dtype, on_host=on_host):
-        needed, available = n_elements * np.dtype(dtype).itemsize, available_bytes(on_host=on_host)
+        needed = n_elements * np.dtype(dtype).itemsize
+        available = _available_bytes(needed, on_host)
         raise MemoryError(
             f"{job} needs about {needed / 1e9:.3g} GB, over half of the "
             f"{'host' if on_host else 'device'}'s {available / 1e9:.3g} GB; {remedy}."
         )
 
 
-def require_time(operations: float, job: str, remedy: str) -> None:
-    """Raise ``ValueError`` for a job whose arithmetic grows so fast that it would seem to hang."""
-    if operations > (most := most_operations()):
-        raise ValueError(
-            f"{job} needs about {operations:.1e} operations, over the limit of {most:.1e}; "
-            f"{remedy}. To wait for it, raise most_operations in jaxsel.device_settings."
-        )
+def _available_bytes(needed: float, on_host: bool) -> int:
+    # A process that only serves has neither a device nor `device_settings`.
+    if tuning := loaded("jaxsel._core.tuning"):
+        return tuning.available_bytes(on_host=on_host)
+    return _ON_ANY_HOST if 2 * needed <= _ON_ANY_HOST else host_bytes()
 
 
-def to_device(
-    array: np.ndarray, dtype: DTypeLike, n_rows: int | None = None, n_columns: int | None = None
-) -> jax.Array:
-    """Copy an array to the default device, padded with columns of zeros and copies of row 0.
+@functools.cache
+def host_bytes() -> int:
+    """Return how much of the host's memory this process may use."""
+    import psutil
 
-    A device reads a buffer after the call has returned, so it is given only buffers of our own. An
-    accelerator gets a block of rows at a time, which spares the host a second copy of the whole.
+    return min([psutil.virtual_memory().total, *cgroup_limits(pathlib.Path("/"))])
+
+
+def cgroup_limits(root: pathlib.Path) -> Iterator[int]:
+    """Yield the memory limits of this process's cgroup and of its ancestors, which all bind.
+
+    A container may see its own group as the top one, so a folder that is missing is passed over.
     """
-    n_rows = len(array) if n_rows is None else n_rows
-    row = (*array.shape[1:-1], n_columns or array.shape[-1])
-    size = max(block_sizes().transfer_elements // max(math.prod(row), 1), 1)
-    if n_rows <= size or not is_outermost():
-        return _send(array, 0, (n_rows, *row), dtype)
-    whole = _lengthened(_send(array, 0, (size, *row), dtype), n_rows)
-    for start in (*range(size, n_rows - size, size), n_rows - size):
-        block = _send(array, start, (size, *row), dtype)
-        # Waiting keeps blocks from piling up on the host.
-        whole = _pasted(whole.block_until_ready(), block, np.array(start, np.int32))
-    return whole
-
-
-def _send(array: np.ndarray, start: int, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    """Put the padded rows from ``start`` on the device.
-
-    The CPU device adopts an aligned buffer as it is. Left to make the copy itself, it takes ten
-    times as long, since it does not ask for huge pages as NumPy does.
-    """
-    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(n_bytes + _ALIGNMENT, np.uint8)
-    offset = -raw.ctypes.data % _ALIGNMENT
-    aligned = raw[offset : offset + n_bytes].view(dtype).reshape(shape)
-    rows, width = array[start : start + shape[0]], array.shape[-1]
-    with np.errstate(over="ignore"):  # an overflow becomes infinity, which the kernels report
-        aligned[: len(rows), ..., :width] = rows
-        aligned[len(rows) :, ..., :width] = array[:1] if len(array) else 0
-    aligned[..., width:] = 0
-    return jax.device_put(aligned)
-
-
-@compiled("n_rows")
-def _lengthened(block: jax.Array, n_rows: int) -> jax.Array:
-    return jnp.pad(block, [(0, n_rows - len(block))] + [(0, 0)] * (block.ndim - 1))
-
-
-@compiled(donate="whole")
-def _pasted(whole: jax.Array, block: jax.Array, start: Array) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(whole, block, start, axis=0)
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        own = pathlib.PurePosixPath(path.lstrip("/"))
+        for kind in _CGROUP_LIMITS.keys() & controllers.split(","):
+            mount, name = _CGROUP_LIMITS[kind]
+            for group in (own, *own.parents):
+                with contextlib.suppress(ValueError, OSError):  # no limit is written as "max"
+                    yield int((root / mount / group / name).read_text())

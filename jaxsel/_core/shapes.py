@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsel._core.checks import as_array
-from jaxsel._core.memory import to_device
+from jaxsel._core.transfer import to_device
 from jaxsel._core.types import DTypeLike
 
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import jax
 
-from jaxsel._core.devices import device_bytes, host_bytes
+from jaxsel._core.devices import device_bytes
 from jaxsel._core.jax_internals import default_device
+from jaxsel._core.memory import host_bytes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -157,6 +158,15 @@ def available_bytes(*, on_host: bool = False) -> int:
 def most_operations() -> float:
     """Return the most arithmetic that a job may be foreseen to need."""
     return dict(SETTINGS.value).get("most_operations") or _MOST_OPERATIONS[_device_kind()]
+
+
+def require_time(operations: float, job: str, remedy: str) -> None:
+    """Raise ``ValueError`` for a job whose arithmetic grows so fast that it would seem to hang."""
+    if operations > (most := most_operations()):
+        raise ValueError(
+            f"{job} needs about {operations:.1e} operations, over the limit of {most:.1e}; "
+            f"{remedy}. To wait for it, raise most_operations in jaxsel.device_settings."
+        )
 
 
 def _device_kind() -> str:

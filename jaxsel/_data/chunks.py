@@ -1,24 +1,14 @@
 """Streams of ``(X, y)`` or ``(X, y, weights)``, for more rows than memory holds."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
+from jaxsel._core.notices import naming
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.matrix import MatrixLike
 
 Chunk: TypeAlias = Sequence[MatrixLike | None]
 Checked = TypeVar("Checked")
-
-
-@contextlib.contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Start the message of any error about the input with where it was found."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{place}: {error}") from None
 
 
 def read_chunks(

@@ -11,15 +11,16 @@ from jaxsel._core.arrays import epsilon, is_traced
 from jaxsel._core.branching import first_status, select
 from jaxsel._core.checks import check_plain, check_weights
 from jaxsel._core.compiling import compiled
-from jaxsel._core.memory import require_memory, to_device
+from jaxsel._core.memory import require_memory
+from jaxsel._core.notices import naming
 from jaxsel._core.numerics import safe_divide, safe_sqrt
 from jaxsel._core.products import long_product
 from jaxsel._core.pytree import static
 from jaxsel._core.shapes import all_non_negative, as_floats, is_half
 from jaxsel._core.sizes import padded_rows
 from jaxsel._core.status import Status
+from jaxsel._core.transfer import to_device
 from jaxsel._core.types import Array, ArrayLike, DTypeLike
-from jaxsel._data.chunks import naming
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_targets, rounding_remainder
 from jaxsel._data.scaling import Scaling, inverse_scale
 from jaxsel._data.views import RowsView, StoredGram, Summary, Targets, rows_view

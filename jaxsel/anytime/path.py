@@ -10,10 +10,9 @@ from jaxsel._core.numerics import set_padded, weighted_mean
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width, map_rows
+from jaxsel._models.linear import Model, linear_predictor
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.losses.glm import GLM
-from jaxsel.losses.linear import linear_predictor
-from jaxsel.losses.objective import Model
 
 
 class Path(Record):

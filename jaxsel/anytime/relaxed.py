@@ -29,6 +29,7 @@ from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel._data.dense import Dense
 from jaxsel._data.scaling import standardise_targets
 from jaxsel._data.views import DataLike, GramView, LazyGram, gram_view
+from jaxsel._models.linear import Model
 from jaxsel._models.prices import with_slack
 from jaxsel.anytime.least_squares import in_units
 from jaxsel.anytime.ordering import Problem, check_problem
@@ -39,7 +40,6 @@ from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import first_best, group_whiteners
 from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.glm import Squared
-from jaxsel.losses.objective import Model
 from jaxsel.selection.bundles import Overlaps, bundled_costs, column_overlaps
 from jaxsel.selection.candidates import check_candidates
 

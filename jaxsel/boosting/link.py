@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsel.solvers.on_host import logistic_regression
+from jaxsel._models.logistic import logistic_regression
 
 _EARLY_STEPS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24)  # where the scale of the fit changes fast
 _ROUGH, _FINE = 1e-7, 1e-20  # gains in the mean loss at which Newton's method stops

@@ -15,38 +15,38 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsel import anytime
 from jaxsel._core.checks import check_count, check_option, check_scalar
 from jaxsel._core.notices import warn
-from jaxsel._core.sizes import Bounded, padded_rows
+from jaxsel._core.sizes import padded_rows
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.estimators import linear
-from jaxsel.estimators._inputs.containers import take_columns
-from jaxsel.estimators._inputs.table import Data, TableOptions
-from jaxsel.estimators._inputs.types import (
+from jaxsel.estimators.at_budget import AtBudget
+from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters
+from jaxsel.estimators.conventions import accuracy_score, r2_score
+from jaxsel.estimators.device import kernel_weighting, progress_bar
+from jaxsel.estimators.padding import Padding
+from jaxsel.estimators.plan import FitPlan
+from jaxsel.losses import GLM, Squared
+from jaxsel.prefixes.interactions import profits_from_the_rest
+from jaxsel.prefixes.models import PrefixModels, check_model
+from jaxsel.selection.criteria import CRITERIA
+from jaxsel.serving.anytime import AnytimeClassPredictor, AnytimePredictor, one_budget
+from jaxsel.serving.predictor import beside
+from jaxsel.tables.containers import take_columns
+from jaxsel.tables.table import Table
+from jaxsel.tables.training import Data, TableOptions
+from jaxsel.tables.types import (
     ByLabel,
     ClassWeight,
     Codes,
     Columns,
     Grouping,
-    Label,
     PathTable,
+    Resident,
     SetupCosts,
     Setups,
     TableLike,
 )
-from jaxsel.estimators.at_budget import AtBudget
-from jaxsel.estimators.base import FitPlan, Selector, fit_chunks_by_moments, parameters
-from jaxsel.estimators.conventions import accuracy_score, r2_score
-from jaxsel.estimators.device import kernel_weighting, progress_bar
-from jaxsel.estimators.interactions import profits_from_the_rest
-from jaxsel.estimators.on_demand import Dialogue, OnDemand, Turn
-from jaxsel.estimators.one_case import Advice, Case
-from jaxsel.estimators.padding import Padding
-from jaxsel.estimators.prefixes import PrefixModels, check_model
-from jaxsel.losses import Squared
-from jaxsel.losses.objective import Model
-from jaxsel.selection.candidates import check_candidates
-from jaxsel.selection.criteria import CRITERIA
 
 # A path is cut at the budget only if the models of all its prefixes would hold more numbers.
 _LARGEST_SPARE_PATH = 2**22
@@ -69,36 +69,8 @@ def _offers(method: str) -> Callable[["AnytimeSelector"], bool]:
     return check
 
 
-def _trimmed(path: anytime.Path, data: Data, limit: Bounded | None) -> anytime.Path:
-    """Take from a path the steps and columns that only its size class called for."""
-    if limit is None or data.sizes is None:
-        return path
-    table, steps, p = data.table, min(int(limit.value), len(path.order)), len(data.table.source)
-    width = check_candidates(**table.kernel_options(), n_columns=p).capacity(steps)
-    if not table.n_classes:
-        width = min(width, padded_rows(len(data.weights)), p)
-
-    def resized(values: Array, axis: int = 0, fill: int = 0) -> np.ndarray:
-        added = [(0, 0)] * values.ndim
-        added[axis] = 0, max(width - values.shape[axis], 0)
-        return np.pad(values, added, constant_values=fill).take(np.arange(width), axis)
-
-    return path.replace(
-        order=path.order[:steps],
-        forced=path.forced[:steps],
-        cumulative_cost=path.cumulative_cost[: steps + 1],
-        loss=path.loss[: steps + 1],
-        n_columns=path.n_columns[: steps + 1],
-        centred_intercept=path.centred_intercept[: steps + 1],
-        coef=resized(path.coef[: steps + 1], axis=1),
-        columns=resized(path.columns, fill=-1),
-        centre=resized(path.centre),
-        n_features=p,
-    )
-
-
 @parameters
-class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
+class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
     """A selector whose ``path_`` has a model for every budget."""
 
     model: str | BaseEstimator = "linear"
@@ -111,7 +83,7 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
     cost_exponent: float = 1.0
     budget: float | None = None
     max_steps: int | None = None
-    ridge: float | None = 0.0
+    ridge: float | None = None
     fit_intercept: bool = True
     always: Columns = None
     exclude: Columns = None
@@ -130,6 +102,9 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
         if self.criterion != "auto":
             return self.criterion
         return "fdr" if self.max_steps is None and self.rule == "auto" else None
+
+    def _loss(self, table: Table) -> GLM:
+        return linear.class_loss(table.n_classes)
 
     def _table_options(self) -> TableOptions:
         return TableOptions(
@@ -155,8 +130,7 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
         table = data.table
         prices = table.prices(self.costs, self.setups, self.setup_costs)
         costs = np.asarray(prices.costs)
-        if np.ndim(self.budget):  # type: ignore[arg-type]
-            raise ValueError("budget must be one number; predict takes one a row.")
+        one_budget(self.budget)
         budget = with_slack(check_budget(self.budget, 1, table.dtype))
         max_steps = None if self.max_steps is None else check_count("max_steps", self.max_steps)
         is_large = len(costs) * len(table.source) > _LARGEST_SPARE_PATH
@@ -168,7 +142,8 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             spent = np.asarray(path.cumulative_cost)[: path.n_steps + 1]
             return spent[spent <= budget]
 
-        padding = Padding(table, data.sizes)
+        padding, loss = Padding(table, data.sizes), self._loss(table)
+        is_squared = type(loss) is Squared
         options, limit = padding.options(), None
         if max_steps is None and data.sizes is not None:
             max_steps = min(padded_rows(len(data.weights)), len(costs))
@@ -177,11 +152,11 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             room = 32 if table.n_classes <= _FEW_CLASSES else 4
             limit = padding.limit("max_steps", max_steps, "groups", small=room)
         ridge: Scalar | None = self.ridge
-        if table.curves is not None and (ridge is None or np.array_equal(ridge, 0)):
+        if table.curves is not None and ridge is None:
             ridge = table.curves.ridge(data.sample_size)
         if ridge is not None:
             ridge = check_scalar("ridge", ridge, table.dtype)
-            if not (ridge or table.n_classes):
+            if not ridge and is_squared:
                 ridge = 0.0  # static, as least squares then keeps one factor and not two
         kernel = functools.partial(
             anytime.fit,
@@ -189,7 +164,7 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             rule=self.rule,
             criterion=self._criterion,
             weighting=kernel_weighting(data, data.sizes, self.weighting),
-            loss=linear.class_loss(table.n_classes) if table.n_classes else Squared(),
+            loss=loss,
             max_steps=limit,
             ridge=ridge,
             fit_intercept=self.fit_intercept,
@@ -202,10 +177,11 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             parameter="budget",
             points=affordable_costs,
             size_parameter="max_steps",
-            takes_moments=not table.n_classes,
+            takes_moments=is_squared,
+            is_plain_least_squares=is_squared and not ridge,
             budgeted=self.budget is not None,
             sizes=data.sizes,
-            trim=functools.partial(_trimmed, data=data, limit=limit),
+            trim=lambda path: path.replace(n_features=len(table.source)),
             extend=functools.partial(self._with_interactions, data=data),
             fold_losses=None if isinstance(self.model, str) else AnytimeSelector._clone_losses,
         )
@@ -241,6 +217,7 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
     def _unpack(self, result: anytime.Path) -> None:
         self.path_, features = result, self.table_.features
         self._prices = self.table_.prices(self.costs, self.setups, self.setup_costs)
+        self._link = linear.link_of(result.family)
         self.order_ = features.labels[result.order[: result.n_steps]]
         self.cumulative_cost_ = np.asarray(result.cumulative_cost)[: result.n_steps + 1]
         self._fix_budget(self.budget)
@@ -253,15 +230,12 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             self.coef_, self.intercept_ = linear.coefficients(self._model(step), self.table_)
         self.support_ = self._paid_for(step)
 
-    def _paid_for(self, step: int) -> np.ndarray:
-        return self.table_.features.support_of(np.asarray(self.path_.order)[:step])
-
     def _warn_if_mostly_unspent(self) -> None:
         step, budget = int(self._steps_at(None, 1)), self._budget
         if budget is None or step == len(self.order_) or self.cumulative_cost_[step] >= budget / 2:
             return
         later = np.asarray(self.path_.order)[step : len(self.order_)]
-        alone = self._price_list().marginal(np.zeros(len(self.table_.features.labels), bool))
+        alone = self._prices.marginal(np.zeros(len(self.table_.features.labels), bool))
         if np.any(alone[later] <= budget):
             warn(
                 f"only {self.cumulative_cost_[step]:g} of the budget of {budget:g} is spent: it "
@@ -275,120 +249,28 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
                 f"{alone[later].min():g}."
             )
 
-    @property
-    def coef_names_(self) -> np.ndarray:
-        """The name of each column of ``coef_``; a category or a curve has several."""
-        return self.table_.column_names()
-
-    def _steps_at(self, budget: ArrayLike | None, n_rows: int) -> np.ndarray:
-        spent = self.cumulative_cost_
-        budget = check_budget(self._budget if budget is None else budget, n_rows, spent.dtype)
-        return np.asarray(np.searchsorted(spent[1:], with_slack(budget), side="right"))
-
-    def _model(self, step: int) -> Model:
-        path, width = self.path_, self.path_.n_columns[step]
-        return Model(
-            columns=path.columns[:width],
-            coef=path.coef[step, :width],
-            centre=path.centre[:width],
-            free=path.centred_intercept[step],
-        )
+    effects = available_if(_offers("effects"))(AnytimePredictor.effects)
 
     def _columns_read(self, step: int) -> np.ndarray:
-        """Return the input columns whose codes a prefix's model takes; some may come twice."""
-        if self._clones is not None:
-            return self._clones.columns[step + 1]
-        return self.table_.source[self.path_.columns[: self.path_.n_columns[step]]]
+        clones = self._clones
+        return super()._columns_read(step) if clones is None else clones.columns[step + 1]
 
-    def _answer(
-        self, method: str, step: int, codes: np.ndarray, known: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Call a prefix's model on the codes of `_columns_read`, or of those that are known."""
-        table = self.table_
-        lacks_some = known is not None and not known.all()
-        if self._clones is not None:
-            step, codes = (0, codes[:, :0]) if lacks_some else (step + 1, codes)
-            return self._clones.answer(method, step, table, codes)
-        model = self._model(step)
-        columns = np.asarray(model.columns)
-        if lacks_some:  # until a free column arrives, its mean stands in for it
-            values = np.tile(np.asarray(model.centre, table.dtype), (len(codes), 1))
-            values[:, known] = table.expand_some(codes[:, known], columns[known])
-        else:
-            values = table.expand_some(codes, columns)
-        found = linear.predict_from(model, table, values)
-        if method == "predict":
-            return found.output(table)
-        return found.proba if method == "predict_proba" else found.predictor
+    def _at_step(self, method: str, step: int, codes: Codes | Resident) -> Array:
+        if self._clones is None:
+            return super()._at_step(method, step, codes)
+        own = take_columns(codes, self._columns_read(step))
+        return beside(codes, self._clones.answer(method, step + 1, self.table_, own))
 
-    def _at_step(self, method: str, step: int, codes: Codes) -> np.ndarray:
-        return self._answer(method, step, take_columns(codes, self._columns_read(step)))
-
-    def _read_paid(self, X: TableLike, budget: ArrayLike | None) -> Codes:
-        check_is_fitted(self)
-        if budget is None:
-            # Gathering columns is most of a prediction, and `_answer` checks those that it gets.
-            read = self._columns_read(int(self._steps_at(None, 1)))
-            return self._read_checked(X, checked_later=read)
-        last = self._steps_at(np.max(budget), 1)
-        return self._read(self.table_.completed(X, self._paid_for(int(last))))
-
-    def _predict(self, method: str, X: TableLike, budget: ArrayLike | None) -> np.ndarray:
-        codes = self._read_paid(X, budget)
-        steps = self._steps_at(budget, codes.shape[0])
-        if steps.ndim == 0:
-            return self._at_step(method, int(steps), codes)
-        return linear.by_step(steps, lambda step, rows: self._at_step(method, step, codes[rows]))
-
-    def predict(self, X: TableLike, *, budget: ArrayLike | None = None) -> np.ndarray:
-        """Predict with the longest prefix of the order that the budget affords.
-
-        Parameters
-        ----------
-        X : array, sparse matrix or frame of shape (m, p)
-            Under a budget, columns that are not paid for may hold anything, NaN included, and a
-            frame need not have them.
-        budget : float or array of shape (m,), optional
-            By default the one that the model was fitted with.
-
-        Returns
-        -------
-        ndarray of shape (m,), or (m, t) for several targets
-        """
-        return self._predict("predict", X, budget)
-
-    @available_if(_offers("effects"))
-    def effects(self, X: TableLike, *, budget: float | None = None) -> dict[Label, np.ndarray]:
-        """Return the effect of each column in use on some rows, to plot against that column.
-
-        The arguments are `predict`'s, with one budget for all rows. With a constant, the effects
-        add up to the prediction (for a classifier, to the decision function).
-
-        Returns
-        -------
-        dict
-            From a column's name or index to an ndarray of shape (m,), or (m, t) for several
-            targets or more than two classes.
-        """
-        if np.ndim(budget):  # type: ignore[arg-type]
-            raise ValueError("budget must be one number; predict takes one a row.")
-        codes = self._read_paid(X, budget)
-        return linear.effects(self._model(int(self._steps_at(budget, 1))), self.table_, codes)
-
-    def _stages(self, method: str, X: TableLike) -> Iterator[np.ndarray]:
-        codes = self._read(X)
-        for step in range(len(self.order_) + 1):
-            yield self._at_step(method, step, codes)
-
-    def staged_predict(self, X: TableLike) -> Iterator[np.ndarray]:
-        """Yield the prediction of every prefix, from the one that has bought nothing."""
-        return self._stages("predict", X)
+    def _so_far(self, method: str, step: int, codes: np.ndarray, known: np.ndarray) -> Array:
+        if self._clones is None:
+            return super()._so_far(method, step, codes, known)
+        step, codes = (step + 1, codes) if known.all() else (0, codes[:, :0])
+        return self._clones.answer(method, step, self.table_, codes)
 
     def at_point(self, point: float) -> Self:
         """Return a copy that acts as if it had been fitted with another budget."""
         check_is_fitted(self)
-        if np.ndim(point):
-            raise ValueError("budget must be one number; predict takes one a row.")
+        one_budget(point)
         other = copy.copy(self).set_params(budget=point)
         other._fix_budget(point)
         return other
@@ -420,68 +302,25 @@ class AnytimeSelector(AtBudget, OnDemand, Selector[anytime.Path]):
             "loss": self.path_.loss[:count],
         }
 
-    def _advise(self, case: Case) -> Advice:
-        """Want the first feature of the order that is not known, and predict from those before."""
-        features = self.table_.features
-        order = np.asarray(self.path_.order)[: len(self.order_)]
-        is_lacking = np.bincount(features.of_column, ~case.known, len(features.labels)) > 0
-        step = int(np.argmax(np.append(is_lacking[order], True)))
-        read = self._columns_read(step)
-        codes, here = case.codes[None, read], case.known[read]
-        wanted = [*features.of_column[read[~here]], *order[step:]]
-        has_proba = hasattr(self, "predict_proba")
-        return Advice(
-            group=int(wanted[0]) if wanted else None,
-            free_part=not here.all(),
-            prediction=self._answer("predict", step, codes, here)[0],
-            proba=self._answer("predict_proba", step, codes, here)[0] if has_proba else None,
-        )
-
-    def _dialogue(self, n_rows: int, budget: ArrayLike | None) -> Dialogue:
-        table, features = self.table_, self.table_.features
-        last_steps = np.broadcast_to(self._steps_at(budget, n_rows), n_rows)
-        needed = np.unique(self._columns_read(last_steps.max()))
-        held, known = np.zeros((n_rows, len(needed)), table.dtype), np.zeros(len(needed), bool)
-
-        def predict(step: int, known: np.ndarray) -> np.ndarray:
-            def with_prefix(step: int, rows: np.ndarray) -> np.ndarray:
-                slots = np.searchsorted(needed, self._columns_read(step))
-                return self._answer("predict", step, held[np.ix_(rows, slots)], known[slots])
-
-            return linear.by_step(np.minimum(last_steps, step), with_prefix)
-
-        free = np.unique(features.of_column[needed[features.always[needed]]])
-        purchases = enumerate(self.path_.order[: last_steps.max()], start=1)
-        for step, group in [*((0, group) for group in free), *purchases]:
-            rows, before = np.flatnonzero(last_steps >= step), max(step - 1, 0)
-            codes, arrived = yield Turn(
-                prediction=functools.partial(predict, before, known),
-                group=int(group),
-                rows=rows,
-                free_part=step == 0,
-            )
-            _, slots, given = np.intersect1d(needed, arrived, return_indices=True)
-            table.require_finite(codes[:, given], arrived[given])
-            held[np.ix_(rows, slots)] = codes[:, given]
-            known = known | np.isin(needed, arrived)
-        yield Turn(prediction=functools.partial(predict, last_steps.max(), known))
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = self.model == "linear"
         return tags
 
 
-class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
+@parameters
+class AnytimeRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, AnytimeSelector):
     """Order feature groups by gain per unit cost, with a regression model for every budget.
 
     Parameters
     ----------
     model : {"linear", "additive"} or a scikit-learn regressor
-        "additive" fits a smooth curve to each numeric column, where "linear" fits a line; both
-        by least squares. An estimator takes the additive model's order, and a clone of it is
+        "additive" fits a smooth curve to each numeric column, where "linear" fits a line. An
+        estimator takes the additive model's order, and a clone of it is
         fitted on each prefix; it then has no ``coef_``, and is stored by pickle. Sparse X and
         `fit_chunks` need "linear".
+    loss : str or `jaxsel.losses.GLM`
+        As in `FoBaRegressor`.
     groups : sequence or mapping, optional
         One label a column, or a mapping from a name to column indices or names. By default each
         column is a group. A category is one column.
@@ -505,10 +344,10 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
         Fixes the prefix behind ``coef_``, ``support_``, ``transform`` and ``score``. The path goes
         on past it, unless groups times columns exceed 2**22.
     max_steps : int, optional
-    ridge : float
-        Adds ``ridge / 2`` times the squared standardised weights to the mean loss. Curves are
-        always smoothed by one, so for them 0 stands for 4 over the number of rows, or less where
-        y has little noise.
+    ridge : float, optional
+        Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default that
+        of `FoBaRegressor` for lines. Curves are smoothed by 4 over the number of rows, or less
+        where y has little noise.
     fit_intercept : bool
     always, exclude : list or mask, optional
         Column indices, column names or group names: in from the start for free, or never in.
@@ -530,6 +369,8 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
     ----------
     order_ : ndarray of shape (steps,)
         Group labels, or column indices without ``groups``.
+    feature_order_, selected_features_ : ndarray
+        The same by name, and those that the budget pays for.
     cumulative_cost_ : ndarray of shape (steps + 1,)
     coef_ : ndarray of shape (p,) or (t, p)
         A category takes one entry a level, and a curve one a basis function: see ``coef_names_``.
@@ -566,7 +407,7 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, AnytimeSelector):
 
 
 @parameters
-class AnytimeClassifier(ClassifierMixin, AnytimeSelector):
+class AnytimeClassifier(ClassifierMixin, AnytimeSelector, AnytimeClassPredictor):
     """Order feature groups by gain per unit cost, with a logistic model for every budget.
 
     More than two classes get a multinomial model. The parameters and attributes are those of
@@ -581,8 +422,7 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector):
         "auto" ranks the candidates by their gradients, and refits the close rivals.
     ridge : float, optional
         By default 1e-4, so that separable classes have a best model, less for rare classes and
-        heavy-tailed columns, and more for wide tables. For curves, None and 0 stand for 4 over
-        the number of rows.
+        heavy-tailed columns, and more for wide tables. For curves, 4 over the number of rows.
     class_weight : mapping or "balanced", optional
         Multiplies the weights of each class's rows, as in scikit-learn.
 
@@ -601,7 +441,6 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector):
     [[0.33, 0.33, 0.33]]
     """
 
-    ridge: float | None = None
     class_weight: ClassWeight = None
 
     def _table_options(self) -> TableOptions:
@@ -619,17 +458,10 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector):
         answers = self.predict(X, budget=budget)
         return accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
 
-    @available_if(_offers("decision_function"))
-    def decision_function(self, X: TableLike, *, budget: ArrayLike | None = None) -> np.ndarray:
-        """Return the (m,) log-odds or (m, classes) scores; the arguments are `predict`'s."""
-        return self._predict("decision_function", X, budget)
-
-    @available_if(_offers("predict_proba"))
-    def predict_proba(self, X: TableLike, *, budget: ArrayLike | None = None) -> np.ndarray:
-        """Return (m, classes) probabilities; the arguments are `predict`'s."""
-        return self._predict("predict_proba", X, budget)
-
-    @available_if(_offers("predict_proba"))
-    def staged_predict_proba(self, X: TableLike) -> Iterator[np.ndarray]:
-        """Yield the probabilities of every prefix, from the one that has bought nothing."""
-        return self._stages("predict_proba", X)
+    decision_function = available_if(_offers("decision_function"))(
+        AnytimeClassPredictor.decision_function
+    )
+    predict_proba = available_if(_offers("predict_proba"))(AnytimeClassPredictor.predict_proba)
+    staged_predict_proba = available_if(_offers("predict_proba"))(
+        AnytimeClassPredictor.staged_predict_proba
+    )

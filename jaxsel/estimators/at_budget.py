@@ -2,8 +2,8 @@
 
 from typing import Self, cast
 
-from jaxsel.estimators._inputs.types import TableLike
 from jaxsel.estimators.base import Selector
+from jaxsel.tables.types import TableLike
 
 
 class AtBudget:

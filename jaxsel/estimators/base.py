@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, Self, TypeVar, dataclass_transform
+from collections.abc import Iterable, Iterator
+from typing import Generic, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
@@ -14,23 +13,24 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsel._core.memory import require_memory
+from jaxsel._core.forks import require_own_runtime
 from jaxsel._core.notices import each_once, warn
-from jaxsel._core.sizes import SizeClass
 from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.chunks import Chunk
-from jaxsel._data.matrix import MatrixLike
 from jaxsel._data.moments import moments
+from jaxsel._data.rows import Rows
 from jaxsel.estimators import conventions, digits
-from jaxsel.estimators._inputs.containers import kept_columns, take_columns
-from jaxsel.estimators._inputs.reading import describe_inputs, read_stream, read_training
-from jaxsel.estimators._inputs.table import Data, Table, TableOptions
-from jaxsel.estimators._inputs.types import Codes, Label, TableLike
-from jaxsel.estimators.device import Reported, Verbose, beside, kernel_inputs, precision, run_kernel
+from jaxsel.estimators._inputs.stream import read_stream
+from jaxsel.estimators._inputs.table import describe_inputs, read_training
+from jaxsel.estimators.device import beside, precision, rows_of, run_kernel
+from jaxsel.estimators.plan import FitPlan, Result
+from jaxsel.serving.predictor import Predictor
+from jaxsel.tables.features import label_array
+from jaxsel.tables.training import Data, TableOptions
+from jaxsel.tables.types import Label, TableLike
 
 Class = TypeVar("Class")
-Result = TypeVar("Result", bound=Reported)
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -39,63 +39,16 @@ def parameters(kind: type[Class]) -> type[Class]:
     return dataclasses.dataclass(kw_only=True, eq=False, repr=False)(kind)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FitPlan(Generic[Result]):
-    """What an estimator will run on a table, and how to walk along the resulting path."""
-
-    kernel: "functools.partial[Result]"  # called as (X, y, weights=, progress=)
-    parameter: str  # of the estimator, which picks a point on the path
-    points: Callable[[Result], np.ndarray]  # its values that are worth comparing, smallest first
-    size_parameter: str | None = None  # which ends the path after a number of features
-    takes_moments: bool = False  # whether `jaxsel.linalg.Moments` will do in place of the rows
-    takes_indicators: bool = False  # whether classes come as columns of 0 and 1, not as numbers
-    selects_columns: bool = True  # and not, say, pairs of them
-    budgeted: bool = False  # whether columns that are not selected may hold anything
-    may_grow: bool = False  # whether the kernel goes on past its cap, unless it is under `vmap`
-    sizes: SizeClass | None = None  # that X is padded to; without it, only some rows are added
-    trim: Callable[[Result], Result] = lambda result: result  # takes the padding off, on the host
-    extend: Callable[[Result], Result] = lambda result: result  # may give a longer path instead
-    # Where the kernel's result is not the whole model, each fold gets an estimator of its own.
-    # This gives the mean loss of such a fitted estimator at some points, on held-out data.
-    fold_losses: Callable[[Any, Data, np.ndarray], np.ndarray] | None = None
-
-    def inputs(self, data: Data) -> tuple[MatrixLike, np.ndarray | None, np.ndarray]:
-        """Return the kernel's X, y and weights."""
-        if self.takes_indicators and data.y is not None:
-            count, n = data.table.n_classes, len(data.y)
-            job = f"Fitting {count} classes to {n} rows"
-            require_memory(
-                count * (8.0 * n + 40.0 * count), float, job, "merge classes", on_host=True
-            )
-            y = data.y if count == 2 else data.y[:, None] == np.arange(count)
-            data = dataclasses.replace(data, y=y.astype(data.table.dtype))
-        return kernel_inputs(data, self.sizes)
-
-    def run(self, estimator: Verbose, data: Data) -> Result:
-        """Return the path of all the rows."""
-        return self.extend(self.trim(run_kernel(estimator, self.kernel, *self.inputs(data))))
-
-    @property
-    def is_plain_least_squares(self) -> bool:
-        """Whether a finished fit leaves a residual that no column explains: a ridge does not."""
-        return self.takes_moments and not self.kernel.keywords.get("ridge")
-
-
-class Estimator(SelectorMixin, BaseEstimator):
+class Estimator(Predictor, SelectorMixin, BaseEstimator):
     """Keeps the columns in its ``support_``. A fit either completes or changes nothing."""
 
-    table_: Table
-    support_: np.ndarray
     stop_reason_: str
-    _budgeted = False
     _fitted_names: frozenset[str] = frozenset()
 
     @property
     def classes_(self) -> np.ndarray:
         """A classifier's labels. Assigning others, in the same order, renames its answers."""
-        if self.table_.classes is None:
-            raise AttributeError(f"{type(self).__name__} has no classes_.")
-        return self.table_.classes
+        return super().classes_
 
     @classes_.setter
     def classes_(self, labels: ArrayLike) -> None:
@@ -126,37 +79,15 @@ class Estimator(SelectorMixin, BaseEstimator):
         -------
         array, sparse matrix or frame of shape (m, selected)
         """
-        self._read_checked(X := self._completed(X))
-        if not self.support_.any():
-            warn("No features were selected, so the result has no columns.")
-        return kept_columns(X, np.flatnonzero(self.support_), conventions.output_kind(self))
+        return self._selected(X, conventions.output_kind(self))
 
     def _get_support_mask(self) -> np.ndarray:
-        check_is_fitted(self)
+        self._require_fitted()
         return self.support_
 
-    def _read(self, X: TableLike) -> Codes:
-        """Return the codes of new rows, not yet checked for gaps."""
-        check_is_fitted(self)
-        return self.table_.read(self, X)
-
-    def _completed(self, X: TableLike) -> TableLike:
-        """Under a budget, take a frame that holds only the columns paid for."""
-        check_is_fitted(self)
-        return self.table_.completed(X, self.support_) if self._budgeted else X
-
-    def _read_checked(self, X: TableLike, *, checked_later: ArrayLike = ()) -> Codes:
-        """Return the codes of new rows. Under a budget, only the columns paid for are checked.
-
-        The caller may name some of those that it will gather and check itself.
-        """
-        codes = self._read(self._completed(X))
-        if self._budgeted:
-            paid = np.setdiff1d(np.flatnonzero(self.support_), checked_later)
-            self.table_.require_finite(take_columns(codes, paid), paid)
-        else:
-            self.table_.require_finite(codes)
-        return codes
+    def _require_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)  # for its error
 
     @contextlib.contextmanager
     def _refitted(self) -> Iterator[Self]:
@@ -164,6 +95,7 @@ class Estimator(SelectorMixin, BaseEstimator):
 
         Only what the last fit set is dropped: all else is the user's, or scikit-learn's.
         """
+        require_own_runtime()
         twin = type(self)(**self.get_params(deep=False))
         unfitted = set(vars(twin))
         yield twin
@@ -197,7 +129,28 @@ class Estimator(SelectorMixin, BaseEstimator):
         return tags
 
 
-class Selector(Estimator, Generic[Result]):
+class Ordered(Estimator):
+    """An estimator with an order of features, of which it has chosen some."""
+
+    order_: np.ndarray  # group labels, or column indices without groups
+
+    @property
+    def feature_order_(self) -> np.ndarray:
+        """The features of ``order_`` by name: that of a group, or else of its column."""
+        return label_array([*map(self.table_.features.name, self._order())])
+
+    @property
+    def selected_features_(self) -> np.ndarray:
+        """Those of ``feature_order_`` that the chosen model reads."""
+        features = self.table_.features
+        bought = features.of_column[self.support_ & ~features.always]
+        return self.feature_order_[np.isin(self._order(), bought)]
+
+    def _order(self) -> np.ndarray:
+        return self.table_.features.numbers_of("order_", self.order_.tolist())
+
+
+class Selector(Ordered, Generic[Result]):
     """Fits one kernel to a table, as a `jaxsel.model_selection.protocol.PathEstimator`.
 
     A subclass writes `_table_options`, `plan_fit` and `_unpack`.
@@ -332,17 +285,20 @@ def fit_chunks_by_moments(self: Fitted, chunks: Iterable[Chunk]) -> Fitted:
                         "learner='linear'."
                     )
                 with beside(data), precision(data.table.dtype):
-                    X, y, weights = kernel_inputs(data)
-                    assert y is not None
-                    if isinstance(X, jax.Array) and X.committed:  # chunks may lie on any device
+                    rows = rows_of(data)
+                    if (
+                        isinstance(X := rows.X, jax.Array) and X.committed
+                    ):  # chunks may lie on any device
                         total = jax.device_put(total, X.sharding)
-                    total = (moments if total is None else total.add)(X, y, weights=weights)
+                    total = (moments if total is None else total.add)(
+                        X, rows.y, weights=rows.weights
+                    )
                 sample = digits.sample_of(data, sample)
         except ValueError as error:
             error.moments = total  # type: ignore[attr-defined]
             raise
         assert total is not None and sample is not None
         with precision(new.table_.dtype):
-            result = run_kernel(new, plan.kernel, total, None, None)
+            result = run_kernel(new, plan.kernel, Rows(X=total, y=None, weights=None))
             new._accept(new._reviewed(plan.trim(result), sample), sample)
     return self

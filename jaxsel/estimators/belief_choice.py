@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jaxsel._data.folds import held_out_weights
-from jaxsel.estimators._inputs.levels import UNSEEN
-from jaxsel.estimators._inputs.table import Data, Table
 from jaxsel.estimators.device import precision
 from jaxsel.etana import Decision, Policy
 from jaxsel.etana.acquisition import HostReader
 from jaxsel.etana.plan import UNKNOWN
 from jaxsel.etana.problem import MODELS
+from jaxsel.tables.levels import UNSEEN
+from jaxsel.tables.table import Table
+from jaxsel.tables.training import Data
 
 _ENOUGH_ROWS = 2000  # held out, after which no further fold is fitted
 

@@ -14,9 +14,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import boosting
 from jaxsel._core.checks import check_count, check_scalar
+from jaxsel._core.resident import Resident
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike
+from jaxsel._models.logistic import by_class
 from jaxsel.boosting.fitting import check_learner, check_rate
 from jaxsel.boosting.learner import Learner
 from jaxsel.boosting.link import Links, fit_links, link_at
@@ -24,27 +26,12 @@ from jaxsel.boosting.narrowing import coefficients_at, columns_in_use, effects_b
 from jaxsel.boosting.padding import affordable, trimmed
 from jaxsel.boosting.planning import FIRST_STEPS, MOST_STEPS
 from jaxsel.boosting.probabilities import nearest_probabilities
-from jaxsel.estimators._inputs.resident import Resident
-from jaxsel.estimators._inputs.table import Data, TableOptions
-from jaxsel.estimators._inputs.types import (
-    ClassWeight,
-    Codes,
-    Columns,
-    Label,
-    PathTable,
-    TableLike,
-)
-from jaxsel.estimators.base import (
-    FitPlan,
-    Selector,
-    accuracy,
-    fit_chunks_by_moments,
-    parameters,
-    r2,
-)
+from jaxsel.estimators.base import Selector, accuracy, fit_chunks_by_moments, parameters, r2
 from jaxsel.estimators.device import by_rows, kernel_weighting
 from jaxsel.estimators.padding import Padding
-from jaxsel.solvers.on_host import by_class
+from jaxsel.estimators.plan import FitPlan
+from jaxsel.tables.training import Data, TableOptions
+from jaxsel.tables.types import ClassWeight, Codes, Columns, Label, PathTable, TableLike
 
 _STAGES_AT_A_TIME = 32
 _LATER_POINTS = 100  # that are compared past the first steps of an open-ended run
@@ -142,6 +129,7 @@ class BoostedSelector(Selector[boosting.Path]):
             parameter="step",
             points=self._steps_to_compare,
             takes_moments=self._is_linear and not table.n_classes,
+            is_plain_least_squares=self._is_linear and not table.n_classes,
             takes_indicators=table.n_classes > 0,
             may_grow=n_steps is None,
             sizes=sizes,
@@ -422,7 +410,9 @@ class SparseBoostClassifier(ClassifierMixin, BoostedSelector):
         n = len(rows.weights)
         fit_at: Callable[..., Array] = functools.partial(self._fit_on, rows.stored)
         if isinstance(rows.stored, Resident):  # only the fits leave the device
-            fit_at = functools.partial(boosting.predict, result, rows.kernel_matrix(n, None))
+            fit_at = functools.partial(
+                boosting.predict, result, rows.table.matrix(rows.stored).padded(n, None)
+            )
         steps, matrices = fit_links(
             lambda step: np.asarray(fit_at(step=step)).reshape(n, -1),
             np.asarray(rows.y),

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,18 +11,8 @@ import sklearn.utils.multiclass
 from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 
-# Where an estimator keeps its `set_output` choice; then its routing requests and a callback's
-# context, which belong to the pipeline around it. A file holds only the first.
-OUTPUT_SETTING = "_sklearn_output_config"
-PIPELINE_SETTINGS = ("_metadata_request", "_parent_callback_ctx")
-
-_CHECKING = threading.RLock()
-
-
-def splitter_arguments(splitter: object) -> dict[str, object]:
-    """Return a splitter's constructor arguments; repeated ones keep some in ``cvargs``."""
-    known = vars(splitter).get("cvargs", {}) | vars(splitter)
-    return {name: known[name] for name in inspect.signature(type(splitter)).parameters}
+from jaxsel._core.forks import one_thread_at_a_time
+from jaxsel.storage.layouts import OUTPUT_SETTING
 
 
 def adopt_request(request: MetadataRequest, method: str, inner: object, inner_method: str) -> None:
@@ -50,11 +39,8 @@ def takes_weights(scorer: Callable[..., float]) -> bool:
 
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
-    """Have scikit-learn's checks give NumPy arrays, one thread at a time. Also a decorator.
-
-    Its checks, and pandas's, swap the process's warning filters; two that overlap leave theirs.
-    """
-    with _CHECKING, sklearn.config_context(array_api_dispatch=False):
+    """Have scikit-learn's checks give NumPy arrays, one thread at a time. Also a decorator."""
+    with one_thread_at_a_time(), sklearn.config_context(array_api_dispatch=False):
         yield
 
 

@@ -10,24 +10,25 @@ from sklearn.exceptions import ConvergenceWarning
 from jaxsel import foba
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.checks import check_count
-from jaxsel._core.memory import require_time
 from jaxsel._core.notices import warn
 from jaxsel._core.sizes import size_class
+from jaxsel._core.tuning import require_time
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.views import rows_view
-from jaxsel.estimators._graphs.gaps import Gaussian, Observed, log_densities
-from jaxsel.estimators._graphs.relations import exact_relations
-from jaxsel.estimators._graphs.search import GraphWithGaps
-from jaxsel.estimators._inputs.containers import take_columns
-from jaxsel.estimators._inputs.resident import Resident
-from jaxsel.estimators._inputs.table import Data, TableOptions
-from jaxsel.estimators._inputs.targets import read_weights
-from jaxsel.estimators._inputs.types import Codes, Label, TableLike
-from jaxsel.estimators.base import FitPlan, Selector, parameters
-from jaxsel.estimators.device import by_rows, kernel_inputs, kernel_weighting
+from jaxsel._models.gaussian import Gaussian, log_densities
+from jaxsel.estimators.base import Selector, parameters
+from jaxsel.estimators.device import kernel_weighting, rows_of
 from jaxsel.estimators.foba import FoBaSearch, sizes_reached
-from jaxsel.foba.buffers import trimmed
-from jaxsel.losses.log_det import LogDet, covariance_of, pair_of, row_losses
+from jaxsel.estimators.plan import FitPlan
+from jaxsel.graphs.gaps import Observed
+from jaxsel.graphs.relations import exact_relations
+from jaxsel.graphs.search import GraphWithGaps
+from jaxsel.losses.log_det import LogDet, covariance_of, pair_of
+from jaxsel.serving.graph import GraphPredictor
+from jaxsel.serving.linear import model_of_size
+from jaxsel.tables.targets import read_weights
+from jaxsel.tables.training import Data, TableOptions
+from jaxsel.tables.types import Label, TableLike
 
 _MOST_NAMED = 5
 _OPERATIONS_AN_EDGE = 4  # times the cube of the columns
@@ -54,14 +55,13 @@ def _relations(data: Data, rows: Observed | None) -> dict[int, np.ndarray]:
     tolerance = max(math.sqrt(epsilon(data.weights)), _ROUNDED)
     if rows is not None:
         return exact_relations(rows.filled_correlations(), rows.correlations, tolerance)
-    X, _, weights = kernel_inputs(data)
-    whole = np.nan_to_num(np.asarray(rows_view(X, weights=weights).gram(), float))
-    n_rows = int(np.count_nonzero(weights))
+    given, n_rows = rows_of(data), int(np.count_nonzero(data.weights))
+    whole = np.nan_to_num(np.asarray(rows_view(given.X, weights=given.weights).gram(), float))
     return exact_relations(whole, lambda own: (whole[np.ix_(own, own)], n_rows), tolerance)
 
 
 @parameters
-class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
+class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
     """Estimate a sparse precision matrix by adding and removing edges, with no shrinkage.
 
     A column that others determine exactly, such as a copy or a total beside its parts, gets no
@@ -128,10 +128,6 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
         is_node, rows = np.ones(p, bool), _rows_with_gaps(data)
         is_node[list(_relations(data, rows))] = False
 
-        def trim(path: foba.Path) -> foba.Path:
-            max_features, n_slots = self._lengths(path, n_edges)
-            return trimmed(path, max_features, n_slots, np.arange(max(n_slots, 1)))
-
         # A refit works on the correlations, whatever the number of rows.
         kernel = functools.partial(self._kernel(n_edges, size_class(p, p)), loss=LogDet())
         plan = FitPlan(
@@ -143,7 +139,7 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
             parameter="max_features",
             points=sizes_reached,
             selects_columns=False,
-            trim=trim,
+            trim=lambda path: self._up_to_limit(path, n_edges),
         )
         if rows is None:
             return plan
@@ -163,19 +159,11 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
         """Return minus the mean log-density of some rows' observed cells, at each size."""
         X, n_edges = self._observed(data.stored), len(self.path_.support)
         losses = []
-        for model in map(self._model, sizes.tolist()):
+        for model in (model_of_size(self.path_, size) for size in sizes.tolist()):
             precision = np.asarray(LogDet().arrange(model.dense(n_edges), model.free))
             densities = log_densities(Gaussian(np.asarray(model.free[1]), precision), X)
             losses.append(-np.average(densities, weights=data.weights))
         return np.array(losses)
-
-    def _observed(self, codes: Codes | Resident) -> np.ndarray:
-        """Return dense rows, with NaN for gaps and for wild values."""
-        table = self.table_
-        if table.encoding.fill is not None:  # a model that was fitted with means in its gaps
-            return table.take(codes, table.source)
-        table.require_finite(values := take_columns(codes, table.source))
-        return table.encoding.tamed_some(values, table.source, as_nan=True)
 
     def _name(self, group: int) -> Label:
         return tuple(map(self.table_.features.name, pair_of(group, len(self.table_.source))))
@@ -199,22 +187,14 @@ class FoBaCovariance(FoBaSearch, Selector[foba.Path]):
     def _unpack(self, result: foba.Path) -> None:
         encoding = dataclasses.replace(self.table_.encoding, fill=None)  # gaps are scored as gaps
         self.table_ = dataclasses.replace(self.table_, encoding=encoding)
-        self.path_, self.precision_ = result, result.params
+        self.path_, self.precision_ = result, np.asarray(result.params)
         self.covariance_ = np.array(covariance_of(result.params))
-        self.location_ = self._model().free[1]
+        self.location_ = np.asarray(model_of_size(result, None).free[1])
         self.edges_ = pair_of(result.order[: result.size], len(self.table_.source))
         self.support_ = self.table_.support_of(self.edges_.ravel())
 
-    def score_samples(self, X: TableLike) -> np.ndarray:
-        """Return the (m,) log-densities of the rows' observed cells, in the columns that varied."""
-        values = self._observed(self._read(X))
-        if np.isnan(values).any():
-            model = Gaussian(np.asarray(self.location_), np.asarray(self.precision_))
-            return log_densities(model, values).astype(values.dtype)
-        return -by_rows(lambda rows: row_losses(self.precision_, self.location_, rows), values)
-
     def score(self, X: TableLike, y: None = None, sample_weight: ArrayLike | None = None) -> float:
         """Return the mean log-density of the rows of X; y is ignored."""
-        scores = self.score_samples(X)
+        scores = np.asarray(self.score_samples(X))
         weights = read_weights(sample_weight, len(scores), scores.dtype)
         return float(np.average(scores, weights=weights))

@@ -2,42 +2,37 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
-import jax
 import numpy as np
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import foba
 from jaxsel._core.checks import check_flag
-from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
 from jaxsel._core.notices import each_once
-from jaxsel._core.sizes import by_length, padded_rows, power_of_two, size_class
-from jaxsel._core.types import Array, ArrayLike
+from jaxsel._core.sizes import by_length, padded_rows, size_class
+from jaxsel._core.types import ArrayLike
+from jaxsel._data.rows import Rows
 from jaxsel._data.weighting import relative_factors
-from jaxsel.estimators._inputs import sequences
-from jaxsel.estimators._inputs.reading import describe_inputs
-from jaxsel.estimators._inputs.table import TableOptions
-from jaxsel.estimators._inputs.targets import read_weights
-from jaxsel.estimators._inputs.types import Columns, Label, PathTable, TableLike
+from jaxsel.estimators._inputs.table import describe_inputs
 from jaxsel.estimators.base import Estimator, parameters
 from jaxsel.estimators.device import precision, run_kernel
 from jaxsel.estimators.foba import FoBaSearch
-from jaxsel.foba.buffers import trimmed
-from jaxsel.losses import ChainCRF, marginals, viterbi
-from jaxsel.losses.crf import emission_scores
-from jaxsel.losses.objective import Model
-
-Inference = Callable[..., jax.Array]
+from jaxsel.losses import ChainCRF
+from jaxsel.serving.chain import ChainPredictor
+from jaxsel.serving.linear import model_of_size
+from jaxsel.tables import sequences
+from jaxsel.tables.targets import read_weights
+from jaxsel.tables.training import TableOptions
+from jaxsel.tables.types import Columns, Label, PathTable, TableLike
 
 _FREE_PADDING = 2**16  # steps, which cost less than compiling for another length
 
 
 @parameters
-class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class FoBaCRF(FoBaSearch, ChainPredictor, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg, misc]
     """Label sequences with a linear-chain CRF that reads few of its inputs.
 
     Each pair of an input and a label has one weight, which may be selected. The scores of all
@@ -164,24 +159,15 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
             for steps, fill in ((inputs, 0), (labels, -1))
         )
         with precision(table.dtype):
-            path = run_kernel(self, kernel, X, y, weights[np.concatenate(buckets)])
-        max_features, n_slots = self._lengths(path, n_groups)
-        places = np.arange(always.sum() * n_labels + max(n_slots * width, 1))
-        path = trimmed(path, max_features, n_slots, places)
+            path = run_kernel(
+                self, kernel, Rows(X=X, y=y, weights=weights[np.concatenate(buckets)])
+            )
+        path = self._up_to_limit(path, n_groups)
         self.path_ = path = path if centre is None else _on_given_inputs(path, centre)
         self._report(path.status)
-        self.coef_, self.transitions_ = path.params.T, self._model().free
+        self.coef_, self.transitions_ = path.params.T, model_of_size(path, None).free
         used = np.asarray(path.support).reshape(path.params.shape).any(axis=1)
         self.support_ = used | table.features.always
-
-    @property
-    def intercept_(self) -> np.ndarray:
-        """The bias of each label, for the inputs as they were given."""
-        model = self._model()
-        columns, coef = np.asarray(model.columns), np.asarray(model.coef)
-        terms = np.where(columns >= self.coef_.size, coef, -coef * model.centre)[columns >= 0]
-        labels = columns[columns >= 0] % len(self.coef_)
-        return np.bincount(labels, terms, len(self.coef_)).astype(coef.dtype)
 
     @property
     def _groups_per_input(self) -> int:
@@ -201,45 +187,6 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
             uses[group // self._groups_per_input] += action
             inputs.append([features.name(j) for j in np.flatnonzero(uses).tolist()])
         return history | {"inputs": inputs}
-
-    def _infer(
-        self, method: Inference, X: Iterable[TableLike], size: int | None
-    ) -> list[np.ndarray]:
-        """Run inference on batches of sequences of similar length, so that padding stays small."""
-        check_is_fitted(self)
-        inputs = sequences.tamed(self.table_, sequences.read_inputs(self, self.table_, X))
-        model = self._model(size)
-        lengths = np.array([len(sequence) for sequence in inputs], np.int32)
-        padded_lengths = np.array([power_of_two(n, least=64) for n in lengths])
-        results: dict[int, np.ndarray] = {}
-        with precision(self.table_.dtype):
-            for length in np.unique(padded_lengths):
-                batch = np.flatnonzero(padded_lengths == length)
-                values = sequences.padded([inputs[i] for i in batch], length, 0)
-                found = _inference(method, values, model, lengths[batch])
-                results.update(zip(batch, np.array(found), strict=True))
-        return [results[i][:length] for i, length in enumerate(lengths)]
-
-    def predict(self, X: Iterable[TableLike], *, size: int | None = None) -> list[np.ndarray]:
-        """Return the likeliest sequence of labels for each sequence of inputs.
-
-        Parameters
-        ----------
-        X : sequence of arrays, sparse matrices or frames of shape (steps, inputs)
-        size : int, optional
-            Use the path's model of at most this many features in place of the chosen one.
-
-        Returns
-        -------
-        list of ndarray of shape (steps,)
-        """
-        return [self.table_.label(numbers) for numbers in self._infer(viterbi, X, size)]
-
-    def predict_marginals(
-        self, X: Iterable[TableLike], *, size: int | None = None
-    ) -> list[np.ndarray]:
-        """Return (steps, labels) probabilities for each sequence; the arguments are `predict`'s."""
-        return self._infer(marginals, X, size)
 
     def score(
         self,
@@ -261,11 +208,6 @@ class FoBaCRF(FoBaSearch, Estimator, auto_wrap_output_keys=None):  # type: ignor
         if not steps:
             raise ValueError("all sequences are empty; a score needs at least one step.")
         return float(weights @ hits / steps)
-
-    def transform(self, X: Iterable[TableLike]) -> list[np.ndarray]:  # type: ignore[override]
-        """Return each sequence as an array of shape (steps, selected inputs)."""
-        check_is_fitted(self)
-        return [own[:, self.support_] for own in sequences.read_inputs(self, self.table_, X)]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -291,8 +233,3 @@ def _on_given_inputs(path: foba.Path, centre: np.ndarray) -> foba.Path:
         support=path.support[: n_inputs * n_labels],
         models=path.models.replace(centre=centres),
     )
-
-
-@compiled("method")
-def _inference(method: Inference, X: Array, model: Model, lengths: Array) -> jax.Array:
-    return method(emission_scores(model, X), model.free, lengths)

@@ -11,14 +11,13 @@ import numpy as np
 from jaxsel._core.devices import on_device_of
 from jaxsel._core.driver import Progress
 from jaxsel._core.notices import warn
+from jaxsel._core.resident import Resident
 from jaxsel._core.sizes import SizeClass, padded_rows
 from jaxsel._core.tuning import block_sizes, has_float64
 from jaxsel._core.types import DTypeLike
-from jaxsel._data.matrix import MatrixLike
-from jaxsel._data.views import DataLike
-from jaxsel.estimators._inputs.resident import Resident
-from jaxsel.estimators._inputs.table import Data
+from jaxsel._data.rows import Rows
 from jaxsel.estimators.threads import one_blas_thread
+from jaxsel.tables.training import Data
 
 Tree = TypeVar("Tree")
 
@@ -55,25 +54,18 @@ def beside(data: Data) -> contextlib.AbstractContextManager[object]:
     return on_device_of(data.stored.values if isinstance(data.stored, Resident) else None)
 
 
-def kernel_inputs(
-    data: Data, sizes: SizeClass | None = None
-) -> tuple[MatrixLike, np.ndarray | None, np.ndarray]:
-    """Return X, y and the weights; dense X goes to the device, followed by rows of no weight."""
-    y, weights = data.y, data.weights
-    n_rows, n_columns = (
-        (padded_rows(len(weights)), None) if sizes is None else (sizes.rows, sizes.columns)
-    )
-    X = data.kernel_matrix(n_rows, n_columns)
-    if not isinstance(X, jax.Array):
-        return X, y, weights
-    y = None if y is None else np.concatenate([y, np.repeat(y[:1], n_rows - len(y), axis=0)])
-    return X, y, np.pad(weights, (0, n_rows - len(weights)))
+def rows_of(data: Data, sizes: SizeClass | None = None) -> Rows:
+    """Return a kernel's rows, padded to a size class; without one, only some rows are added."""
+    rows = Rows(X=data.table.matrix(data.stored), y=data.y, weights=data.weights)
+    if sizes is None:
+        return rows.resize(padded_rows(len(data.weights)))
+    return rows.resize(sizes.rows, sizes.columns)
 
 
 def kernel_weighting(
     data: Data, sizes: SizeClass | None = None, weighting: str = "auto"
 ) -> str | np.ndarray:
-    """Return a kernel's ``weighting``, for the rows of `kernel_inputs`.
+    """Return a kernel's ``weighting``, for the rows of `rows_of`.
 
     One chunk cannot settle the estimator's ``weighting``: the moments of all of them do.
     """
@@ -85,19 +77,13 @@ def kernel_weighting(
     return np.pad(data.factors, (0, n_rows - len(data.factors))) if data.is_dense else data.factors
 
 
-def run_kernel(
-    estimator: Verbose,
-    kernel: Callable[..., Tree],
-    X: DataLike | tuple[np.ndarray, ...],
-    y: np.ndarray | tuple[np.ndarray, ...] | None,
-    weights: np.ndarray | None,
-) -> Tree:
+def run_kernel(estimator: Verbose, kernel: Callable[..., Tree], rows: Rows) -> Tree:
     """Call a kernel, under a progress bar if one is wanted, and bring its result to the host."""
     with progress_bar(estimator) as progress, one_blas_thread():
         # Ctrl-C is heard only between compiled calls, and asking for progress splits a fit up.
-        if progress is None and _size_of(X, y) >= _LARGE_INPUT:
+        if progress is None and _size_of(rows.X, rows.y) >= _LARGE_INPUT:
             progress = _silently
-        return to_host(kernel(X, y, weights=weights, progress=progress))
+        return to_host(kernel(rows.X, rows.y, weights=rows.weights, progress=progress))
 
 
 def _size_of(X: object, y: object) -> int:

@@ -8,11 +8,11 @@ import scipy.sparse
 
 from jaxsel._core.notices import warn
 from jaxsel._core.numerics import resolution, rounding_floor
+from jaxsel._core.resident import Resident
 from jaxsel._core.tuning import has_float64
 from jaxsel._core.types import DTypeLike
-from jaxsel.estimators._inputs.resident import Resident
-from jaxsel.estimators._inputs.table import Data
 from jaxsel.estimators.device import Tree
+from jaxsel.tables.training import Data
 
 _SAMPLED_ROWS = 2048
 _NEARLY_NOTHING = 1e-3  # of a column's variance
@@ -85,7 +85,7 @@ def hides_a_feature(coef: np.ndarray, data: Data) -> bool:
 
     codes, y = data.stored, centred(data.y.reshape(n, -1))
     if isinstance(codes, Resident):  # a fit far above the floor can be seen so on the device
-        rough = y - centred(table.encoding.tamed(codes).centred_product(coef, table.encoding.fill))
+        rough = y - centred(table.matrix(codes).centred_product(coef))
         if np.square(rough).sum() >= 2 * rounding_floor(data.weights) * np.square(y).sum():
             return False
     X = centred(table.take(codes, used))

@@ -20,36 +20,22 @@ from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._data.chunks import Chunk
 from jaxsel._data.sampling import Block, first_rows, reservoir_sample
 from jaxsel._models.prices import check_budget, with_slack
-from jaxsel.estimators._inputs.reading import read_stream
-from jaxsel.estimators._inputs.table import Data, TableOptions
-from jaxsel.estimators._inputs.targets import by_class
-from jaxsel.estimators._inputs.types import (
-    ByLabel,
-    ClassWeight,
-    Columns,
-    Grouping,
-    Label,
-    PathTable,
-    Seed,
-    SetupCosts,
-    Setups,
-    TableLike,
-)
+from jaxsel.estimators._inputs.stream import read_stream
 from jaxsel.estimators.at_budget import AtBudget
-from jaxsel.estimators.base import FitPlan, Selector, parameters
+from jaxsel.estimators.base import Selector, parameters
 from jaxsel.estimators.belief_choice import as_evidence, choose_model, row_losses
 from jaxsel.estimators.conventions import accuracy_score
 from jaxsel.estimators.device import (
-    kernel_inputs,
     kernel_weighting,
     precision,
     progress_bar,
+    rows_of,
     run_kernel,
 )
 from jaxsel.estimators.on_demand import Dialogue, OnDemand, Turn
 from jaxsel.estimators.one_case import Advice, Case
 from jaxsel.estimators.own_stages import OwnReader, fit_own_stages
-from jaxsel.estimators.prefixes import check_model
+from jaxsel.estimators.plan import FitPlan
 from jaxsel.etana import Decision, Policy
 from jaxsel.etana.acquisition import HostReader
 from jaxsel.etana.models.kernel import KernelModel
@@ -59,6 +45,23 @@ from jaxsel.etana.stopping.rule import Solver
 from jaxsel.etana.stopping.solvers import solver_name
 from jaxsel.etana.stopping.sweep import RiskRule
 from jaxsel.etana.training import fit_problem, recursion, threshold_search
+from jaxsel.prefixes.models import check_model
+from jaxsel.tables.containers import is_resident
+from jaxsel.tables.targets import by_class
+from jaxsel.tables.training import Data, TableOptions
+from jaxsel.tables.types import (
+    ByLabel,
+    ClassWeight,
+    Codes,
+    Columns,
+    Grouping,
+    Label,
+    PathTable,
+    Seed,
+    SetupCosts,
+    Setups,
+    TableLike,
+)
 
 # Kept apart from the estimators, so that predicting changes none and pickles hold no device array.
 _readers: "weakref.WeakKeyDictionary[PolicyClassifier, HostReader]" = weakref.WeakKeyDictionary()
@@ -293,7 +296,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
 
     def _fit_stream(self, sample: Data, stream: Iterator[Block]) -> None:
         kernel = functools.partial(self.plan_fit(sample).kernel, chunks=stream)
-        self._accept(run_kernel(self, kernel, *kernel_inputs(sample)))
+        self._accept(run_kernel(self, kernel, rows_of(sample)))
 
     def decide(
         self, X: TableLike, *, budget: ArrayLike | None = None, trace: bool = False
@@ -323,10 +326,10 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         name = table.features.name if check_flag("trace", trace) else None
         if budget is None:
             decision = reader.decide(
-                self._read(X), recode=self._recode, check=table.require_finite, name=name
+                self._read_on_host(X), recode=self._recode, check=table.require_finite, name=name
             )
         else:
-            codes = self._read(table.completed(X, self._within_reach(budget)))
+            codes = self._read_on_host(table.completed(X, self._within_reach(budget)))
             decision = reader.decide_within(
                 codes, budget, recode=self._recode, check=table.require_finite, name=name
             )
@@ -351,6 +354,10 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         """Return the accuracy of `predict` at a budget."""
         answers = self.predict(X, budget=budget)
         return accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
+
+    def _read_on_host(self, X: TableLike) -> Codes:
+        codes = self._read(X)
+        return codes.on_host() if is_resident(codes) else codes
 
     def _recode(self, codes: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return the values that the reader takes, given the codes of some columns."""

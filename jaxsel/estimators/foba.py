@@ -7,22 +7,28 @@ from collections.abc import Iterator
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import foba
 from jaxsel._core.checks import check_count, check_option, check_scalar, clip_size
-from jaxsel._core.compiling import compiled
 from jaxsel._core.notices import warn
-from jaxsel._core.sizes import Bounded, SizeClass, padded_rows
-from jaxsel._core.types import Array, DTypeLike
+from jaxsel._core.sizes import Bounded, SizeClass, resize
+from jaxsel._core.types import DTypeLike
 from jaxsel._models.prices import Prices, check_budget, with_slack
 from jaxsel.estimators import linear
-from jaxsel.estimators._inputs.table import Data, Table, TableOptions
-from jaxsel.estimators._inputs.types import (
+from jaxsel.estimators.base import Selector, accuracy, fit_chunks_by_moments, parameters, r2
+from jaxsel.estimators.device import kernel_weighting
+from jaxsel.estimators.padding import Padding
+from jaxsel.estimators.plan import FitPlan
+from jaxsel.losses import GLM, Squared
+from jaxsel.selection.criteria import CRITERIA
+from jaxsel.serving.linear import FoBaClassPredictor, FoBaPredictor, model_of_size
+from jaxsel.tables.features import label_array
+from jaxsel.tables.table import Table
+from jaxsel.tables.training import Data, TableOptions
+from jaxsel.tables.types import (
     ByLabel,
     ClassWeight,
     Columns,
@@ -33,21 +39,6 @@ from jaxsel.estimators._inputs.types import (
     Setups,
     TableLike,
 )
-from jaxsel.estimators.base import (
-    FitPlan,
-    Selector,
-    accuracy,
-    fit_chunks_by_moments,
-    parameters,
-    r2,
-)
-from jaxsel.estimators.device import by_rows, kernel_weighting
-from jaxsel.estimators.padding import Padding
-from jaxsel.foba.buffers import largest_model, trimmed
-from jaxsel.linalg.groups import lay_out
-from jaxsel.losses import GLM, Poisson, Squared
-from jaxsel.losses.objective import Model
-from jaxsel.selection.criteria import CRITERIA
 
 # All limits up to this share a program, unless X has so many cells that empty slots take time.
 _FEW_FEATURES = 8
@@ -58,11 +49,6 @@ def sizes_reached(path: foba.Path) -> np.ndarray:
     """Return the sizes for which a path holds a model of its own."""
     largest = np.cumsum(path.actions).max(initial=0)
     return np.arange(min(largest + 1, len(path.loss)))
-
-
-@compiled()
-def _mean(loss: GLM, z: Array) -> jax.Array:
-    return loss.mean(jnp.asarray(z))
 
 
 @parameters
@@ -99,12 +85,15 @@ class FoBaSearch(FoBaOptions):
             foba.fit, max_features=limit, rule=self.rule, backward=self.backward, tol=tol
         )
 
-    def _lengths(self, path: foba.Path, n_groups: int) -> tuple[int | None, int]:
-        """Return ``max_features`` and the number of slots, as they are without padding."""
-        if self.max_features is None:
-            return None, min(len(path.order), n_groups)
-        count = min(int(self.max_features), n_groups)
-        return count, min(largest_model(count, self.backward), n_groups)
+    def _up_to_limit(self, path: foba.Path, n_groups: int) -> foba.Path:
+        """Take from a path the sizes past ``max_features``, for which its program had room."""
+        count = 1 + min(n_groups if self.max_features is None else self.max_features, n_groups)
+        return path.replace(
+            loss=path.loss[:count],
+            criterion=path.criterion[:count],
+            models=jax.tree.map(lambda part: part[:count], path.models),
+            chosen=np.minimum(path.chosen, count - 1, dtype=np.int32),
+        )
 
     @property
     def _uses_criterion(self) -> bool:
@@ -114,10 +103,12 @@ class FoBaSearch(FoBaOptions):
         """Return what people call one of the kernel's groups."""
         return self.table_.features.name(group)
 
-    def _model(self, size: int | None = None) -> Model:
-        path = self.path_
-        index = path.chosen if size is None else min(check_count("size", size), len(path.loss) - 1)
-        return jax.tree.map(lambda leaf: leaf[index], path.models)
+    @property
+    def feature_order_(self) -> np.ndarray:
+        """The chosen features by name, in order of arrival."""
+        return label_array([*map(self._name, self.path_.order[: self.path_.size])])
+
+    selected_features_ = feature_order_
 
     @property
     def history_(self) -> list[tuple[str, Label]]:
@@ -154,7 +145,7 @@ class FoBaSearch(FoBaOptions):
 
 
 @parameters
-class LinearFoBa(FoBaSearch, Selector[foba.Path]):
+class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
     """FoBa for a loss of a linear predictor."""
 
     rule: str = "auto"
@@ -236,25 +227,16 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
             points=sizes_reached,
             size_parameter="max_features",
             takes_moments=type(loss) is Squared,
+            is_plain_least_squares=type(loss) is Squared and not ridge,
             budgeted=self.budget is not None,
             sizes=data.sizes,
-            trim=functools.partial(self._trimmed, data, options["always"]),
+            trim=functools.partial(self._trimmed, table),
         )
 
-    def _trimmed(self, data: Data, always: Bounded, path: foba.Path) -> foba.Path:
-        """Take the added columns and slots off a path."""
-        if data.sizes is None:
-            return path
-        features, source = data.table.features, data.table.source
-        max_features, n_slots = self._lengths(path, len(features.labels))
-        n_chosen = max(lay_out(features.of_column[source]).most_columns(n_slots), 1)
-        n_always, p = int(always.value.sum()), len(source)
-        if type(path.family) is Squared:  # its factor leaves no gaps between columns
-            places = np.arange(min(n_always + n_chosen, padded_rows(len(data.weights)), p))
-        else:
-            places = np.r_[:n_always, always.bound : always.bound + n_chosen]
+    def _trimmed(self, table: Table, path: foba.Path) -> foba.Path:
+        p = len(table.source)
         path = path.replace(params=path.params[:p], support=path.support[:p])
-        return trimmed(path, max_features, n_slots, places)
+        return self._up_to_limit(path, len(table.features.labels))
 
     def _unpack(self, result: foba.Path) -> None:
         self._take_path(result)
@@ -268,7 +250,8 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
     def _take_path(self, result: foba.Path) -> None:
         self.path_, chosen = result, np.asarray(result.order)[: result.size]
         self.order_ = self.table_.features.labels[chosen]
-        self.coef_, self.intercept_ = linear.coefficients(self._model(), self.table_)
+        self._link = linear.link_of(result.family)
+        self.coef_, self.intercept_ = linear.coefficients(model_of_size(result, None), self.table_)
         self.support_ = self.table_.features.support_of(chosen)
 
     def _price_list(self) -> Prices:
@@ -305,58 +288,21 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
             reason = f"the cheapest feature, {cheapest!r}, costs {alone.min():g}"
             warn(f"the budget of {budget:g} buys nothing: {reason}.")
 
-    @property
-    def coef_names_(self) -> np.ndarray:
-        """The name of each column of ``coef_``; a category has one for each level."""
-        return self.table_.encoding.expanded_names()
-
-    def _predict(self, X: TableLike, size: int | None) -> linear.Prediction:
-        # Under a budget, a smaller model may pay for columns that the chosen one does not.
-        payer = self.at_point(size) if self._budgeted and size is not None else self
-        codes = payer._read_checked(X)
-        return linear.predict(self._model(size), self.table_, codes)
-
-    def predict(self, X: TableLike, *, size: int | None = None) -> np.ndarray:
-        """Predict the mean of y, or the likeliest labels.
-
-        Parameters
-        ----------
-        X : array, sparse matrix or frame of shape (m, p)
-        size : int, optional
-            Use the path's model of at most this many features in place of the chosen one.
-
-        Returns
-        -------
-        ndarray of shape (m,), or (m, t) for several targets
-        """
-        output, loss = self._predict(X, size).output(self.table_), self.path_.family
-        if self.table_.n_classes or not isinstance(loss, GLM) or type(loss).mean is GLM.mean:
-            return output
-        means = by_rows(functools.partial(_mean, loss), output.reshape(len(output), -1))
-        return means.reshape(output.shape)
-
     def at_point(self, point: float) -> Self:
         """Return a copy whose chosen model is the path's of at most that many features."""
         check_is_fitted(self)
-        path, table = self.path_, self.table_
+        path = self.path_
         index = min(check_count("size", point), len(path.loss) - 1)
         other = copy.copy(self).set_params(max_features=point)
-        model = self._model(index)
-        columns = np.asarray(model.columns)[model.columns >= 0]
-        source = table.source[columns]
-        groups = table.features.of_column[source[~table.features.always[source]]]
-        order = np.full_like(path.order, -1)
-        arrivals = list(dict.fromkeys(groups.tolist()))
-        order[: len(arrivals)] = arrivals
-        params = np.zeros_like(path.params)
-        params[columns] = np.asarray(model.coef)[model.columns >= 0]
+        model = model_of_size(path, index)
+        groups = self._groups_in(model)
         other._take_path(
             path.replace(
-                params=params,
-                support=np.isin(np.arange(len(params)), columns),
+                params=model.dense(len(path.params)),
+                support=np.isin(np.arange(len(path.params)), model.columns),
                 value=path.loss[index],
-                size=np.array(len(arrivals), np.int32),
-                order=order,
+                size=np.array(len(groups), np.int32),
+                order=resize(groups.astype(np.int32), len(path.order), fill=-1),
                 chosen=np.array(index, np.int32),
             )
         )
@@ -375,7 +321,7 @@ class LinearFoBa(FoBaSearch, Selector[foba.Path]):
 
 
 @parameters
-class FoBaRegressor(MultiOutputMixin, RegressorMixin, LinearFoBa):
+class FoBaRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, LinearFoBa):
     """Select a few features for a regression, removing those that later ones make needless.
 
     Parameters
@@ -435,6 +381,8 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, LinearFoBa):
     ----------
     order_ : ndarray of shape (features,)
         The chosen group labels or column indices, in order of arrival.
+    feature_order_, selected_features_ : ndarray
+        The same by name.
     history_ : list of ("add" or "remove", feature)
     coef_ : ndarray of shape (p,) or (t, p)
         A category takes one entry a level: see ``coef_names_``.
@@ -451,29 +399,12 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, LinearFoBa):
     ['bmi', 'bp', 's5']
     """
 
-    loss: str | GLM = "squared"
-
     fit_chunks = fit_chunks_by_moments
     score = r2
 
-    def _loss(self, table: Table) -> GLM:
-        if isinstance(self.loss, GLM):
-            return self.loss
-        check_option("loss", self.loss, ("squared", "poisson"))
-        return Squared() if self.loss == "squared" else Poisson()
-
-    def _table_options(self) -> TableOptions:
-        takes_rates = self.loss == "poisson" or isinstance(self.loss, Poisson)
-        return dataclasses.replace(super()._table_options(), takes_rates=takes_rates)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self.loss == "poisson" or isinstance(self.loss, Poisson)
-        return tags
-
 
 @parameters
-class FoBaClassifier(ClassifierMixin, LinearFoBa):
+class FoBaClassifier(ClassifierMixin, LinearFoBa, FoBaClassPredictor):
     """Select a few features for a logistic model, removing those that later ones make needless.
 
     More than two classes get a multinomial model, which chooses each feature for all classes at
@@ -508,11 +439,3 @@ class FoBaClassifier(ClassifierMixin, LinearFoBa):
 
     def _table_options(self) -> TableOptions:
         return dataclasses.replace(super()._table_options(), class_weight=self.class_weight)
-
-    def decision_function(self, X: TableLike, *, size: int | None = None) -> np.ndarray:
-        """Return the (m,) log-odds or (m, classes) scores; the arguments are `predict`'s."""
-        return self._predict(X, size).predictor
-
-    def predict_proba(self, X: TableLike, *, size: int | None = None) -> np.ndarray:
-        """Return (m, classes) probabilities; the arguments are `predict`'s."""
-        return self._predict(X, size).proba

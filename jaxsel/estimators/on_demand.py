@@ -12,8 +12,6 @@ from jaxsel._core.checks import check_count
 from jaxsel._core.notices import warn
 from jaxsel._core.types import ArrayLike
 from jaxsel._models.prices import Prices, check_budget, check_prices
-from jaxsel.estimators._inputs.table import Table
-from jaxsel.estimators._inputs.types import Label, TableLike
 from jaxsel.estimators.one_case import (
     Advice,
     Case,
@@ -22,6 +20,8 @@ from jaxsel.estimators.one_case import (
     read_values,
     unknown_keys,
 )
+from jaxsel.tables.table import Table
+from jaxsel.tables.types import Label, TableLike
 
 Fetch = Callable[[Label, np.ndarray], TableLike]
 

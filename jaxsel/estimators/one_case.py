@@ -8,10 +8,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from jaxsel._models.prices import Prices, with_slack
-from jaxsel.estimators._inputs.containers import as_frame, shape_of, unmasked
-from jaxsel.estimators._inputs.names import Keyed, as_dict, nearest
-from jaxsel.estimators._inputs.table import Table
-from jaxsel.estimators._inputs.types import Label, TableLike
+from jaxsel.tables.containers import as_frame, shape_of, unmasked
+from jaxsel.tables.names import Keyed, as_dict, nearest
+from jaxsel.tables.table import Table
+from jaxsel.tables.types import Label, TableLike
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

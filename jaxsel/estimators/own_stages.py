@@ -12,15 +12,16 @@ from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.types import PyTree, Scalar, SparseMatrix
 from jaxsel._data.folds import N_FOLDS
 from jaxsel._models.prices import Prices
-from jaxsel.estimators._inputs.table import Data, Table
 from jaxsel.estimators.belief_choice import held_out, prior_factors
 from jaxsel.estimators.device import to_host
-from jaxsel.estimators.prefixes import PrefixModels
 from jaxsel.etana import Decision, Policy
 from jaxsel.etana.acquisition import Batch, Check, HostReader, Recode, Request
 from jaxsel.etana.reading import Reading
 from jaxsel.etana.stopping.sweep import RiskRule, SweepSolver
 from jaxsel.etana.training import swept
+from jaxsel.prefixes.models import PrefixModels
+from jaxsel.tables.table import Table
+from jaxsel.tables.training import Data
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ import numpy as np
 from jaxsel._core.checks import clip_size
 from jaxsel._core.sizes import Bounded, SizeClass, power_of_two
 from jaxsel._models.prices import Prices
-from jaxsel.estimators._inputs.table import Table
 from jaxsel.linalg.groups import Groups, lay_out
 from jaxsel.selection.categories import Categories, check_categories
+from jaxsel.tables.table import Table
 
 
 class PaddedOptions(TypedDict):

@@ -23,6 +23,7 @@ from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.status import Status
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, LazyGram, StoredGram, Targets
+from jaxsel._models.linear import Model
 from jaxsel.fitters.rounding import least_gain, may_be_at_floor, status_at_floor
 from jaxsel.foba.loop import FitStatistics, Fitter, FoBa, Search
 from jaxsel.linalg import routes
@@ -30,7 +31,7 @@ from jaxsel.linalg.cholesky import PartialCholesky, left_by
 from jaxsel.linalg.scores import group_blocks, group_whiteners, projection_scores, rounding_error
 from jaxsel.linalg.span import Span, factorise, tile_width, with_ridge
 from jaxsel.linalg.surgeon import rises_after_refit
-from jaxsel.losses.objective import Model, positions_in
+from jaxsel.losses.objective import positions_in
 from jaxsel.selection.evidence import Residuals
 
 

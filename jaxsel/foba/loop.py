@@ -14,13 +14,13 @@ from jaxsel._core.pytree import Record, static
 from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
+from jaxsel._models.linear import Model
 from jaxsel._models.prices import Prices
 from jaxsel.foba.buffers import STEPS_PER_SLOT, largest_model, pasted
 from jaxsel.foba.pruning import Start
 from jaxsel.foba.ratios import best_buy
 from jaxsel.foba.steps import backward_test, stopping_test
 from jaxsel.linalg.scores import first_best
-from jaxsel.losses.objective import Model
 from jaxsel.selection.candidates import Candidates
 from jaxsel.selection.categories import AIC_PRICE
 from jaxsel.selection.criteria import PATIENCE, Charges, Criterion

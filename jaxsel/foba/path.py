@@ -10,9 +10,9 @@ from jaxsel._core.numerics import set_padded, weighted_mean
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width
+from jaxsel._models.linear import Model, linear_predictor
 from jaxsel.losses.glm import GLM
-from jaxsel.losses.linear import linear_predictor
-from jaxsel.losses.objective import Loss, Model
+from jaxsel.losses.objective import Loss
 
 
 class Path(Record):

@@ -11,6 +11,7 @@ from jaxsel._core.numerics import gain_tolerance, safe_divide, set_padded, take_
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
 from jaxsel._data.weighting import Sample
+from jaxsel._models.linear import Model
 from jaxsel.fitters.rounding import is_lost_in_rounding
 from jaxsel.foba.loop import FitStatistics, Fitter
 from jaxsel.foba.pruning import Start
@@ -26,7 +27,7 @@ from jaxsel.linalg.span import tile_width
 from jaxsel.losses.dispersion import glm_evidence
 from jaxsel.losses.linear import LinearObjective, LinearRestriction
 from jaxsel.losses.lookahead import beyond_the_model, rises_without
-from jaxsel.losses.objective import Model, Objective, Restriction
+from jaxsel.losses.objective import Objective, Restriction
 from jaxsel.losses.refit import Fit, empty_fit, models_of, refit, require_room
 from jaxsel.losses.shortlist import next_to_check
 from jaxsel.losses.tails import Tails

@@ -19,6 +19,7 @@ from jaxsel._core.types import Array, ArrayLike, Scalar, State
 from jaxsel._data.dense import Dense
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import rows_view
+from jaxsel._models.linear import Model
 from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.batches import Batch, are_batches
 from jaxsel.losses.chain import Pair, log_partition
@@ -27,7 +28,6 @@ from jaxsel.losses.objective import (
     Likelihood,
     Limits,
     Loss,
-    Model,
     Objective,
     Restriction,
     SolverTuning,

@@ -1,5 +1,7 @@
 """The base of the losses of a linear predictor, and least squares."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +11,10 @@ from jaxsel._core.checks import check_scalar
 from jaxsel._core.types import Scalar
 from jaxsel._data.matrix import MatrixLike, as_matrix, check_targets
 from jaxsel._data.views import rows_view
+from jaxsel._models.linear import Model, inverse_link, linear_predictor
 from jaxsel.losses.family import Family
-from jaxsel.losses.linear import LinearObjective, best_intercept, linear_predictor
-from jaxsel.losses.objective import Loss, Model, Objective, PerRow
+from jaxsel.losses.linear import LinearObjective, best_intercept
+from jaxsel.losses.objective import Loss, Objective, PerRow
 
 
 class GLM(Loss):
@@ -32,6 +35,8 @@ class GLM(Loss):
     2.0
     """
 
+    link: ClassVar[str] = "identity"  # which gives `mean`, in kernels and in serving alike
+
     def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         """Return one row's loss, smooth and convex in z; both arguments have shape (t,).
 
@@ -41,7 +46,7 @@ class GLM(Loss):
 
     def mean(self, z: jax.Array) -> jax.Array:
         """Turn linear predictors into predicted means or probabilities."""
-        return z
+        return inverse_link(self.link, z)
 
     @property
     def _family(self) -> Family:

@@ -18,16 +18,10 @@ from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.status import Status
 from jaxsel._core.types import Scalar
 from jaxsel._data.views import RowsView
+from jaxsel._models.linear import Model
 from jaxsel.losses.design import Curvature, Design, pairs, standardised
 from jaxsel.losses.family import Family, RowFunction
-from jaxsel.losses.objective import (
-    Limits,
-    Model,
-    Objective,
-    Restriction,
-    SolverTuning,
-    join,
-)
+from jaxsel.losses.objective import Limits, Objective, Restriction, SolverTuning, join
 from jaxsel.losses.tails import Tails
 from jaxsel.solvers.descent import Map, Solution
 from jaxsel.solvers.lbfgs import lbfgs, no_pairs
@@ -42,12 +36,6 @@ _TRIALS = 8  # of L-BFGS with such a Hessian, which so needs room for no more pa
 
 
 @full_precision
-def linear_predictor(model: Model, values: jax.Array) -> jax.Array:
-    """Return a model's predictors, given the (m, k) values of its columns."""
-    centred = jnp.where(model.columns[None] >= 0, values - model.centre[None], 0)
-    return model.free[None] + centred @ model.coef
-
-
 class RowLoss(Protocol):
     """What the objective needs of a `GLM`."""
 

@@ -18,11 +18,11 @@ from jaxsel._core.types import Array, DTypeLike, Scalar
 from jaxsel._data.matrix import MatrixLike, as_matrix, map_rows
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import RowsView, rows_view
+from jaxsel._models.linear import Model
 from jaxsel.losses.objective import (
     Likelihood,
     Limits,
     Loss,
-    Model,
     Objective,
     PerRow,
     Restriction,

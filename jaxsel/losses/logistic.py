@@ -12,13 +12,12 @@ from jaxsel.losses.glm import GLM
 class Logistic(GLM):
     """Binary log-loss, for targets of 0 and 1 or probabilities between them."""
 
+    link = "logit"
+
     def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.sum(
             jax.nn.softplus(jnp.where(y > 0.5, -z, z)) + jnp.where(y > 0.5, 1 - y, -y) * z
         )
-
-    def mean(self, z: jax.Array) -> jax.Array:
-        return jax.nn.sigmoid(z)
 
     @property
     def _family(self) -> Family:

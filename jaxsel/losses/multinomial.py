@@ -20,15 +20,13 @@ class Multinomial(GLM):
     """
 
     n_classes: int = static()
+    link = "softmax"
 
     def __post_init__(self) -> None:
         check_count("n_classes", self.n_classes, minimum=2)
 
     def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         return -jnp.sum(y * jax.nn.log_softmax(z))
-
-    def mean(self, z: jax.Array) -> jax.Array:
-        return jax.nn.softmax(z)
 
     @property
     def _family(self) -> Family:

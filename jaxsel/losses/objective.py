@@ -15,29 +15,11 @@ from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, Scalar
 from jaxsel._data.matrix import MatrixLike
+from jaxsel._models.linear import Model
 from jaxsel.solvers.descent import Map, Solution
 from jaxsel.solvers.newton import newton
 
 PerRow: TypeAlias = ArrayLike | None  # targets or weights, as the user gives them
-
-
-class Model(Record):
-    """A fit on a few columns, in the user's units.
-
-    For a linear model the predictor is ``free + (x[columns] - centre) @ coef``, which keeps the
-    digits that a large intercept would lose. ``free`` holds the parameters that are in every
-    model: an intercept, the transitions of a CRF, or the diagonal of a precision matrix.
-    """
-
-    columns: jax.Array
-    coef: jax.Array
-    centre: jax.Array
-    free: jax.Array
-
-    def dense(self, n_columns: int) -> jax.Array:
-        """Return the coefficients of all columns."""
-        zeros = jnp.zeros((n_columns, *self.coef.shape[1:]), self.coef.dtype)
-        return set_padded(zeros, self.columns, self.coef)
 
 
 class Loss(Record):

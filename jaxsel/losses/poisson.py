@@ -12,11 +12,10 @@ from jaxsel.losses.glm import GLM
 class Poisson(GLM):
     """Half the Poisson deviance under a log link, for non-negative targets."""
 
+    link = "log"
+
     def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.sum(jnp.exp(z) - y * z + xlogy(y, jnp.where(y > 0, y, 1)) - y)
-
-    def mean(self, z: jax.Array) -> jax.Array:
-        return jnp.exp(z)
 
     @property
     def _family(self) -> Family:

@@ -16,7 +16,8 @@ from jaxsel._core.numerics import take_padded, with_derivative_of
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
 from jaxsel._core.types import Scalar
-from jaxsel.losses.objective import Model, Objective, Restriction, join, positions_in
+from jaxsel._models.linear import Model
+from jaxsel.losses.objective import Objective, Restriction, join, positions_in
 from jaxsel.solvers.descent import Map
 from jaxsel.solvers.lbfgs import lbfgs, no_pairs
 from jaxsel.solvers.newton import implicit, solve_curvature

@@ -21,22 +21,24 @@ from jaxsel._core.checks import check_option
 from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import has_memory
 from jaxsel._core.notices import each_once, quiet
+from jaxsel._core.resident import Resident
 from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import MatrixLike, as_matrix
 from jaxsel._data.pooling import block_moments, pool
+from jaxsel._data.rows import Rows
 from jaxsel.estimators import conventions, digits
-from jaxsel.estimators._inputs.folds import depends_on_rows, weighted_to, with_own_encoding
-from jaxsel.estimators._inputs.resident import Resident
-from jaxsel.estimators._inputs.table import Data
-from jaxsel.estimators._inputs.types import TableLike
-from jaxsel.estimators.base import Estimator, FitPlan, parameters
+from jaxsel.estimators.base import Estimator, parameters
 from jaxsel.estimators.device import progress_bar, to_host
+from jaxsel.estimators.plan import FitPlan
 from jaxsel.estimators.threads import one_blas_thread
 from jaxsel.model_selection.protocol import CostedPredictor, Path, PathEstimator
 from jaxsel.model_selection.resampling import Kernel, Resampler, require_few_refits
 from jaxsel.model_selection.scoring import FoldScorer, Scoring, mean_and_error, read_scorer
+from jaxsel.tables.folds import depends_on_rows, weighted_to, with_own_encoding
+from jaxsel.tables.training import Data
+from jaxsel.tables.types import TableLike
 
 Fold = tuple[np.ndarray, np.ndarray]
 Scored = tuple[Path, jax.Array]  # paths, with the held-out loss of each of their models
@@ -195,12 +197,12 @@ class PathCV(Resampler):
     def _refit_alone(self, part: Data, held_out: np.ndarray) -> tuple[Path, np.ndarray]:
         """Return the path of a fold that has its own columns, and its held-out losses."""
         plan = self._unfitted().plan_fit(part)
-        X, y, weights = plan.inputs(part)
-        assert y is not None
+        rows = plan.rows(part)
         with one_blas_thread():
-            path = plan.kernel(X, y, weights=weights, progress=None)
+            path = plan.kernel(rows.X, rows.y, weights=rows.weights, progress=None)
         points = np.resize(self.points_, padded_rows(len(self.points_)))
-        losses = _losses_at(path, as_matrix(X), y, resize(held_out, len(weights)), points)
+        held_out = resize(held_out, len(rows.weights))
+        losses = _losses_at(path, as_matrix(rows.X), rows.y, held_out, points)
         return plan.trim(to_host(path)), np.asarray(losses)[: len(self.points_)]
 
     def _folds(self, data: Data, groups: ArrayLike | None) -> list[Fold]:
@@ -251,7 +253,8 @@ class PathCV(Resampler):
             length = max(length, padded_rows(plan.sizes.rows // len(folds) + 1))
         rows = np.array([np.resize(test, length) for _, test in folds])
         weights = data.weights[rows] * (np.arange(rows.shape[1])[None] < sizes[:, None])
-        X, y = data.kernel_matrix(len(rows), width, rows), np.asarray(data.y)[rows]
+        X, y = data.table.matrix(data.stored)[rows], np.asarray(data.y)[rows]
+        X = Rows(X=X, y=None, weights=weights).resize(len(rows), width).X
         with progress_bar(self) as progress:
             paths, losses = jax.device_get(_refit_pooled(Kernel.of(plan.kernel), X, y, weights))
             if progress is not None:

@@ -7,9 +7,9 @@ import jax
 
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import MatrixLike
-from jaxsel.estimators._inputs.table import Data
-from jaxsel.estimators._inputs.types import TableLike
-from jaxsel.estimators.base import FitPlan
+from jaxsel.estimators.plan import FitPlan
+from jaxsel.tables.training import Data
+from jaxsel.tables.types import TableLike
 
 
 class Path(Protocol):

@@ -25,12 +25,13 @@ from jaxsel._data.dense import Dense
 from jaxsel._data.matrix import Matrix, as_matrix
 from jaxsel._data.views import DataLike
 from jaxsel.estimators import conventions, digits
-from jaxsel.estimators._inputs.reading import describe_inputs
-from jaxsel.estimators._inputs.table import Data
-from jaxsel.estimators.base import Estimator, FitPlan
+from jaxsel.estimators._inputs.table import describe_inputs
+from jaxsel.estimators.base import Estimator
 from jaxsel.estimators.device import precision, progress_bar
+from jaxsel.estimators.plan import FitPlan
 from jaxsel.estimators.threads import one_blas_thread
 from jaxsel.model_selection.protocol import Path, PathEstimator
+from jaxsel.tables.training import Data
 
 Item = TypeVar("Item")
 Summary = TypeVar("Summary")
@@ -161,8 +162,8 @@ class Resampler(MetaEstimatorMixin, Estimator):
 
         ``weights_of(item)`` gives the weights to train with, and then any others.
         """
-        kernel, (X, y, padded) = Kernel.of(plan.kernel), plan.inputs(data)
-        matrix, padding = as_matrix(X), (0, len(padded) - len(data.weights))
+        kernel, rows = Kernel.of(plan.kernel), plan.rows(data)
+        matrix, y, padding = as_matrix(rows.X), rows.y, (0, len(rows.weights) - len(data.weights))
         size = -(-len(items) // -(-len(items) // _REFITS_A_CALL))
         gravest = Status.RUNNING.value
         with progress_bar(self) as progress:

@@ -12,8 +12,8 @@ from sklearn.utils import _safe_indexing, indexable  # both are in scikit-learn'
 from jaxsel._core.notices import warn
 from jaxsel._core.types import ArrayLike
 from jaxsel.estimators import conventions
-from jaxsel.estimators._inputs.types import TableLike
 from jaxsel.model_selection.protocol import CostedPredictor
+from jaxsel.tables.types import TableLike
 
 Scoring: TypeAlias = str | Callable[..., float]
 

@@ -14,11 +14,11 @@ from jaxsel._core.checks import check_count, clip_size
 from jaxsel._core.notices import each_once, warn
 from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike
-from jaxsel.estimators._inputs.table import Data
-from jaxsel.estimators._inputs.types import PathTable, Seed, TableLike
 from jaxsel.estimators.base import parameters
 from jaxsel.model_selection.protocol import Path, PathEstimator
 from jaxsel.model_selection.resampling import Resampler, require_few_refits
+from jaxsel.tables.training import Data
+from jaxsel.tables.types import PathTable, Seed, TableLike
 
 
 @parameters

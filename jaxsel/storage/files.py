@@ -4,23 +4,24 @@ import json
 import os
 import pathlib
 import secrets
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
-from jaxsel.estimators.base import Estimator
 from jaxsel.storage.archive import Archive
 from jaxsel.storage.nodes import decode, encode, named_in
 from jaxsel.storage.schema import VERSION
 from jaxsel.storage.upgrades import UPGRADES, upgrade
+
+if TYPE_CHECKING:
+    from jaxsel.estimators.base import Estimator
 
 FORMAT = "jaxsel"
 
 File = str | os.PathLike[str] | IO[bytes]
 
 
-def save(model: Estimator, file: File) -> None:
+def save(model: "Estimator", file: File) -> None:
     """Store a fitted estimator, with its parameters, labels, names, groups and dtype.
 
     A path is written atomically: if saving fails, what was there before is untouched.
@@ -46,9 +47,9 @@ def save(model: Estimator, file: File) -> None:
     >>> load(io.BytesIO(file.getvalue())).predict([[4.0]]).round(6).tolist()
     [9.0]
     """
-    if not isinstance(model, Estimator):
+    if not (hasattr(model, "_require_fitted") and hasattr(model, "fit")):
         raise TypeError(f"save stores jaxsel estimators, not {type(model).__name__}.")
-    check_is_fitted(model)
+    model._require_fitted()
     arrays: dict[str, Any] = {}
     header = {"format": FORMAT, "version": VERSION, "model": encode(model, arrays, "model")}
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
@@ -71,10 +72,11 @@ def save(model: Estimator, file: File) -> None:
         draft.unlink(missing_ok=True)
 
 
-def load(file: File) -> Estimator:
+def load(file: File) -> "Estimator":
     """Restore an estimator that `save` stored, on any device.
 
-    Loading builds only a fixed set of classes. It never imports or runs what a file names.
+    Loading builds only a fixed set of classes. It never imports or runs what a file names. To
+    predict without importing JAX, use `jaxsel.serving.load`.
 
     Parameters
     ----------
@@ -91,9 +93,14 @@ def load(file: File) -> Estimator:
     MemoryError
         If its arrays would take over half of the memory. None has been read by then.
     """
+    return cast("Estimator", read(file, serving=False))
+
+
+def read(file: File, *, serving: bool) -> object:
+    """Return a file's estimator or, for ``serving``, its predictor."""
     if isinstance(file, str | os.PathLike):
         with open(file, "rb") as stream:
-            return load(stream)
+            return read(stream, serving=serving)
     archive = Archive(file)
     header, name = archive.header(), archive.name
     if not isinstance(header, dict) or header.get("format") != FORMAT:
@@ -105,9 +112,9 @@ def load(file: File) -> Estimator:
         )
     arrays = archive.arrays(named_in(header.get("model")))
     try:
-        model = decode(upgrade(header["model"], version), arrays)
-        if not isinstance(model, Estimator) or not hasattr(model, "stop_reason_"):
+        model = decode(upgrade(header["model"], version, arrays), arrays, serving)
+        if not hasattr(model, "stop_reason_"):
             raise ValueError("it holds no fitted estimator")
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"{name} is damaged, or from a newer jaxsel: {error!r}.") from None
     return model

@@ -7,9 +7,9 @@ A node is a JSON scalar, or a list that starts with its kind. An object's node i
 from collections.abc import Iterable, Mapping, MappingView
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 
+from jaxsel._core.arrays import is_jax_array
 from jaxsel.storage import schema
 
 Node: TypeAlias = Any  # whatever `json.loads` gives; `decode` is what checks it
@@ -23,7 +23,7 @@ def encode(value: object, arrays: dict[str, np.ndarray], where: str) -> Node:
     def each(items: Iterable[object]) -> list[Node]:
         return [encode(item, arrays, where) for item in items]
 
-    if isinstance(value, np.generic | np.ndarray | jax.Array):
+    if isinstance(value, np.generic | np.ndarray) or is_jax_array(value):
         array = np.asarray(value)
         if array.dtype.kind in "OT":
             return ["objects", array.shape, each(array.ravel().tolist())]
@@ -46,13 +46,12 @@ def encode(value: object, arrays: dict[str, np.ndarray], where: str) -> Node:
         return ["list", each(value)]
     if hasattr(value, "to_list"):  # a pandas or polars series
         return ["list", each(value.to_list())]
-    if type(value) not in schema.NAMES:
+    if (name := schema.name_of(type(value))) is None:
         raise TypeError(
             f"{where} holds a {type(value).__name__}, which a saved file cannot; "
             "use pickle for this model."
         )
-    name = schema.NAMES[type(value)]
-    parts = schema.CLASSES[name].take_apart(value)
+    parts = schema.layout_of(name).take_apart(value)
     encoded = ({k: encode(v, arrays, f"{where}.{k}") for k, v in part.items()} for part in parts)
     return ["object", name, *encoded]
 
@@ -71,11 +70,11 @@ def named_in(tree: Node) -> set[str]:
     return keys
 
 
-def decode(node: Node, arrays: Mapping[str, np.ndarray]) -> Any:
-    """Return the value of a node."""
+def decode(node: Node, arrays: Mapping[str, np.ndarray], serving: bool = False) -> Any:
+    """Return the value of a node; for ``serving``, with a predictor in place of an estimator."""
 
     def each(nodes: Iterable[Node]) -> list[Any]:
-        return [decode(item, arrays) for item in nodes]
+        return [decode(item, arrays, serving) for item in nodes]
 
     match node:
         case None | bool() | int() | float() | str():
@@ -99,6 +98,7 @@ def decode(node: Node, arrays: Mapping[str, np.ndarray]) -> Any:
         case [str(kind), items] if kind in _COLLECTIONS:
             return _COLLECTIONS[kind](each(items))
         case ["object", name, arguments, state]:
-            parts = ({k: decode(v, arrays) for k, v in part.items()} for part in (arguments, state))
-            return schema.CLASSES[name].build(*parts)
+            layout = schema.layout_of(name)
+            parts = (dict(zip(own, each(own.values()), strict=True)) for own in (arguments, state))
+            return (layout.serve if serving else layout.build)(*parts)
     raise ValueError(f"unknown entry {str(node)[:40]}")

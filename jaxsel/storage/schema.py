@@ -2,42 +2,18 @@
 
 Stored names never change within a version. To rename a class or a field in the code, change only
 its side of this table. Anything else needs the next version, and a step in `upgrades`.
+Classes are named by where they are in the package, so that only those in use are imported.
 """
 
-from sklearn import model_selection
-
-import jaxsel
-from jaxsel import anytime, boosting, etana, foba, losses
-from jaxsel._models.prices import Prices
-from jaxsel.boosting.linear import Lines
-from jaxsel.boosting.smoothers import Surfaces
-from jaxsel.boosting.stumps import Steps
-from jaxsel.estimators._inputs.curves import Curves
-from jaxsel.estimators._inputs.encoding import Encoding
-from jaxsel.estimators._inputs.features import Features
-from jaxsel.estimators._inputs.limits import Limits
-from jaxsel.estimators._inputs.table import Table
-from jaxsel.etana.models.kernel import KernelModel
-from jaxsel.etana.models.naive_bayes import NaiveBayes
-from jaxsel.etana.models.slots import Slots
-from jaxsel.etana.ordering.adaptive import AdaptiveRule
-from jaxsel.etana.ordering.kernel_adaptive import KernelAdaptiveRule
-from jaxsel.etana.plan import Plan
-from jaxsel.etana.stopping.grid import GridRule
-from jaxsel.etana.stopping.point_based import PointRule
-from jaxsel.etana.stopping.solvers import EitherRule
-from jaxsel.etana.stopping.sweep import RiskRule
-from jaxsel.etana.stopping.thresholds import ThresholdRule
-from jaxsel.losses.objective import Model
-from jaxsel.storage.layouts import EstimatorLayout, Layout, SplitterLayout
+from jaxsel.storage.layouts import EstimatorLayout, Layout, LossLayout, SplitterLayout
 
 VERSION = 3
 
 _ANYTIME = """
     path_ order_ cumulative_cost_ coef_ intercept_
-    budget=_budget budgeted=_budgeted prices=_prices
+    budget=_budget budgeted=_budgeted prices=_prices link=_link
 """
-_FOBA = "path_ order_ coef_ intercept_ budgeted=_budgeted prices=_prices"
+_FOBA = "path_ order_ coef_ intercept_ budgeted=_budgeted prices=_prices link=_link"
 _BOOSTING = """
     path_ best_step_ method_ criterion_ criterion_path_ df_path_ coef_ intercept_ step=_step
 """
@@ -49,87 +25,111 @@ _SPLITTERS = """
 """
 
 CLASSES: dict[str, Layout] = {
-    "AnytimeRegressor": EstimatorLayout(jaxsel.AnytimeRegressor, _ANYTIME),
-    "AnytimeClassifier": EstimatorLayout(jaxsel.AnytimeClassifier, _ANYTIME),
-    "FoBaRegressor": EstimatorLayout(jaxsel.FoBaRegressor, _FOBA),
-    "FoBaClassifier": EstimatorLayout(jaxsel.FoBaClassifier, _FOBA),
-    "FoBaCRF": EstimatorLayout(jaxsel.FoBaCRF, "path_ coef_ transitions_"),
-    "FoBaCovariance": EstimatorLayout(
-        jaxsel.FoBaCovariance, "path_ precision_ covariance_ location_ edges_"
+    "AnytimeRegressor": EstimatorLayout("AnytimeRegressor", "anytime:AnytimePredictor", _ANYTIME),
+    "AnytimeClassifier": EstimatorLayout(
+        "AnytimeClassifier", "anytime:AnytimeClassPredictor", _ANYTIME
     ),
-    "SparseBoostRegressor": EstimatorLayout(jaxsel.SparseBoostRegressor, _BOOSTING),
+    "FoBaRegressor": EstimatorLayout("FoBaRegressor", "linear:FoBaPredictor", _FOBA),
+    "FoBaClassifier": EstimatorLayout("FoBaClassifier", "linear:FoBaClassPredictor", _FOBA),
+    "FoBaCRF": EstimatorLayout("FoBaCRF", "chain:ChainPredictor", "path_ coef_ transitions_"),
+    "FoBaCovariance": EstimatorLayout(
+        "FoBaCovariance", "graph:GraphPredictor", "path_ precision_ covariance_ location_ edges_"
+    ),
+    "SparseBoostRegressor": EstimatorLayout(
+        "SparseBoostRegressor", "predictor:Predictor", _BOOSTING
+    ),
     "SparseBoostClassifier": EstimatorLayout(
-        jaxsel.SparseBoostClassifier,
+        "SparseBoostClassifier",
+        "predictor:Predictor",
         f"{_BOOSTING} link_steps=_link_steps link_matrices=_link_matrices",
     ),
-    "ETANAClassifier": EstimatorLayout(jaxsel.ETANAClassifier, f"{_ETANA} solver_ model_losses_"),
-    "FETANAClassifier": EstimatorLayout(jaxsel.FETANAClassifier, _ETANA),
+    "ETANAClassifier": EstimatorLayout(
+        "ETANAClassifier", "predictor:Predictor", f"{_ETANA} solver_ model_losses_"
+    ),
+    "FETANAClassifier": EstimatorLayout("FETANAClassifier", "predictor:Predictor", _ETANA),
     "PathCV": EstimatorLayout(
-        jaxsel.PathCV,
+        "PathCV",
+        "predictor:Predictor",
         """points_ losses_ scores_ costs_ best_index_ best_params_ best_estimator_
         budgeted=_budgeted""",
     ),
     "StabilitySelection": EstimatorLayout(
-        jaxsel.StabilitySelection, "frequency_ false_selection_bound_ threshold_ budgeted=_budgeted"
+        "StabilitySelection",
+        "predictor:Predictor",
+        "frequency_ false_selection_bound_ threshold_ budgeted=_budgeted",
     ),
-    **{name: SplitterLayout(getattr(model_selection, name)) for name in _SPLITTERS.split()},
-    "Table": Layout(Table, "encoding features classes coded curves dropped_rows"),
-    "Limits": Layout(Limits, "bounds centre counts"),
-    "Curves": Layout(Curves, "widths quantiles fill slopes noise"),
+    **{name: SplitterLayout(name) for name in _SPLITTERS.split()},
+    "Table": Layout("tables.table:Table", "encoding features classes coded curves dropped_rows"),
+    "Limits": Layout("tables.limits:Limits", "bounds centre counts"),
+    "Curves": Layout("tables.curves:Curves", "widths quantiles fill slopes noise"),
     "Encoding": Layout(
-        Encoding,
+        "tables.encoding:Encoding",
         "n_columns names numbers dtype levels pooled ignored takes_gaps fill flagged limits",
     ),
     "Features": Layout(
-        Features, "labels of_column members always exclude column_names n_listed grouped"
+        "tables.features:Features",
+        "labels of_column members always exclude column_names n_listed grouped",
     ),
-    "Prices": Layout(Prices, "costs needs setup_costs"),
+    "Prices": Layout("_models.prices:Prices", "costs needs setup_costs"),
     "anytime.Path": Layout(
-        anytime.Path,
+        "anytime:Path",
         """order n_steps status cumulative_cost loss forced columns n_columns coef centre
         level=centred_intercept n_features family""",
     ),
     "foba.Path": Layout(
-        foba.Path,
+        "foba:Path",
         """params support value size order status n_steps actions moved values loss criterion
         models chosen family""",
     ),
     "boosting.Path": Layout(
-        boosting.Path,
+        "boosting:Path",
         """order n_steps best_step status df rss criterion sparse terms slots increments
         level=centred_intercept always always_coef n_features binary""",
     ),
-    "boosting.Lines": Layout(Lines, "columns centre"),
-    "boosting.Surfaces": Layout(Surfaces, "columns centre inverse_radius knots nodes places"),
-    "boosting.Steps": Layout(Steps, "columns cut left_share"),
-    "boosting.Linear": Layout(boosting.Linear),
-    "boosting.Spline": Layout(boosting.Spline, "df n_knots"),
-    "boosting.ThinPlate": Layout(boosting.ThinPlate, "df n_knots"),
-    "boosting.Stump": Layout(boosting.Stump, "max_bins"),
-    "etana.Policy": Layout(etana.Policy, "plan rule status depth"),
+    "boosting.Lines": Layout("boosting.linear:Lines", "columns centre"),
+    "boosting.Surfaces": Layout(
+        "boosting.smoothers:Surfaces", "columns centre inverse_radius knots nodes places"
+    ),
+    "boosting.Steps": Layout("boosting.stumps:Steps", "columns cut left_share"),
+    "boosting.Linear": Layout("boosting:Linear"),
+    "boosting.Spline": Layout("boosting:Spline", "df n_knots"),
+    "boosting.ThinPlate": Layout("boosting:ThinPlate", "df n_knots"),
+    "boosting.Stump": Layout("boosting:Stump", "max_bins"),
+    "etana.Policy": Layout("etana:Policy", "plan rule status depth"),
     "etana.Plan": Layout(
-        Plan,
+        "etana.plan:Plan",
         """order scores columns costs model misclassification cost_scale step opens first_stage
         n_columns price_list""",
     ),
-    "etana.NaiveBayes": Layout(NaiveBayes, "edges likelihood missing prior missing_by_class"),
-    "etana.KernelModel": Layout(
-        KernelModel, "slots log_kernels stored labels weights prior copies"
+    "etana.NaiveBayes": Layout(
+        "etana.models.naive_bayes:NaiveBayes", "edges likelihood missing prior missing_by_class"
     ),
-    "etana.Slots": Layout(Slots, "edges of_bin"),
-    "etana.RiskRule": Layout(RiskRule, "thresholds"),
-    "etana.KernelAdaptiveRule": Layout(KernelAdaptiveRule, "thresholds"),
-    "etana.GridRule": Layout(GridRule, "table value resolution"),
-    "etana.PointRule": Layout(PointRule, "functions=alpha_vectors"),
-    "etana.EitherRule": Layout(EitherRule, "on_grid grid points"),
-    "etana.AdaptiveRule": Layout(AdaptiveRule, "noise=conditional_entropy max_features"),
-    "etana.ThresholdRule": Layout(ThresholdRule, "theta"),
-    "losses.Model": Layout(Model, "columns coef centre free"),
-    "losses.Squared": Layout(losses.Squared),
-    "losses.Logistic": Layout(losses.Logistic),
-    "losses.Multinomial": Layout(losses.Multinomial, "n_classes"),
-    "losses.Poisson": Layout(losses.Poisson),
-    "losses.LogDet": Layout(losses.LogDet),
-    "losses.ChainCRF": Layout(losses.ChainCRF, "n_labels select"),
+    "etana.KernelModel": Layout(
+        "etana.models.kernel:KernelModel", "slots log_kernels stored labels weights prior copies"
+    ),
+    "etana.Slots": Layout("etana.models.slots:Slots", "edges of_bin"),
+    "etana.RiskRule": Layout("etana.stopping.sweep:RiskRule", "thresholds"),
+    "etana.KernelAdaptiveRule": Layout(
+        "etana.ordering.kernel_adaptive:KernelAdaptiveRule", "thresholds"
+    ),
+    "etana.GridRule": Layout("etana.stopping.grid:GridRule", "table value resolution"),
+    "etana.PointRule": Layout("etana.stopping.point_based:PointRule", "functions=alpha_vectors"),
+    "etana.EitherRule": Layout("etana.stopping.solvers:EitherRule", "on_grid grid points"),
+    "etana.AdaptiveRule": Layout(
+        "etana.ordering.adaptive:AdaptiveRule", "noise=conditional_entropy max_features"
+    ),
+    "etana.ThresholdRule": Layout("etana.stopping.thresholds:ThresholdRule", "theta"),
+    "losses.Model": Layout("_models.linear:Model", "columns coef centre free"),
 }
-NAMES = {layout.kind: name for name, layout in CLASSES.items()}
+
+
+def layout_of(name: str) -> Layout:
+    """Return the layout of a stored name. A built-in loss needs no row: its fields are stored."""
+    family, _, loss = name.partition(".")
+    return LossLayout(loss) if family == "losses" and name not in CLASSES else CLASSES[name]
+
+
+def name_of(kind: type) -> str | None:
+    """Return the stored name of a class, or None if no file can hold one."""
+    rows = CLASSES | {f"losses.{kind.__name__}": layout_of(f"losses.{kind.__name__}")}
+    return next((name for name, layout in rows.items() if layout.describes(kind)), None)

@@ -5,29 +5,49 @@ A function here describes a format that has been released, so it never changes.
 
 from collections.abc import Callable
 
+import numpy as np
+
 from jaxsel.storage.nodes import Node
 from jaxsel.storage.schema import VERSION
 
 Fields = dict[str, Node]
-Upgrade = Callable[[str, Fields, Fields], Node]
 
 
-def upgrade(node: Node, version: int) -> Node:
-    """Return a file's tree as today's format has it."""
+class Arrays:
+    """A file's arrays, which a step may read and add to."""
+
+    def __init__(self, held: dict[str, np.ndarray]) -> None:
+        self._held = held
+
+    def __getitem__(self, node: Node) -> np.ndarray:
+        return self._held[node[1]]
+
+    def add(self, array: np.ndarray) -> Node:
+        """Keep a new array, and return its node."""
+        self._held[key := f"upgraded{len(self._held)}"] = array
+        return ["array", key]
+
+
+Upgrade = Callable[[str, Fields, Fields, Arrays], Node]
+
+
+def upgrade(node: Node, version: int, arrays: dict[str, np.ndarray]) -> Node:
+    """Return a file's tree as today's format has it. Its ``arrays`` may gain some."""
     for step in range(version, VERSION):
-        node = _map_objects(UPGRADES[step], node)
+        node = _map_objects(UPGRADES[step], node, Arrays(arrays))
     return node
 
 
-def _map_objects(change: Upgrade, node: Node) -> Node:
+def _map_objects(change: Upgrade, node: Node, arrays: Arrays) -> Node:
     """Apply a change to every object of a tree, innermost first."""
     match node:
         case ["object", str(name), dict(arguments), dict(state)]:
-            return change(name, _map_objects(change, arguments), _map_objects(change, state))
+            arguments, state = _map_objects(change, [arguments, state], arrays)
+            return change(name, arguments, state, arrays)
         case dict():
-            return {key: _map_objects(change, own) for key, own in node.items()}
+            return {key: _map_objects(change, own, arrays) for key, own in node.items()}
         case list():
-            return [_map_objects(change, own) for own in node]
+            return [_map_objects(change, own, arrays) for own in node]
     return node
 
 
@@ -40,7 +60,7 @@ _FITTED_IN_1 = """
 """.split()  # noqa: SIM905
 
 
-def _from_1(name: str, arguments: Fields, state: Fields) -> Node:
+def _from_1(name: str, arguments: Fields, state: Fields, arrays: Arrays) -> Node:
     """Gather ETANA's naive Bayes model, and an estimator's description of its table."""
     if name == "etana.Plan":
         model = {key: arguments.pop(key) for key in ("edges", "likelihood", "missing", "prior")}
@@ -70,9 +90,29 @@ def _from_1(name: str, arguments: Fields, state: Fields) -> Node:
     return ["object", name, arguments, fitted]
 
 
-def _from_2(name: str, arguments: Fields, state: Fields) -> Node:
-    """Keep an object as it is: what format 3 adds to it has a default."""
+def _from_2(name: str, arguments: Fields, state: Fields, arrays: Arrays) -> Node:
+    """Give an estimator what format 2 left to be worked out when it was used."""
+    if name.startswith("Anytime") and arguments.get("model") == "additive":
+        ridge = arguments["ridge"]  # 0 stood for the curves' default
+        is_zero = (arrays[ridge] if isinstance(ridge, list) else ridge) == 0
+        arguments["ridge"] = None if is_zero else ridge
+    if "cumulative_cost_" in state and "prices" not in state:
+        state["prices"] = _prices_of_order(state, arrays)
+    if name == "FoBaRegressor" and "path_" in state:
+        links = {"Poisson": "log", "Logistic": "logit", "Multinomial": "softmax"}
+        state["link"] = links.get(state["path_"][2]["family"][1].split(".")[1], "identity")
     return ["object", name, arguments, state]
+
+
+def _prices_of_order(state: Fields, arrays: Arrays) -> Node:
+    """Return a price list for a model first stored in format 1, which held only its order's."""
+    path = state["path_"] if "path_" in state else state["policy_"][2]["plan"]
+    charges = np.diff(arrays[state["cumulative_cost_"]])
+    groups = arrays[state["table"][2]["features"][2]["of_column"]]
+    costs = np.ones(groups.max() + 1, charges.dtype)
+    costs[arrays[path[2]["order"]][: len(charges)]] = charges
+    parts = {"costs": costs, "needs": np.zeros((len(costs), 0), bool), "setup_costs": costs[:0]}
+    return ["object", "Prices", {key: arrays.add(own) for key, own in parts.items()}, {}]
 
 
 UPGRADES: dict[int, Upgrade] = {1: _from_1, 2: _from_2}

@@ -12,8 +12,8 @@ from numpy.testing import assert_array_equal
 
 from jaxsel import AnytimeRegressor, anytime, device_settings
 from jaxsel._core.compiling import compiled
-from jaxsel._core.devices import cgroup_limits
-from jaxsel._core.memory import to_device
+from jaxsel._core.memory import cgroup_limits
+from jaxsel._core.transfer import to_device
 from jaxsel._core.tuning import block_sizes
 from jaxsel.estimators import device
 

@@ -1,1 +1,1 @@
-"""The user's table as numbers: columns, categories, groups, prices and targets."""
+"""Reading an estimator's training data, whole or in chunks, by scikit-learn's conventions."""

@@ -1,0 +1,53 @@
+"""A Gaussian's density of the cells that were observed.
+
+Given a row's observed cells, its gaps M are Gaussian with the covariance ``C = inv(Theta_MM)``.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+_BLOCK_ELEMENTS = 2**20
+
+
+class Gaussian(NamedTuple):
+    """A mean, and a precision matrix."""
+
+    mean: np.ndarray
+    precision: np.ndarray
+
+
+def conditionals(precision: np.ndarray, gaps: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yield blocks of rows with equally many gaps: the rows, their (r, m) gaps, and each C."""
+    counts = gaps.sum(axis=1)
+    for count in np.unique(counts[counts > 0]):
+        rows = np.flatnonzero(counts == count)
+        for block in np.array_split(rows, -(-len(rows) * count**2 // _BLOCK_ELEMENTS)):
+            M = np.nonzero(gaps[block])[1].reshape(len(block), count)
+            yield block, M, np.linalg.inv(precision[M[:, :, None], M[:, None]])
+
+
+def filled(model: Gaussian, X: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return each row's log-density, the centred and filled rows, and the weighted sum of C."""
+    gaps, precision, p = np.isnan(X), model.precision, X.shape[1]
+    Z = np.where(gaps, 0, X - model.mean)
+    pull, unknown = Z @ precision, np.zeros(p * p)
+    log_det = np.full(len(X), 2 * np.log(np.diag(np.linalg.cholesky(precision))).sum())
+    for rows, M, C in conditionals(precision, gaps):
+        Z[rows[:, None], M] = -np.einsum("rab,rb->ra", C, pull[rows[:, None], M])
+        log_det[rows] += np.linalg.slogdet(C)[1]
+        cells = (M[:, :, None] * p + M[:, None]).ravel()
+        unknown += np.bincount(cells, (C * weights[rows, None, None]).ravel(), p * p)
+    constant = (~gaps).sum(axis=1) * math.log(2 * math.pi)
+    return (log_det - np.sum(Z * pull, axis=1) - constant) / 2, Z, unknown.reshape(p, p)
+
+
+def log_densities(model: Gaussian, X: np.ndarray) -> np.ndarray:
+    """Return the log-density of each row's observed cells, in the columns that have a precision."""
+    (live,) = np.nonzero(np.diag(model.precision))
+    precision = model.precision[np.ix_(live, live)].astype(float)
+    return filled(
+        Gaussian(model.mean[live], precision), X[:, live].astype(float), np.zeros(len(X))
+    )[0]

@@ -1,0 +1,143 @@
+"""Choosing a graph's edges from rows with gaps.
+
+FoBa works on a covariance. The expected covariance of `gaps` gives it the right gradients, but not
+the right evidence: filled cells always agree with the graph that filled them. So FoBa only proposes
+edges. They are fitted to the observed cells, and kept if the information in those supports them.
+
+References
+----------
+Friedman (1997), "Learning Belief Networks in the Presence of Missing Values and Hidden Variables".
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxsel import foba
+from jaxsel._core.driver import Progress
+from jaxsel._core.types import DTypeLike
+from jaxsel._models.gaussian import Gaussian
+from jaxsel.graphs.gaps import Observed
+
+_MOST_ROUNDS = 8
+_FEWEST_ROWS = 3  # any two rows lie on a line
+_SURELY_WEAK, _SURELY_STRONG = 0.25, 1.5  # Wald statistics, as multiples of the charge
+_ROUGH, _FINE = 0.1, 1e-13  # gains that end a fit: in deviance, and in the mean loss
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GraphWithGaps:
+    """Stands in for a FoBa kernel, on the host. It holds the rows, gaps and all."""
+
+    kernel: Callable[..., foba.Path]
+    by_criterion: bool
+    rows: Observed
+    is_node: np.ndarray  # the mask of columns that may have an edge
+    n: float  # the effective number of rows
+    dtype: DTypeLike
+
+    def __call__(self, *_: object, weights: object, progress: Progress | None) -> foba.Path:
+        rows, p = self.rows.columns(self.is_node), int(self.is_node.sum())
+        pairs, seen = np.transpose(np.triu_indices(p, 1)), 1.0 * ~np.isnan(rows.Z)
+        # The share of the weight on rows that hold both columns of each pair.
+        both = ((seen.T * rows.weights) @ seen)[tuple(pairs.T)]
+        is_open = both * self.n >= _FEWEST_ROWS
+        model, graph = Gaussian(np.zeros(p), np.eye(p)), np.zeros(len(pairs), bool)
+
+        for _round in range(_MOST_ROUNDS if is_open.any() else 0):
+            offer, start = self._propose(model, is_open, progress)[1:]
+            # Filling hides most of the gain of a pair that is seldom seen together.
+            slopes = rows.expected(model).products - np.linalg.inv(model.precision)
+            spread = np.sqrt(np.diag(model.precision))
+            scores = (slopes * np.outer(spread, spread))[tuple(pairs.T)] ** 2 * (is_open & ~graph)
+            offer[np.argsort(-scores / np.maximum(both, 1 / self.n))[: max(p // 2, 5)]] = True
+            offer = (offer | graph) & is_open
+            offer[offer], model = _pruned(rows, start, pairs[offer], self.n, int(is_open.sum()))
+            if np.array_equal(offer, graph):
+                break
+            graph = offer
+        free = None
+        if not self.by_criterion:
+            free, graph, model = self._propose(model, is_open, progress)
+        model = rows.fit(model, pairs[graph], _FINE) if p else model
+        path = self._propose(model, graph, progress)[0]
+        # The last run had no other edge to consider, so it cannot tell why the search ended.
+        return path if free is None else path.replace(status=free.status)
+
+    def _propose(
+        self, model: Gaussian, allowed: np.ndarray, progress: Progress | None
+    ) -> tuple[foba.Path, np.ndarray, Gaussian]:
+        """Run FoBa on the covariance that a model expects; return its path, edges and model."""
+        nodes, p = np.flatnonzero(self.is_node), len(self.is_node)
+        now = self.rows.columns(nodes).expected(model)
+        spectrum, axes = np.linalg.eigh(now.products - np.outer(now.shift, now.shift))
+        root, mean = np.eye(p), np.zeros(p)
+        root[np.ix_(nodes, nodes)] = (axes * np.sqrt(np.maximum(spectrum, 0))).T
+        mean[nodes] = model.mean + now.shift
+        # These 2 p rows have just that mean and covariance.
+        X = self.rows.mean + self.rows.scale * (mean + np.sqrt(p) * np.vstack([root, -root]))
+        joins_nodes = np.logical_and(*self.is_node[np.array(np.triu_indices(p, 1))])
+        exclude = ~joins_nodes
+        exclude[joins_nodes] = ~allowed
+        weights = np.full(2 * p, self.n / (2 * p), self.dtype)
+        path = jax.device_get(
+            self.kernel(X.astype(self.dtype), weights=weights, exclude=exclude, progress=progress)
+        )
+        scale = self.rows.scale[nodes]
+        precision = path.params[np.ix_(nodes, nodes)] * np.outer(scale, scale)
+        return path, path.support[joins_nodes], Gaussian(mean[nodes], precision)
+
+
+def _pruned(
+    rows: Observed, start: Gaussian, edges: np.ndarray, n: float, n_pairs: int
+) -> tuple[np.ndarray, Gaussian]:
+    """Drop the edges that do not earn the extended BIC's charge; return the rest and their fit.
+
+    Wald's statistic sorts them. It errs where an edge is strong and its rows are few, so an edge
+    that is near the charge is judged by a refit without it.
+    """
+    kept, proven = np.ones(len(edges), bool), np.zeros(len(edges), bool)
+    model, p = rows.fit(start, edges, _ROUGH / n), len(start.mean)
+    variance = None
+    while (kept & ~proven).any():
+        live = np.flatnonzero(kept)
+        if variance is None:
+            variance = 2 / n * np.linalg.inv(rows.information(model, edges[live]))[p:, p:]
+        order, wald = _weakest_first(model.precision[tuple(edges[live].T)], variance, proven[live])
+        # Past half of all pairs the second term would fall, until any edge paid.
+        sizes = len(live) - np.arange(len(order))
+        charges = np.log(n) + 2 * np.log(np.maximum((n_pairs + 1) / sizes - 1, 1))
+        n_weak = int(np.cumprod(wald < _SURELY_WEAK * charges).sum())
+        # Edges that nearly cancel each other all look needed, until the first of them has gone.
+        n_idle = int(np.argmax(np.cumsum(np.append(0, charges - wald))))
+        if not n_idle and wald[0] > _SURELY_STRONG * charges[0]:
+            break
+        loss = rows.expected(model).loss
+        for count in [n_weak] if n_weak else sorted({1, max(n_idle, 1)}):
+            rest = np.delete(live, order[:count])
+            without = rows.fit(model, edges[rest], _ROUGH / n)
+            if n_weak or n * (rows.expected(without).loss - loss) < charges[:count].sum():
+                model, variance, kept[live[order[:count]]] = without, None, False
+                break
+        else:
+            proven[live[order[0]]] = True
+    return kept, model
+
+
+def _weakest_first(
+    weights: np.ndarray, variance: np.ndarray, spared: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Order weights by Wald's ``weight^2 / variance``, each with those before it set to zero."""
+    left, order, statistics = np.flatnonzero(~spared), [], []
+    weights, variance = weights[left], variance[np.ix_(left, left)]
+    while len(left):
+        wald = weights**2 / np.maximum(np.diag(variance), np.finfo(float).tiny)
+        rest = np.arange(len(left)) != (weakest := wald.argmin())
+        order.append(left[weakest])
+        statistics.append(wald[weakest])
+        along = variance[weakest, rest] / variance[weakest, weakest]
+        weights, left = weights[rest] - along * weights[weakest], left[rest]
+        variance = variance[rest][:, rest] - np.outer(along, variance[weakest, rest])
+    return np.array(order), np.array(statistics)

@@ -1,0 +1,44 @@
+"""Predicting from a stored model with NumPy alone.
+
+Nothing here imports JAX or scikit-learn. Each estimator inherits its predictor, so both give
+their answers by the same code.
+"""
+
+from typing import cast
+
+from jaxsel.serving.predictor import Predictor
+from jaxsel.serving.sequential import NextDecision
+from jaxsel.storage import files
+
+__all__ = ["NextDecision", "Predictor", "load"]
+
+
+def load(file: files.File) -> Predictor:
+    """Open a file that `jaxsel.save` wrote, in any release, for prediction only.
+
+    Parameters
+    ----------
+    file : path, or a file open for binary reading
+
+    Returns
+    -------
+    Predictor
+        It has the estimator's fitted attributes and its methods of prediction, such as
+        ``predict``, ``predict_proba``, ``decide`` and ``next_decision``. A `jaxsel.PathCV` gives
+        those of its best estimator.
+
+    Raises
+    ------
+    ValueError, MemoryError
+        As `jaxsel.load` does.
+
+    Examples
+    --------
+    >>> import io, jaxsel
+    >>> file = io.BytesIO()
+    >>> jaxsel.save(jaxsel.AnytimeRegressor().fit([[0.0], [1.0], [2.0]], [1, 3, 5]), file)
+    >>> load(io.BytesIO(file.getvalue())).predict([[4.0]]).round(6).tolist()
+    [9.0]
+    """
+    model = files.read(file, serving=True)
+    return cast(Predictor, getattr(model, "best_estimator_", model))

@@ -1,0 +1,150 @@
+"""Labelling sequences with a linear-chain CRF.
+
+All sequences are laid end to end, so none is padded. The recursions are those of
+`jaxsel.losses.viterbi` and `jaxsel.losses.marginals`, arranged for few NumPy calls.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxsel._models.linear import Model, inverse_link, scattered
+from jaxsel.serving.linear import model_of_size
+from jaxsel.serving.predictor import Predictor
+from jaxsel.tables import sequences
+from jaxsel.tables.types import TableLike
+
+if TYPE_CHECKING:
+    from jaxsel import foba
+
+# Given (N, L) emissions, (L, L) transitions, and the mask of the steps that begin a sequence.
+Inference = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+_SAME_STATE = 1e-13  # for messages that are normalised
+
+
+class ChainPredictor(Predictor):
+    """The chosen CRF of a FoBa path, and the best one of every smaller size."""
+
+    path_: "foba.Path"
+
+    def predict(self, X: Iterable[TableLike], *, size: int | None = None) -> list[np.ndarray]:
+        """Return the likeliest sequence of labels for each sequence of inputs.
+
+        Parameters
+        ----------
+        X : sequence of arrays, sparse matrices or frames of shape (steps, inputs)
+        size : int, optional
+            Use the path's model of at most this many features in place of the chosen one.
+
+        Returns
+        -------
+        list of ndarray of shape (steps,)
+        """
+        return [self.table_.label(numbers) for numbers in self._infer(_viterbi, X, size)]
+
+    def predict_marginals(
+        self, X: Iterable[TableLike], *, size: int | None = None
+    ) -> list[np.ndarray]:
+        """Return (steps, labels) probabilities for each sequence; the arguments are `predict`'s."""
+        return [own.astype(self.table_.dtype) for own in self._infer(_marginals, X, size)]
+
+    def transform(self, X: Iterable[TableLike]) -> list[np.ndarray]:  # type: ignore[override]
+        """Return each sequence as an array of shape (steps, selected inputs)."""
+        return [own[:, self.support_] for own in self._read_sequences(X)]
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        """The bias of each label, for the inputs as they were given."""
+        centre, weights, bias = self._emission_model(model_of_size(self.path_, None))
+        return bias - centre @ weights
+
+    def _read_sequences(self, X: Iterable[TableLike]) -> list[np.ndarray]:
+        self._require_fitted()
+        return sequences.read_inputs(self, self.table_, X)
+
+    def _emission_model(self, model: Model) -> tuple[np.ndarray, ...]:
+        """Return the centre, weights and bias of the scores ``(x - centre) @ weights + bias``.
+
+        A model's bias, if it has one, is the weights of one more input, which is always 1.
+        """
+        m, n_labels = len(self.support_), self.table_.n_classes
+        weights = np.reshape(model.dense((m + 1) * n_labels), (m + 1, n_labels))
+        centre = scattered(np.asarray(model.centre), model.columns // n_labels, m)
+        return centre, weights[:m], weights[m]
+
+    def _infer(
+        self, method: Inference, X: Iterable[TableLike], size: int | None
+    ) -> list[np.ndarray]:
+        if not (inputs := self._read_sequences(X)):
+            return []
+        model, ends = model_of_size(self.path_, size), np.cumsum([len(own) for own in inputs])
+        centre, weights, bias = self._emission_model(model)
+        (used,) = np.nonzero(weights.any(axis=1))
+        values = np.concatenate([own[:, used] for own in inputs])
+        emissions = (self.table_.encoding.tamed_some(values, used) - centre[used]) @ weights[used]
+        begins = np.isin(np.arange(ends[-1]), [0, *ends])
+        found = method((emissions + bias).astype(float), np.asarray(model.free, float), begins)
+        return np.split(found, ends[:-1])
+
+
+def _viterbi(emissions: np.ndarray, transitions: np.ndarray, begins: np.ndarray) -> np.ndarray:
+    """Return the labels of highest score, by the max-product recursion and a backtrack."""
+
+    def forward(earlier: np.ndarray, at: np.ndarray) -> np.ndarray:
+        best = earlier[:, :1] + transitions[0]
+        for label in range(1, len(transitions)):
+            np.maximum(best, earlier[:, label, None] + transitions[label], out=best)
+        best = np.where(begins[at, None], 0, best) + emissions[at]
+        return best - best.max(axis=1, keepdims=True)
+
+    def backward(later: np.ndarray, at: np.ndarray) -> np.ndarray:
+        onward = np.where(ends[at, None], 0, transitions.T[later[:, 0]])
+        return np.argmax(scores[at] + onward, axis=1, keepdims=True)
+
+    scores, ends = _scan(forward, np.zeros_like(emissions))[::-1], np.roll(begins, -1)[::-1]
+    return _scan(backward, np.zeros((len(emissions), 1), int))[::-1, 0]
+
+
+def _marginals(emissions: np.ndarray, transitions: np.ndarray, begins: np.ndarray) -> np.ndarray:
+    """Return each label's probability at each step, by the forward-backward recursions."""
+    tiny = np.finfo(float).tiny ** 0.25  # so that no product of three factors vanishes
+    phi = np.maximum(inverse_link("softmax", emissions), tiny)
+    psi = np.maximum(np.exp(transitions - transitions.max()), tiny)
+
+    def filtered(phi: np.ndarray, psi: np.ndarray, begins: np.ndarray) -> np.ndarray:
+        """Return the logarithm of each step's belief, given the steps up to it."""
+
+        def step(earlier: np.ndarray, at: np.ndarray) -> np.ndarray:
+            joint = np.where(begins[at, None], 1, np.exp(earlier) @ psi) * phi[at]
+            return np.log(joint / joint.sum(axis=1, keepdims=True))
+
+        return _scan(step, np.zeros_like(phi))
+
+    # Both directions count a step's own emission, so it is taken out once.
+    backward = filtered(phi[::-1], psi.T, np.roll(begins, -1)[::-1])[::-1]
+    return inverse_link("softmax", filtered(phi, psi, begins) + backward - np.log(phi))
+
+
+def _scan(step: Callable[[np.ndarray, np.ndarray], np.ndarray], states: np.ndarray) -> np.ndarray:
+    """Fill (N, k) states by ``states[t] = step(states[t - 1], t)``; the first step ignores its own.
+
+    One NumPy call for each step would be slow, so sqrt(N) runs start at once, evenly spaced, each
+    from a guess. A chain soon forgets its start. So a run goes on into the next one's stretch, and
+    corrects it, only until their states agree.
+    """
+    length = max(math.isqrt(len(states)), 16)
+    at = np.arange(0, len(states), length)
+    state = states[at]
+    for count in itertools.count():
+        if not len(at):
+            break
+        state, goes_on = step(state, at), at + 1 < len(states)
+        if count >= length:
+            goes_on &= (np.abs(state - states[at]) > _SAME_STATE).any(axis=1)
+        states[at] = state
+        at, state = at[goes_on] + 1, state[goes_on]
+    return states

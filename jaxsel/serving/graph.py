@@ -1,0 +1,30 @@
+"""Scoring rows under a Gaussian graphical model."""
+
+import numpy as np
+
+from jaxsel._core.types import Array
+from jaxsel._models.gaussian import Gaussian, log_densities
+from jaxsel.serving.predictor import Predictor, beside
+from jaxsel.tables.containers import take_columns
+from jaxsel.tables.types import Codes, Resident, TableLike
+
+
+class GraphPredictor(Predictor):
+    """A mean and a sparse precision matrix."""
+
+    location_: np.ndarray
+    precision_: np.ndarray
+
+    def score_samples(self, X: TableLike) -> Array:
+        """Return the (m,) log-densities of the rows' observed cells, in the columns that varied."""
+        values = self._observed(codes := self._read(X))
+        densities = log_densities(Gaussian(self.location_, self.precision_), values)
+        return beside(codes, densities.astype(values.dtype))
+
+    def _observed(self, codes: Codes | Resident) -> np.ndarray:
+        """Return dense rows, with NaN for the gaps and wild values that the table does not fill."""
+        table = self.table_
+        if table.encoding.fill is not None:
+            return table.take(codes, table.source)
+        table.require_finite(values := take_columns(codes, table.source))
+        return table.encoding.tamed_some(values, table.source, as_nan=True)

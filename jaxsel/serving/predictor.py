@@ -1,0 +1,89 @@
+"""What every fitted model does with new rows: read them, check them, and label its answers."""
+
+import numpy as np
+
+from jaxsel._core.notices import warn
+from jaxsel._core.types import Array, ArrayLike
+from jaxsel.tables.containers import is_resident, kept_columns, take_columns
+from jaxsel.tables.table import Table
+from jaxsel.tables.types import Codes, Resident, TableLike
+
+
+class Predictor:
+    """A fitted model that answers in NumPy, as `load` returns it.
+
+    Each family's subclass adds its methods of prediction. They take arrays, sparse matrices, and
+    pandas or polars frames. Given a ``jax.Array``, they answer on its device.
+
+    Attributes
+    ----------
+    support_ : boolean ndarray of shape (p,)
+        The columns that the model may read.
+    classes_ : ndarray of shape (classes,)
+        For a classifier.
+    """
+
+    table_: Table
+    support_: np.ndarray
+    # Whether a budget was set, so that the columns not paid for may hold anything.
+    _budgeted = False
+
+    @property
+    def classes_(self) -> np.ndarray:
+        if self.table_.classes is None:
+            raise AttributeError(f"{type(self).__name__} has no classes_.")
+        return self.table_.classes
+
+    def transform(self, X: TableLike) -> TableLike:
+        """Keep the selected columns, as they are.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or frame of shape (m, p)
+
+        Returns
+        -------
+        array or sparse matrix of shape (m, selected)
+        """
+        return self._selected(X, "default")
+
+    def _selected(self, X: TableLike, output: str) -> TableLike:
+        self._require_fitted()
+        X = self.table_.completed(X, self.support_) if self._budgeted else X
+        self._read_checked(X)
+        if not self.support_.any():
+            warn("No features were selected, so the result has no columns.")
+        return kept_columns(X, np.flatnonzero(self.support_), output)
+
+    def _require_fitted(self) -> None:
+        """Raise if there is no model yet, as there may not be in an estimator."""
+
+    def _read(self, X: TableLike, paid: np.ndarray | None = None) -> Codes | Resident:
+        """Return the codes of new rows, unchecked. A frame need hold only a ``paid`` mask."""
+        self._require_fitted()
+        X = X if paid is None else self.table_.completed(X, paid)
+        return self.table_.read(self, X)
+
+    def _read_checked(
+        self, X: TableLike, *, paid: np.ndarray | None = None, checked_later: ArrayLike = ()
+    ) -> Codes | Resident:
+        """Return the codes of new rows. Under a budget, only the ``paid`` columns are checked.
+
+        Those are by default the support. Gathering columns is most of a prediction, so the caller
+        may name some that it will gather and check itself.
+        """
+        self._require_fitted()
+        if not self._budgeted:
+            self.table_.require_finite(codes := self._read(X))
+            return codes
+        codes = self._read(X, paid := self.support_ if paid is None else paid)
+        if len(columns := np.setdiff1d(np.flatnonzero(paid), checked_later)):
+            own = codes.columns(columns) if is_resident(codes) else take_columns(codes, columns)
+            self.table_.require_finite(own, columns)
+        return codes
+
+
+def beside(codes: Codes | Resident, answers: Array) -> Array:
+    """Return answers on the device if the rows lie there, and otherwise as they are."""
+    is_astray = is_resident(codes) and isinstance(answers, np.ndarray)
+    return codes.beside(answers) if is_astray else answers  # type: ignore[union-attr, arg-type]

@@ -1,0 +1,127 @@
+"""Lists of sequences, each a table of steps, and their labels."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence, Sized
+from typing import TypeVar
+
+import numpy as np
+
+from jaxsel._core.notices import naming
+from jaxsel.tables.containers import (
+    as_frame,
+    as_table,
+    is_gap,
+    shape_of,
+    take_columns,
+    unmasked,
+)
+from jaxsel.tables.evidence import Sample, differ_in
+from jaxsel.tables.learning import learn_table
+from jaxsel.tables.levels import in_order
+from jaxsel.tables.table import Table
+from jaxsel.tables.targets import require_one_spelling, require_repeats
+from jaxsel.tables.training import TableOptions
+from jaxsel.tables.types import Label, TableLike
+from jaxsel.tables.wild import learn_limits
+
+Item = TypeVar("Item")
+
+
+def as_sequences(given: Iterable[Item] | None, name: str) -> list[Item]:
+    """Require a list of sequences."""
+    if isinstance(given, Iterable) and not hasattr(given, "columns"):
+        sequences = list(given)
+        if all(isinstance(own, Sized) for own in sequences):
+            return sequences
+    raise ValueError(f"{name} must be a list of sequences; for a single one, pass [{name}].")
+
+
+def learn_inputs(X: Sequence[TableLike], options: TableOptions) -> Table:
+    """Describe the inputs, from the first sequence that has a step."""
+    first = next((sequence for sequence in X if shape_of(sequence)[0]), None)
+    if first is None:
+        raise ValueError("all sequences are empty; a CRF needs at least one step.")
+    if len(shape_of(first)) != 2:
+        raise ValueError(
+            "X must be a list of sequences, each of shape (steps, inputs); "
+            "for a single sequence, pass [X] and [y]."
+        )
+    first = as_table(first) if as_frame(first) is None else first
+    table = learn_table(first, options, np.ones(shape_of(first)[0]))
+    for column in list(table.encoding.levels)[:1]:
+        raise ValueError(f"{table.encoding.describe(column)} is a category; one-hot encode it.")
+    return table
+
+
+def read_inputs(model: object, table: Table, X: Iterable[TableLike]) -> list[np.ndarray]:
+    """Return each sequence as a dense array of finite numbers."""
+    inputs = []
+    for number, sequence in enumerate(as_sequences(X, "X")):
+        codes = np.zeros((0, len(table.source)), table.dtype)
+        with naming(f"sequence {number}"):
+            if shape_of(sequence)[0]:
+                codes = take_columns(table.read(model, sequence), table.source)
+            table.encoding.require_finite(codes, remedy="")
+        inputs.append(codes)
+    return inputs
+
+
+def with_limits(
+    table: Table, inputs: list[np.ndarray], labels: list[np.ndarray], weights: np.ndarray
+) -> Table:
+    """Choose the treatment of wild values, taking each step for a row."""
+    by_step = weights.repeat([len(sequence) for sequence in inputs])
+    n = float(np.count_nonzero(by_step))
+    rows = Sample(
+        codes=np.concatenate(inputs),
+        weights=by_step,
+        y=np.concatenate(labels),
+        n_observations=n,
+        sample_size=float(1 / np.square(by_step / by_step.sum(dtype=float)).sum()),
+    )
+    limits = learn_limits(rows, ~table.features.exclude)
+    return dataclasses.replace(table, encoding=dataclasses.replace(table.encoding, limits=limits))
+
+
+def tamed(table: Table, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the sequences with their wild values treated."""
+    return [table.encoding.tamed_some(sequence, table.source) for sequence in inputs]
+
+
+def read_labels(y: Iterable[Sequence[Label]] | None, X: list[np.ndarray]) -> list[list[Label]]:
+    """Return y as lists of plain Python values, one for each step of the sequences."""
+    y = as_sequences(y, "y")
+    if len(y) != len(X):
+        raise ValueError(f"y has {len(y)} sequences, but X has {len(X)}.")
+    for number, (own, sequence) in enumerate(zip(y, X, strict=True)):
+        if len(own) != len(sequence):
+            raise ValueError(f"sequence {number} has {len(sequence)} steps but {len(own)} labels.")
+    labels = [[x.item() if isinstance(x, np.generic) else x for x in unmasked(own)] for own in y]
+    steps = [label for own in labels for label in own]
+    each = np.ones(len(steps))
+    require_one_spelling(steps, each, lambda *masks: differ_in(np.concatenate(X), each)(*masks))
+    return labels
+
+
+def number_labels(y: list[list[Label]], weights: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Return the sorted labels of the sequences that have weight, and each step's number."""
+    counted = (sequence for sequence, weight in zip(y, weights, strict=True) if weight > 0)
+    labels = in_order(set().union(*counted))
+    for label in [label for label in labels if is_gap(label)][:1]:
+        raise ValueError(f"y holds {label}; every step needs a label.")
+    if len(labels) < 2:
+        raise ValueError(f"y holds only one class or none, {labels}; at least two are needed.")
+    plain = {type(label) for label in labels} in ({str}, {int}, {float}, {bool})
+    classes = np.array(labels) if plain else np.fromiter(labels, object, len(labels))
+    require_repeats(classes, weights.repeat([len(own) for own in y]))
+    position = {label: code for code, label in enumerate(labels)}
+    return classes, [np.array([position.get(label, 0) for label in own], np.int32) for own in y]
+
+
+def padded(sequences: list[np.ndarray], length: int, fill: int) -> np.ndarray:
+    """Stack sequences, each filled up to one length."""
+    first = sequences[0]
+    stack = np.full((len(sequences), length, *first.shape[1:]), fill, first.dtype)
+    for row, sequence in zip(stack, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return stack
