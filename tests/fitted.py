@@ -58,6 +58,7 @@ RECIPES = {
     "AnytimeRegressor-targets": recipe(ARRAY, TARGETS, groups=[0, 0, 1, 1, 2], rule="omp"),
     "AnytimeRegressor-chunks": recipe(X, REAL, chunked=True, dtype="float32"),
     "AnytimeRegressor-additive": recipe(MIXED, REAL, model="additive", missing="mean"),
+    "AnytimeRegressor-poisson": recipe(X, COUNTS, loss="poisson"),
     "AnytimeClassifier-additive": recipe(X, CLASSES, model="additive", groups=GROUPS),
     "AnytimeClassifier": recipe(X, BINARY, costs=pd.Series(range(1, 6), list("edcba"))),
     "AnytimeClassifier-setups": recipe(

@@ -10,7 +10,7 @@ from benchmarks.timing import warm_time
 from jaxsel import AnytimeRegressor, ETANAClassifier
 
 
-def row(name, predict, X, next_feature):
+def row(name, predict, X, next_decision):
     def seconds(call, repeats):
         call()
         return warm_time(call, repeats=repeats)
@@ -20,7 +20,7 @@ def row(name, predict, X, next_feature):
         name,
         len(X) / seconds(batch, 5),
         1e3 * seconds(one, 200),
-        1e3 * seconds(next_feature, 200),
+        1e3 * seconds(next_decision, 200),
     ]
 
 
@@ -34,11 +34,11 @@ def main():
         read = policy.decide(test).n_features.mean()
         for name, model in (("anytime, 10", linear), (f"ETANA, {read:.1f}", policy)):
             known = {int(j): test[0, j] for j in np.asarray(model.order_[:2])}
-            ask = functools.partial(model.next_feature, known)
+            ask = functools.partial(model.next_decision, known)
             rows.append(row(f"{name} of {p} columns", model.predict, test, ask))
     print(
         table(
-            ["Model, features read", "Rows a second", "One row (ms)", "`next_feature` (ms)"], rows
+            ["Model, features read", "Rows a second", "One row (ms)", "`next_decision` (ms)"], rows
         )
     )
 

@@ -24,6 +24,7 @@ from jaxsel.losses import ChainCRF
 from jaxsel.serving.chain import ChainPredictor
 from jaxsel.serving.linear import model_of_size
 from jaxsel.tables import sequences
+from jaxsel.tables.containers import as_sequences
 from jaxsel.tables.targets import read_weights
 from jaxsel.tables.training import TableOptions
 from jaxsel.tables.types import Columns, Label, PathTable, TableLike
@@ -107,13 +108,13 @@ class FoBaCRF(FoBaSearch, ChainPredictor, Estimator, auto_wrap_output_keys=None)
         -------
         self
         """
-        X = sequences.as_sequences(X, "X")
+        X = as_sequences(X, "X")
         options = TableOptions(
             always=self.always, exclude=self.exclude, outliers=self.outliers, dtype=self.dtype
         )
         with self._refitted() as new:
             describe_inputs(new, table := sequences.learn_inputs(X, options))
-            inputs = sequences.read_inputs(new, table, X)
+            inputs = new._read_sequences(X)
             weights = read_weights(sample_weight, len(X), table.dtype)
             classes, labels = sequences.number_labels(sequences.read_labels(y, inputs), weights)
             if self.outliers == "auto":

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxsel._core.notices import naming
 from jaxsel._models.linear import Model, inverse_link, scattered
 from jaxsel.serving.linear import model_of_size
 from jaxsel.serving.predictor import Predictor
-from jaxsel.tables import sequences
+from jaxsel.tables.containers import as_sequences, shape_of, take_columns
 from jaxsel.tables.types import TableLike
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class ChainPredictor(Predictor):
 
     def transform(self, X: Iterable[TableLike]) -> list[np.ndarray]:  # type: ignore[override]
         """Return each sequence as an array of shape (steps, selected inputs)."""
+        self._require_fitted()
         return [own[:, self.support_] for own in self._read_sequences(X)]
 
     @property
@@ -63,8 +65,16 @@ class ChainPredictor(Predictor):
         return bias - centre @ weights
 
     def _read_sequences(self, X: Iterable[TableLike]) -> list[np.ndarray]:
-        self._require_fitted()
-        return sequences.read_inputs(self, self.table_, X)
+        """Return each sequence as a dense array of finite numbers."""
+        table, inputs = self.table_, []
+        for number, sequence in enumerate(as_sequences(X, "X")):
+            codes = np.zeros((0, len(table.source)), table.dtype)
+            with naming(f"sequence {number}"):
+                if shape_of(sequence)[0]:
+                    codes = take_columns(table.read(self, sequence), table.source)
+                table.encoding.require_finite(codes, remedy="")
+            inputs.append(codes)
+        return inputs
 
     def _emission_model(self, model: Model) -> tuple[np.ndarray, ...]:
         """Return the centre, weights and bias of the scores ``(x - centre) @ weights + bias``.
@@ -79,6 +89,7 @@ class ChainPredictor(Predictor):
     def _infer(
         self, method: Inference, X: Iterable[TableLike], size: int | None
     ) -> list[np.ndarray]:
+        self._require_fitted()
         if not (inputs := self._read_sequences(X)):
             return []
         model, ends = model_of_size(self.path_, size), np.cumsum([len(own) for own in inputs])

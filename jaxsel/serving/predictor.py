@@ -1,4 +1,8 @@
-"""What every fitted model does with new rows: read them, check them, and label its answers."""
+"""What every fitted model does with new rows: read them, check them, and label its answers.
+
+An estimator inherits its family's subclass. `jaxsel.serving.load` makes a bare instance of that
+subclass, which `storage/schema.py` names, and gives it the stored attributes.
+"""
 
 import numpy as np
 

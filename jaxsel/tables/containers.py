@@ -3,6 +3,7 @@
 narwhals is imported where a frame is met, so that arrays need only NumPy.
 """
 
+from collections.abc import Iterable, Sized
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -89,6 +90,15 @@ def as_table(X: TableLike, dtype: DTypeLike | None = None) -> Codes:
             )
     with np.errstate(over="ignore"):  # an overflow becomes infinity, which is reported by column
         return table if dtype is None else table.astype(dtype, copy=False)
+
+
+def as_sequences(given: Iterable[Values] | None, name: str) -> list[Values]:
+    """Require a list of sequences."""
+    if isinstance(given, Iterable) and not hasattr(given, "columns"):
+        sequences = list(given)
+        if all(isinstance(own, Sized) for own in sequences):
+            return sequences
+    raise ValueError(f"{name} must be a list of sequences; for a single one, pass [{name}].")
 
 
 def take_columns(codes: Codes | Resident, columns: np.ndarray) -> np.ndarray:

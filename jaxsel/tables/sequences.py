@@ -1,18 +1,16 @@
 """Lists of sequences, each a table of steps, and their labels."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence, Sized
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxsel._core.notices import naming
 from jaxsel.tables.containers import (
     as_frame,
+    as_sequences,
     as_table,
     is_gap,
     shape_of,
-    take_columns,
     unmasked,
 )
 from jaxsel.tables.evidence import Sample, differ_in
@@ -23,17 +21,6 @@ from jaxsel.tables.targets import require_one_spelling, require_repeats
 from jaxsel.tables.training import TableOptions
 from jaxsel.tables.types import Label, TableLike
 from jaxsel.tables.wild import learn_limits
-
-Item = TypeVar("Item")
-
-
-def as_sequences(given: Iterable[Item] | None, name: str) -> list[Item]:
-    """Require a list of sequences."""
-    if isinstance(given, Iterable) and not hasattr(given, "columns"):
-        sequences = list(given)
-        if all(isinstance(own, Sized) for own in sequences):
-            return sequences
-    raise ValueError(f"{name} must be a list of sequences; for a single one, pass [{name}].")
 
 
 def learn_inputs(X: Sequence[TableLike], options: TableOptions) -> Table:
@@ -51,19 +38,6 @@ def learn_inputs(X: Sequence[TableLike], options: TableOptions) -> Table:
     for column in list(table.encoding.levels)[:1]:
         raise ValueError(f"{table.encoding.describe(column)} is a category; one-hot encode it.")
     return table
-
-
-def read_inputs(model: object, table: Table, X: Iterable[TableLike]) -> list[np.ndarray]:
-    """Return each sequence as a dense array of finite numbers."""
-    inputs = []
-    for number, sequence in enumerate(as_sequences(X, "X")):
-        codes = np.zeros((0, len(table.source)), table.dtype)
-        with naming(f"sequence {number}"):
-            if shape_of(sequence)[0]:
-                codes = take_columns(table.read(model, sequence), table.source)
-            table.encoding.require_finite(codes, remedy="")
-        inputs.append(codes)
-    return inputs
 
 
 def with_limits(

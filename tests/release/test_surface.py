@@ -15,6 +15,7 @@ SNAPSHOTS = sorted(pathlib.Path(__file__).parent.glob("*.json"))
 CORRECTED = {
     "jaxsel.AnytimeClassifier: the default of ridge was 0.0001",
     "jaxsel.AnytimeClassifier: the default of rule was 'omp'",
+    "jaxsel.AnytimeRegressor: the default of ridge was 0.0",
     "jaxsel.AnytimeRegressor: the default of rule was 'fr'",
     "jaxsel.FoBaClassifier: the default of ridge was 0.0001",
     "jaxsel.FoBaClassifier: the default of rule was 'gradient'",
@@ -28,6 +29,11 @@ CORRECTED = {
     "jaxsel.etana.fit: the default of binning was 'quantile'",
     "jaxsel.etana.fit_thresholds: the default of binning was 'quantile'",
     "jaxsel.foba.fit: the default of rule was 'gradient'",
+}
+# Each has its upgrade step in the changelog.
+REMOVED = {
+    f"jaxsel.{name}.next_feature is gone"
+    for name in ("AnytimeRegressor", "AnytimeClassifier", "ETANAClassifier", "FETANAClassifier")
 }
 
 
@@ -67,7 +73,7 @@ def losses(released, current):
 
 @pytest.mark.parametrize("snapshot", SNAPSHOTS, ids=lambda file: file.stem)
 def test_nothing_released_is_lost(snapshot):
-    assert set(losses(json.loads(snapshot.read_text()), surface())) - CORRECTED == set()
+    assert set(losses(json.loads(snapshot.read_text()), surface())) - CORRECTED - REMOVED == set()
 
 
 @pytest.mark.parametrize(

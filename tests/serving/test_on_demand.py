@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from jaxsel import AnytimeRegressor
-from jaxsel.estimators import on_demand
+from jaxsel.serving import sequential
 from tests.toys import toy
 
 X, y = toy()
@@ -19,12 +19,17 @@ def fetch(label, rows):
     return X[np.ix_(rows, GROUPS[label])]
 
 
-def test_next_feature_walks_the_order(model):
-    assert model.next_feature({}) == ("first", 5)
-    assert model.next_feature({"second": [0, 1]}) == ("first", 5)
-    assert model.next_feature({"first": 1}) == ("second", pytest.approx(8))
-    assert model.next_feature({"first": 1}, budget=2) == (None, pytest.approx(8))
-    assert model.next_feature({"first": 1, "second": [0, 1]}) == (None, pytest.approx(6))
+def ask(model, known, **options):
+    decision = model.next_decision(known, **options)
+    return decision.feature, decision.prediction
+
+
+def test_one_case_walks_the_order(model):
+    assert ask(model, {}) == ("first", 5)
+    assert ask(model, {"second": [0, 1]}) == ("first", 5)
+    assert ask(model, {"first": 1}) == ("second", pytest.approx(8))
+    assert ask(model, {"first": 1}, budget=2) == (None, pytest.approx(8))
+    assert ask(model, {"first": 1, "second": [0, 1]}) == (None, pytest.approx(6))
 
 
 def test_only_rows_that_can_pay_are_fetched(model):
@@ -41,7 +46,7 @@ def test_only_rows_that_can_pay_are_fetched(model):
 
 def test_no_fetch_begins_after_the_deadline(model, monkeypatch):
     clock = [0]
-    monkeypatch.setattr(on_demand.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(sequential.time, "monotonic", lambda: clock[0])
 
     def slow(label, rows):
         clock[0] += 2
@@ -63,21 +68,21 @@ def test_an_interrupted_caller_has_the_latest_prediction(model):
 
 def test_the_free_part_of_a_group_is_asked_for_alone():
     model = AnytimeRegressor(groups=list("gagb"), always=[2]).fit(X, y)
-    assert model.next_feature({}) == (("always", "g"), 5)
-    assert model.next_feature({("always", "g"): 1}) == ("g", pytest.approx(3))
-    assert model.next_feature({("always", "g"): 1, "g": [1, 1]}) == (None, pytest.approx(6))
+    assert ask(model, {}) == (("always", "g"), 5)
+    assert ask(model, {("always", "g"): 1}) == ("g", pytest.approx(3))
+    assert ask(model, {("always", "g"): 1, "g": [1, 1]}) == (None, pytest.approx(6))
 
 
 def test_categories_by_column_name():
     frame = pd.DataFrame({"sign": np.where(X[:, 0] > 0, "up", "down"), "c": X[:, 2]})
     model = AnytimeRegressor().fit(frame, y)
-    assert model.next_feature({"sign": "up"}) == (1, pytest.approx(8))
+    assert ask(model, {"sign": "up"}) == ("c", pytest.approx(8))
     found = model.predict_on_demand(lambda column, rows: frame.iloc[rows, column], 8)
     np.testing.assert_allclose(found, model.predict(frame))
 
 
 def test_bad_answers_are_named(model):
     with pytest.raises(ValueError, match="'second' have shape"):
-        model.next_feature({"first": 1, "second": 1})
+        ask(model, {"first": 1, "second": 1})
     with pytest.raises(ValueError, match="NaN in column 0"):
-        model.next_feature({"first": np.nan})
+        ask(model, {"first": np.nan})

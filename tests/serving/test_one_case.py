@@ -57,8 +57,6 @@ def test_a_value_in_hand_is_free_and_so_is_its_set_up(model):
 def test_an_unknown_key_suggests_the_nearest_name(model):
     with pytest.raises(ValueError, match=r"'tsh'.*did you mean 'TSH'"):
         model.next_decision({"tsh": 1.0})
-    with pytest.warns(UserWarning, match=r"'tsh'.*did you mean 'TSH'"):
-        model.next_feature({"tsh": 1.0})
 
 
 def test_groups_come_whole_or_by_column_and_free_columns_first():

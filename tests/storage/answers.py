@@ -84,8 +84,11 @@ def answers(model, name):
                 found[f"{method} with {key}"] = getattr(model, method)(rows, **{key: POINTS[key]})
     if hasattr(model, "score"):
         found["score"] = model.score(own.X, own.y)
-    if hasattr(model, "next_feature"):
-        found["next_feature"] = model.next_feature({})
+    if hasattr(model, "next_decision"):  # recorded as the method that it replaced gave it
+        first, names = model.next_decision({}), list(found.get("feature_names_in_", []))
+        by_index = first.feature in names and model.groups is None
+        label = names.index(first.feature) if by_index else first.feature
+        found["next_feature"] = label, first.prediction
     return plain(found)
 
 

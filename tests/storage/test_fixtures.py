@@ -42,6 +42,8 @@ def through_a_file(model):
 )
 def test_stored_files_open_whole_and_survive_another_round(file):
     expected = recorded(file)
+    if (given := expected["parameters"]).get("model") == "additive" and not given["ridge"]:
+        given["ridge"] = None  # as it meant then: the curves' default
     is_float32 = expected["parameters"].get("dtype") == "float32"
     with jax.enable_x64(False):
         model = jaxsel.load(file)

@@ -1,0 +1,100 @@
+"""A stored model is served without JAX or scikit-learn, and answers as its estimator does."""
+
+import inspect
+import pathlib
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import jaxsel
+from tests.fitted import RECIPES
+from tests.storage.answers import OF_ROWS, POINTS, STORED, plain
+
+ROOT = pathlib.Path(__file__).parents[2]
+FILES = sorted(STORED.glob("*/*.npz"))
+
+
+def run(script, *arguments):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda f: f"{f.parent.name}-{f.stem}")
+def test_every_stored_file_gives_its_estimators_answers(file):
+    served, model, X = jaxsel.serving.load(file), jaxsel.load(file), RECIPES[file.stem].X
+    model, rows = getattr(model, "best_estimator_", model), X if isinstance(X, list) else X[:6]
+    assert not hasattr(served, "fit")
+    assert served.support_.tolist() == model.support_.tolist()
+    for name in sorted({*OF_ROWS, "next_decision"} - {"transform"}):
+        assert hasattr(served, name) == hasattr(model, name), name
+        if name in OF_ROWS and hasattr(model, name):
+            keys = POINTS.keys() & inspect.signature(getattr(model, name)).parameters
+            for options in ({}, *({key: POINTS[key]} for key in keys)):
+                found, expected = (getattr(own, name)(rows, **options) for own in (served, model))
+                np.testing.assert_equal(plain(found), plain(expected))
+    if hasattr(model, "next_decision"):
+        assert served.next_decision({}).to_dict() == model.next_decision({}).to_dict()
+
+
+def test_serving_imports_only_numpy():
+    script = """
+import sys, warnings
+barred = ["jax", "jaxlib", "optax", "chex", "sklearn", "scipy", "pandas", "narwhals", "psutil"]
+
+class Barred:
+    def find_spec(self, name, *_):
+        assert name not in barred, name
+
+sys.meta_path.insert(0, Barred())
+import numpy as np
+from jaxsel import serving
+
+warnings.filterwarnings("ignore", "X does not have valid feature names")
+for file in sys.argv[1:]:
+    model = serving.load(file)
+    X = np.zeros((3, model.n_features_in_), object)
+    for column, levels in model.table_.encoding.levels.items():
+        X[:, column] = levels[0]
+    for name in ("predict", "predict_proba", "decide", "score_samples", "predict_marginals"):
+        if hasattr(model, name):
+            getattr(model, name)([X] if "CRF" in file else X)
+            print(name)
+    if hasattr(model, "next_decision"):
+        model.next_decision({})
+"""
+    predicting = [file for file in FILES if "Stability" not in file.stem]
+    called = run(script, *FILES).split()
+    assert called.count("predict") + called.count("score_samples") == len(predicting)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot fork")
+def test_a_forked_process_predicts_and_refuses_to_fit():
+    script = """
+import os, signal
+import numpy as np
+import jaxsel
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(100, 4))
+y = (X[:, 0] + 0.3 * rng.normal(size=100) > 0).astype(int)
+names = "AnytimeRegressor", "FoBaRegressor", "SparseBoostClassifier", "ETANAClassifier"
+models = [getattr(jaxsel, name)().fit(X, y) for name in names]
+before = [model.predict(X) for model in models]
+if not os.fork():
+    signal.alarm(60)
+    for model, expected in zip(models, before):
+        print(np.array_equal(model.predict(X[:37]).round(9), expected[:37].round(9)))
+    for fit in (models[0].fit, jaxsel.PathCV(models[1]).fit, jaxsel.foba.fit):
+        try:
+            fit(X, y)
+        except RuntimeError as error:
+            print("spawn" in str(error))
+    print(np.array_equal(models[0].predict(X), before[0]), flush=True)
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    assert run(script).split() == ["True"] * 8
