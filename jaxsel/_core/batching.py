@@ -57,7 +57,7 @@ def slice_tree(tree: State, start: jax.Array, size: int, axis: int = 0) -> State
 
 
 def sum_over_tiles(
-    term: Returning[Result], weights: jax.Array, *arrays: jax.Array, size: int
+    term: Returning[Result], weights: jax.Array, *arrays: PyTree, size: int
 ) -> Result:
     """Sum ``term(weights, *arrays)``, which is linear in the weights, over tiles of rows."""
     tiles = _Tiles(len(weights), size)

@@ -8,18 +8,18 @@ References
 ----------
 .. [1] Bühlmann and Yu (2006), "Sparse Boosting".
 .. [2] The R package mboost, version 2.9-11.
-.. [3] Chen and Chen (2008), "Extended Bayesian information criteria for model selection with large
-   model spaces".
 """
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
+from jax import lax
 
+from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import dependence_tolerance, safe_divide
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array, Scalar
-from jaxsel.selection.criteria import clear_deviance, discoveries
+from jaxsel._data.weighting import Sample
+from jaxsel.boosting.linear import Start
 
 CRITERIA = ("gmdl", "aicc", "aic", "bic", "fpe")
 
@@ -64,74 +64,67 @@ def bernoulli(mean_log_loss: jax.Array, k: jax.Array, n: jax.Array, penalty: Sca
     return 2 * n * mean_log_loss + penalty * k
 
 
+class Size(Record):
+    """The observations, and the number of equally weighted ones that would be as precise."""
+
+    n_rows: jax.Array
+    effective: jax.Array
+
+
+def is_uniform(sample: Sample) -> jax.Array:
+    """Tell whether every observation has the same share of the weight, as under counts."""
+    return sample.effective_size >= sample.n * (1 - dependence_tolerance(sample.n))
+
+
+@compiled()
+def size_of(sample: Sample, total_weight: jax.Array, effective: jax.Array) -> Size:
+    """Return a sample's size. Weights that are counts pass their derivative on to it."""
+    one = safe_divide(total_weight, lax.stop_gradient(total_weight))
+    one = jnp.where(is_uniform(sample) & (sample.n == sample.total_weight), one, 1)
+    return Size(n_rows=one * sample.n, effective=one * effective)
+
+
 class Criterion(Record):
-    """A criterion for the standardised response, so that no choice depends on its unit."""
+    """One of the criteria, for the standardised response, so that no choice depends on its unit."""
 
     name: str = static()
     is_bernoulli: bool = static()
-    n: jax.Array  # the effective size
-    n_rows: jax.Array
-    scale: jax.Array  # of the response
-    initial_mse: jax.Array
+    size: Size
     gamma: jax.Array | None
-    least_probability: Array
-    searched: jax.Array | None  # the mask of candidates that pay for having been chosen
+    least_probability: Array  # that the Bernoulli likelihood gives a class
+    searched: jax.Array | None = None  # the mask of candidates that pay for the search, if any do
 
     @property
     def per_deviance(self) -> jax.Array | float:
         """What a unit of deviance is worth; for "fpe", in the criterion's logarithm."""
-        return 1.0 if self.name in ("aic", "bic") else 1 / self.n
+        return 1.0 if self.name in ("aic", "bic") else 1 / self.size.effective
 
-    def for_choice(self, count: jax.Array) -> jax.Array:
-        """Return ``log C(g, count)``: the charge for choosing so many of the g searched candidates.
-
-        The trace pays for fitting a term, but not for finding it, and the best of many useless
-        terms beats any criterion above. This is the extended BIC's charge [3]_, at gamma = 1/2.
-        """
-        assert self.searched is not None
-        g = self.searched.sum().astype(self.n.dtype)
-        k = jnp.minimum(count, g / 2)  # past half it would fall again
-        return self.per_deviance * (gammaln(g + 1) - gammaln(k + 1) - gammaln(g - k + 1))
-
-    def choice_shares(self, gains: jax.Array, df: jax.Array) -> jax.Array:
-        """Return how much of a choice each candidate is, given its gain and df at the first step.
-
-        If m of the g candidates are real on their own evidence, to find one of those is a choice
-        among only g / m. So many proxies of one signal are kept, and average out their noise.
-        """
-        assert self.searched is not None
-        g = self.searched.sum().astype(self.n.dtype)
-        deviance = -self.n * jnp.log1p(-jnp.minimum(safe_divide(gains, self.initial_mse), 1))
-        is_real = discoveries(jnp.where(self.searched, deviance - clear_deviance(df, g), -jnp.inf))
-        m = jnp.maximum(is_real.sum().astype(g.dtype), 1)
-        return jnp.where(is_real, 1 - jnp.log(m) / jnp.log(g + 1), 1)
-
-    def of_squares(self, mse: jax.Array, df: jax.Array) -> jax.Array:
+    def of_squares(self, mse: jax.Array, df: jax.Array, start: Start) -> jax.Array:
         """Return the criterion for a mean squared residual."""
-        n, floor = self.n, dependence_tolerance(mse)  # keeps the logarithm of a perfect fit finite
-        mse = jnp.maximum(mse, floor)
+        n, floor = self.size.effective, dependence_tolerance(mse)
+        mse = jnp.maximum(mse, floor)  # keeps the logarithm of a perfect fit finite
         if self.name == "gmdl":
-            return gmdl(mse, df, n, jnp.maximum(self.initial_mse, floor))
+            return gmdl(mse, df, n, jnp.maximum(start.mse, floor))
         if self.name == "bic":
-            return bic(mse, df, n, self.n_rows)
+            return bic(mse, df, n, self.size.n_rows)
         if self.name != "fpe":
             return {"aicc": aicc, "aic": aic}[self.name](mse, df, n)
         if self.gamma is None:
             return fpe(mse, df, n, None)
-        return fpe(mse, df, n, safe_divide(safe_divide(self.gamma / n, self.scale), self.scale))
+        return fpe(mse, df, n, safe_divide(safe_divide(self.gamma / n, start.scale), start.scale))
 
     def of_log_loss(self, mean_log_loss: jax.Array, df: jax.Array) -> jax.Array:
         """Return the Bernoulli AIC or BIC."""
-        penalty = 2.0 if self.name == "aic" else jnp.log(self.n_rows)
-        return bernoulli(mean_log_loss, df, self.n, penalty)
+        penalty = 2.0 if self.name == "aic" else jnp.log(self.size.n_rows)
+        return bernoulli(mean_log_loss, df, self.size.effective, penalty)
 
-    def in_units(self, value: jax.Array) -> jax.Array:
-        """Restate the result of `of_squares` for the response as it was given."""
+    def in_units(self, value: jax.Array, scale: jax.Array) -> jax.Array:
+        """Restate the result of `of_squares` for a response of some scale."""
+        n = self.size.effective
         if self.name == "fpe":
             finite = value < jnp.inf
-            return jnp.where(finite, jnp.where(finite, value, 0) * self.n * self.scale**2, jnp.inf)
-        log_variance = 2 * jnp.log(_positive(self.scale)[1])
-        return value + log_variance * (self.n if self.name in ("aic", "bic") else 1)
+            return jnp.where(finite, jnp.where(finite, value, 0) * n * scale**2, jnp.inf)
+        return value + 2 * jnp.log(_positive(scale)[1]) * (n if self.name in ("aic", "bic") else 1)
 
 
 def _positive(value: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,5 +1,8 @@
 """The public entry to boosting."""
 
+import dataclasses
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,26 +20,26 @@ from jaxsel._core.checks import (
 from jaxsel._core.compiling import compiled, is_outermost
 from jaxsel._core.driver import Progress, run
 from jaxsel._core.meshes import kernel
-from jaxsel._core.sizes import Bounded
+from jaxsel._core.numerics import safe_divide
+from jaxsel._core.sizes import Bounded, SizeClass, padded_rows, power_of_two, round_up
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
 from jaxsel._data.views import DataLike, GramView, LazyGram, StoredGram, gram_view, sample_of
-from jaxsel._data.weighting import Weighting
-from jaxsel.boosting.admission import admission_of
-from jaxsel.boosting.criteria import CRITERIA
-from jaxsel.boosting.learner import Learner, rows_of, with_rows
-from jaxsel.boosting.linear import Columns, Linear
+from jaxsel._data.weighting import Sample, Weighting
+from jaxsel._models.boosted import LEAST_PROBABILITY
+from jaxsel.boosting.bernoulli import MOST_LOGARITHMS, for_rare_classes
+from jaxsel.boosting.criteria import CRITERIA, Criterion, Size, is_uniform, size_of
+from jaxsel.boosting.learner import Learner, rows_of, weights_of, with_rows
+from jaxsel.boosting.linear import Columns, Linear, Start, start_of
 from jaxsel.boosting.loop import Boosting
-from jaxsel.boosting.narrowing import resized
-from jaxsel.boosting.path import Path
-from jaxsel.boosting.planning import FIRST_STEPS, ROUTES, longer, plan
-from jaxsel.boosting.probabilities import LEAST_PROBABILITY
-from jaxsel.boosting.size import Size, first_size, pilot_steps, size_after
+from jaxsel.boosting.path import Path, predict, stacked
+from jaxsel.boosting.search import admission_of
 from jaxsel.boosting.smoothers import Spline, ThinPlate
-from jaxsel.boosting.start import Start, start_of
-from jaxsel.boosting.stopping import Options, better, path_of
+from jaxsel.boosting.stopping import FIRST_STEPS, Stopping, better, longer, path_of
 from jaxsel.boosting.stumps import Stump
+from jaxsel.boosting.trackers import ROUTES, choose_tracker
 from jaxsel.selection.categories import Categories, check_categories
+from jaxsel.selection.evidence import effective_size
 
 _LEARNERS = {"linear": Linear(), "spline": Spline(), "thin_plate": ThinPlate(), "stump": Stump()}
 _IS_SPARSE = {"sparse": (True,), "l2": (False,), "best": (True, False)}
@@ -120,7 +123,7 @@ def fit(
 
     References
     ----------
-    Bühlmann and Yu (2006), "Sparse Boosting". `jaxsel.boosting.selection` and
+    Bühlmann and Yu (2006), "Sparse Boosting". `jaxsel.boosting.loop` and
     `jaxsel.boosting.criteria` have the formulas.
 
     Examples
@@ -142,102 +145,135 @@ def fit(
         first = Bounded.exactly(check_count("n_steps", n_steps))
     if gamma is not None and criterion != "fpe":
         raise ValueError(f"gamma belongs to criterion='fpe', not to {criterion!r}.")
-    if check_flag("binary", binary):
+    if binary := check_flag("binary", binary):
         y = _less_a_half(y)
-
     view = gram_view(X, y, weights=weights, fit_intercept=fit_intercept)
     dtype = view.targets.mean.dtype
     always, exclude, max_always = check_always_and_exclude(always, exclude, view.shape[1])
     layout = check_categories(categories, view.shape[1])
     needs_size = criterion is not None or method != "l2"
     sample = sample_of(X, view, weights, weighting, needs_size)
-    whole = _frozen(view)
-    prepared = learner.prepare(whole, exclude)
-    options = Options(
-        criterion_name=criterion if criterion in CRITERIA else "bic" if binary else "gmdl",
-        stops=criterion is not None,
-        binary=bool(binary),
-        n_steps=first.value,
-        is_open_ended=np.array(n_steps is None),
-        searched=None,
-        least_probability=np.array(LEAST_PROBABILITY, dtype),
-        size=first_size(sample, view),
-        rate=check_rate(learning_rate, dtype),
+    rate = check_rate(learning_rate, dtype)
+    name = criterion if criterion in CRITERIA else "bic" if binary else "gmdl"
+    plain_criterion = Criterion(
+        name=name,
+        is_bernoulli=binary and name in ("aic", "bic"),
+        size=size_of(sample.replace(shares=None), view.scaling.total_weight, sample.effective_size),
         gamma=None if gamma is None else check_scalar("gamma", gamma, dtype),
-        masks_agree=~(always & exclude).any(),
+        least_probability=np.array(LEAST_PROBABILITY, dtype),
     )
-    basis, first_tracker = plan(whole, prepared, first.bound, route)
-    gram = None
-    needs_rows = binary or not is_outermost()  # for the likelihood, or for a derivative
-    if isinstance(basis, Columns) and isinstance(basis.view, StoredGram) and not needs_rows:
-        # The Gram matrix is all that the run needs, and without the rows any n shares its programs.
-        gram, basis = basis.view.gram, basis.replace(rows=None)
 
-    def boost_for(view: GramView, limit: Bounded, size: Size) -> Path:
-        own, tracker = basis, first_tracker
+    # All targets, and all runs of one target, share the candidates and their Gram matrix.
+    shared_view = _frozen(view)
+    prepared = learner.prepare(shared_view, exclude)
+    first_basis, first_tracker = choose_tracker(shared_view, prepared, first.bound, route)
+    gram, needs_rows = None, binary or not is_outermost()  # for the likelihood, or a derivative
+    if (
+        isinstance(first_basis, Columns)
+        and isinstance(first_basis.view, StoredGram)
+        and not needs_rows
+    ):
+        # The Gram matrix is all that the run needs, and without the rows any n shares its programs.
+        gram, first_basis = first_basis.view.gram, first_basis.replace(rows=None)
+
+    def run_once(view: GramView, limit: Bounded, size: Size) -> Path:
+        """Boost one target for a number of steps, by each of the methods."""
+        basis, tracker = first_basis, first_tracker
         if limit.bound > first.bound and tracker.capacity < len(basis.eligible):
-            own, tracker = plan(whole, prepared, limit.bound, route)
+            basis, tracker = choose_tracker(shared_view, prepared, limit.bound, route)
         if gram is not None and isinstance(view, LazyGram):
             view = view.with_gram(gram)
-        frozen, paths = _frozen(view), []
-        start = _start(frozen, always, max_always)
-        admission, searched = None, own.eligible
+        frozen = _frozen(view)
+        start, admission, searched = _start(frozen, always, max_always), None, basis.eligible
         if layout is not None:
-            admission = admission_of(layout, frozen, own, start, size, options.binary)
+            admission = admission_of(layout, frozen, basis, start, size, binary)
             searched = admission.without_levels(searched)
-        charged = searched if criterion == "auto" else None
-        these = options.replace(n_steps=limit.value, size=size, searched=charged)
-        if binary and criterion == "auto":
-            these = these.for_rare_classes(with_rows(view).y, rows_of(view).row_weights)
+        rule = plain_criterion.replace(size=size)
+        if criterion == "auto":
+            if binary:
+                rule = for_rare_classes(rule, with_rows(view).y, rows_of(view).row_weights)
+            rule = rule.replace(searched=searched)
+        stopping = Stopping(
+            by_criterion=criterion is not None,
+            binary=binary,
+            n_steps=limit.value,
+            is_open_ended=np.array(n_steps is None),
+            weights_status=sample.status,
+            masks_agree=~(always & exclude).any(),
+        )
+        paths = []
         for sparse in _IS_SPARSE[method]:
             loop = Boosting(
                 view=frozen,
-                basis=own,
+                basis=basis,
                 tracker=tracker,
                 start=start,
-                criterion=these.criterion(start),
+                criterion=rule,
                 sparse=sparse,
-                admission=admission,
-                rate=options.rate,
-                steady_steps=first.value,
                 full_step=full_step,
+                admission=admission,
+                rate=rate,
+                steady_steps=first.value,
                 n_steps=limit,
             )
-            paths.append(path_of(run(loop, progress=progress), view, own, start, these, sparse))
+            history = run(loop, progress=progress)
+            paths.append(path_of(history, view, basis, start, rate, rule, stopping, sparse))
         return better(*paths) if len(paths) == 2 else paths[0]
 
     def boost(view: GramView) -> Path:
-        limit, size = first, options.size
+        """Measure the effective size if the weights are relative, and run until a run is done."""
+        limit, size = first, plain_criterion.size
         weighs_evidence = needs_size or layout is not None
         if weighs_evidence and sample.shares is not None and isinstance(view, LazyGram):
-            pilot = first.replace(value=pilot_steps(sample, first.value))
-            size = size_after(boost_for(view, pilot, size), sample, view)
-        path = boost_for(view, limit, size)
+            pilot = run_once(view, first.replace(value=_pilot_steps(sample, first.value)), size)
+            size = _size_after(pilot, sample, view)
+        path = run_once(view, limit, size)
         while n_steps is None and is_outermost() and path.status == Status.STEP_CAP:
-            if (more := longer(limit, whole, basis)) is None:
+            if (more := longer(limit, first_basis, view.shape[0])) is None:
                 break
-            path = boost_for(view, limit := more, size)
+            path = run_once(view, limit := more, size)
         return path
 
-    if view.targets.is_vector:
-        return boost(view)
-    rows = rows_of(view, "boosting several targets")
+    return boost(view) if view.targets.is_vector else _each_target(boost, view, y)
+
+
+def _each_target(boost: Callable[[GramView], Path], view: GramView, y: ArrayLike | None) -> Path:
+    """Boost each column of y on its own, and stack the paths."""
+    view = with_rows(view, "boosting several targets")
+    rows, centre = view.rows, view.scaling.fit_intercept
 
     def boost_target(y: Array) -> Path:
-        return boost(
-            gram_view(rows.matrix, y, weights=rows.row_weights, fit_intercept=fit_intercept)
-        )
+        return boost(gram_view(rows.matrix, y, weights=rows.row_weights, fit_intercept=centre))
 
     if not is_outermost():
-        return lax.map(boost_target, with_rows(view).y.T)
-    on_device = isinstance(y, jax.Array) and with_rows(view).y_remainder is None
-    targets = with_rows(view).y.T if on_device else as_array(y).T  # not yet rounded
-    paths = [boost_target(y) for y in targets]
-    if len({len(path.order) for path in paths}) > 1:
-        longest = max(paths, key=lambda path: len(path.order))
-        lengths = {"n_steps": len(longest.order), "n_terms": len(longest.terms.columns)}
-        paths = [resized(path, **lengths, n_always=max_always) for path in paths]
-    return _stack(paths)
+        return lax.map(boost_target, view.y.T)
+    on_device = isinstance(y, jax.Array) and view.y_remainder is None
+    targets = view.y.T if on_device else as_array(y).T  # not yet rounded to the dtype of X
+    return stacked([boost_target(y) for y in targets])
+
+
+@compiled()
+def _pilot_steps(sample: Sample, most: Array) -> jax.Array:
+    """Return the length of the run that `_size_after` reads; 0 where it could tell nothing."""
+    return jnp.where(is_uniform(sample), 0, jnp.minimum(most, FIRST_STEPS.value))
+
+
+@compiled()
+def _size_after(pilot: Path, sample: Sample, view: LazyGram) -> Size:
+    """Return the effective size that a first fit's residuals show.
+
+    Weights that are precisions give the heavy rows small residuals, and so count for all their
+    rows. Survey or class weights do not.
+    """
+    assert sample.shares is not None
+    weights = weights_of(view)
+    shares = sample.shares * safe_divide(weights, lax.stop_gradient(weights))
+    moving = sample.replace(shares=shares, effective_size=safe_divide(1, weights @ shares))
+    residual = view.y + 0.5 * pilot.binary - predict(pilot, view.rows.matrix)
+    squares = jnp.square(safe_divide(residual, view.targets.scale))
+    size = effective_size(moving, weights, squares, pilot.df[pilot.best_step])
+    size = jnp.where(is_uniform(sample), sample.effective_size, jnp.minimum(size, sample.n))
+    return size_of(sample, view.scaling.total_weight, size)
 
 
 def _frozen(view: GramView) -> GramView:
@@ -275,6 +311,29 @@ def _start(view: GramView, always: jax.Array, max_always: int) -> Start:
     return start_of(view, jnp.flatnonzero(always, size=max_always, fill_value=-1).astype(jnp.int32))
 
 
-@compiled()
-def _stack(paths: list[Path]) -> Path:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *paths)
+def size_class_for(
+    sizes: SizeClass, shape: tuple[int, int], learner: Learner, *, bernoulli: bool
+) -> SizeClass | None:
+    """Return how far a table may be padded for a learner; None for one that is not built in.
+
+    The knots, the cuts and the Bernoulli shortlist are counted from the rows. Wherever more rows
+    could change those counts, the rows are rounded by `padded_rows` alone.
+    """
+    (n, p), fewest_rows = shape, padded_rows(shape[0])
+    if type(learner) is Linear:
+        if bernoulli and sizes.is_small:  # every step takes a logarithm for every cell
+            return dataclasses.replace(sizes, rows=power_of_two(n, 256), columns=power_of_two(p, 8))
+        shortlists = bernoulli and max(sizes.rows, fewest_rows) * sizes.columns > MOST_LOGARITHMS
+        return dataclasses.replace(sizes, rows=fewest_rows) if shortlists else sizes
+    if type(learner) is Stump:
+        points = learner.max_bins
+    elif type(learner) is Spline or type(learner) is ThinPlate:
+        points = learner.most_knots
+    else:
+        return None
+    counts_rows = bernoulli or n <= points
+    return SizeClass(
+        rows=fewest_rows if counts_rows else min(round_up(n, 2), sizes.rows),
+        columns=p if type(learner) is ThinPlate else min(max(round_up(p, 2), 4), sizes.columns),
+        sizes_per_doubling=max(sizes.sizes_per_doubling, 2),
+    )

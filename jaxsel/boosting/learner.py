@@ -6,7 +6,7 @@ than the linear one also fit a constant. It is common to all their candidates an
 every F, so the loop carries it as one number.
 """
 
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +14,7 @@ import jax.numpy as jnp
 from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._data.views import GramView, LazyGram, RowsView
-
-
-class Terms(Record):
-    """What it takes to evaluate k candidates on new rows."""
-
-    columns: jax.Array  # of shape (k, 1), or (k, 2) for pairs; -1 is padding
-
-    def features(self, x: jax.Array) -> jax.Array:
-        """Return the (m, k, f) features of m rows, given their values in `columns`."""
-        raise NotImplementedError
-
-
-AnyTerms = TypeVar("AnyTerms", bound=Terms)
+from jaxsel._models.terms import Terms as Terms
 
 
 class Basis(Record):
@@ -91,7 +79,7 @@ class StoredBasis(Basis):
         return (vectors * self.weights[None]) @ self.vectors.reshape(-1, len(self.weights)).T
 
     def describe(self, candidates: jax.Array) -> tuple[Terms, jax.Array]:
-        return take_records(self.terms, candidates), take_padded(self.maps, candidates)
+        return take_terms(self.terms, candidates), take_padded(self.maps, candidates)
 
     def take_all(self) -> jax.Array:
         return self.vectors
@@ -123,7 +111,7 @@ def weights_of(view: GramView) -> jax.Array:
     return row_weights / row_weights.sum()
 
 
-def take_records(record: Terms, index: jax.Array) -> Terms:
-    """Gather along the first axis of every field; padding gets no columns and zeros."""
-    taken = jax.tree.map(lambda leaf: take_padded(leaf, index), record.replace(columns=None))
-    return taken.replace(columns=take_padded(record.columns, index, fill=-1))
+def take_terms(terms: Terms, index: jax.Array) -> Terms:
+    """Gather some terms; the padding -1 gets no columns, and zeros in every other field."""
+    taken = jax.tree.map(lambda leaf: take_padded(leaf, index), terms.replace(columns=None))
+    return taken.replace(columns=take_padded(terms.columns, index, fill=-1))

@@ -1,15 +1,22 @@
-"""The componentwise linear learner, which sees X only through a `GramView`."""
+"""Straight lines: the componentwise linear learner, and the least-squares fit at step 0.
+
+Both see X only through a `GramView`, so X may be sparse, sharded or moments.
+"""
 
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import masked_rsqrt, safe_divide
+from jaxsel._core.pytree import Record
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, LazyGram, RowsView
-from jaxsel.boosting.learner import Basis, Learner, StoredBasis, Terms, rows_of, weights_of
+from jaxsel._models.terms import Lines
+from jaxsel.boosting.learner import Basis, Learner, StoredBasis, rows_of, weights_of, with_rows
+from jaxsel.linalg.whitening import whiten
 
 
 class Linear(Learner):
@@ -18,15 +25,6 @@ class Linear(Learner):
     def prepare(self, view: GramView, exclude: jax.Array) -> "Columns":
         shrinkage, eligible = _candidates(view.scaling, exclude)
         return Columns(shrinkage=shrinkage, eligible=eligible, view=view)
-
-
-class Lines(Terms):
-    """Centred columns."""
-
-    centre: jax.Array
-
-    def features(self, x: jax.Array) -> jax.Array:
-        return x - self.centre[None, :, None]
 
 
 class Columns(Basis):
@@ -89,3 +87,71 @@ class StoredColumns(StoredBasis):
 @compiled()
 def _candidates(scaling: Scaling, exclude: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.ones_like(scaling.shift)[:, None], scaling.varies & ~exclude
+
+
+class Start(Record):
+    """The fit at step 0: the mean, and the columns that are always in. Its residual is boosted."""
+
+    mean: jax.Array
+    scale: jax.Array
+    total_weight: jax.Array
+    mse: jax.Array  # of the standardised response
+    lines: Lines
+    slopes: jax.Array  # of the standardised response on the standardised columns
+    coef: jax.Array  # the same in the data's units
+
+
+def start_of(view: GramView, always: jax.Array) -> Start:
+    """Fit the columns that are always in, which are padded with -1."""
+    scaling, targets = view.scaling.take(always), view.targets
+    slopes, explained = jnp.zeros(0, targets.scale.dtype), jnp.zeros_like(targets.scale)
+    if len(always):
+        few = view.restrict(always)
+        scaling, targets = few.scaling, few.targets
+        whitener, _ = whiten(few.gram, jnp.eye(len(always), dtype=few.gram.dtype))
+        solved = whitener @ targets.correlation[0]
+        slopes, explained = solved @ whitener, solved @ solved
+    return Start(
+        mean=targets.mean[0],
+        scale=targets.scale,
+        total_weight=scaling.total_weight,
+        mse=jnp.where(targets.scale > 0, jnp.maximum(1 - explained, 0), 0),
+        lines=Lines(columns=always[:, None], centre=scaling.mean),
+        slopes=slopes,
+        coef=slopes * targets.scale * scaling.inverse_scale,
+    )
+
+
+def differentiable_start(view: GramView, always: jax.Array) -> Start:
+    """Return `start_of`, with a derivative that touches no other column of X."""
+    start = start_of(view, always)
+    if len(always) or not isinstance(view, LazyGram):
+        return start
+    _, mean, scale = view.standardised_targets()
+    return start.replace(
+        mean=mean[0],
+        scale=scale,
+        total_weight=view.rows.row_weights.sum(),
+        lines=lax.stop_gradient(start.lines),
+        coef=start.slopes,  # empty, like the lines
+    )
+
+
+def residual_of(view: GramView, start: Start) -> jax.Array:
+    """Return the standardised residual of every row at step 0."""
+    view, always = with_rows(view), start.lines.columns[:, 0]
+    rows, u = view.rows, view.standardised_targets()[0][:, 0]
+    if not len(always):
+        return u
+    return u - rows.restrict(always).take(jnp.arange(len(always), dtype=jnp.int32)) @ start.slopes
+
+
+def first_correlations(view: GramView, basis: Basis, start: Start) -> tuple[jax.Array, jax.Array]:
+    """Return the products of the residual at step 0 with every candidate and the constant."""
+    if not isinstance(basis, Columns):
+        u = residual_of(view, start)
+        return basis.correlate(u[None]).reshape(basis.shrinkage.shape), u @ rows_of(view).weights
+    correlation = view.targets.correlation[0]
+    if len(start.slopes):
+        correlation -= start.slopes @ view.columns(start.lines.columns[:, 0])
+    return correlation[:, None], jnp.zeros_like(start.mean)

@@ -9,12 +9,16 @@ Platt (1999), "Probabilistic outputs for support vector machines and comparisons
 likelihood methods".
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from jaxsel._core.types import Array
+from jaxsel._models.boosted import Links
 from jaxsel._models.logistic import logistic_regression
+from jaxsel.boosting.path import Path
+from jaxsel.tables.training import Data
 
 _EARLY_STEPS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24)  # where the scale of the fit changes fast
 _ROUGH, _FINE = 1e-7, 1e-20  # gains in the mean loss at which Newton's method stops
@@ -22,56 +26,39 @@ _RIDGE = 1e-9
 _LEAST_SPREAD = 1e-6  # a fit that varies less is a constant, with rounding
 
 
-class Links(NamedTuple):
-    """Matrices of shape (t + 1, t) that take t fits and a 1 to log-odds; for two classes t is 1."""
-
-    steps: np.ndarray
-    matrices: np.ndarray  # one for each of those steps, and a last for the best model
-
-
-def link_at(links: Links, step: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the slopes and the intercepts at a step, interpolated between the fitted ones."""
-    steps, matrices = links
-    matrix = matrices[-1]
-    if step is not None:
-        before, share = divmod(float(np.interp(step, steps, np.arange(len(steps)))), 1)
-        matrix = (1 - share) * matrices[int(before)] + share * matrices[int(before) + 1]
-    return matrix[:-1], matrix[-1]
-
-
 def fit_links(
-    fits_at: Callable[[int | None], np.ndarray],
-    classes: np.ndarray,
-    weights: np.ndarray,
-    factors: np.ndarray | None,
+    path: Path,
+    fits_at: Callable[[np.ndarray | None], Iterable[Array]],
+    rows: Data,
     *,
-    last: int,
-    best: int | None,
-    centre: bool,
+    fit_intercept: bool,
 ) -> Links:
-    """Fit a link at a few steps up to the last, and for the best model.
+    """Fit a link at a few steps up to the last, and one for the best model.
 
-    ``fits_at`` gives the (n, t) fits of the training rows, and ``factors`` is the relative part of
-    the weights. ``best`` is None if each class has a best step of its own.
+    ``fits_at`` gives the (n, t) fits of the training ``rows`` at each of some steps; for None, the
+    one with each class at its best step.
     """
+    last, best = int(path.n_steps.max()), None if path.best_step.ndim else int(path.best_step)
     doubling = 2 ** np.arange(5, max(last, 1).bit_length() + 1)
     steps = np.unique(np.minimum([*_EARLY_STEPS, *doubling, last, best or 0], last))
-    total = weights.sum(dtype=float)
-    weights, shares = weights / total, (1 if factors is None else factors.astype(float)) / total
+    fits = itertools.chain(fits_at(steps), fits_at(None) if best is None else ())
+    classes, total = np.asarray(rows.y), rows.weights.sum(dtype=float)
+    weights = rows.weights / total
+    shares = (1 if rows.factors is None else rows.factors.astype(float)) / total
     matrices, solution = [], None
-    for step in [*steps.tolist(), None]:
-        fits = fits_at(step).astype(float)
-        mean = weights @ fits if centre else np.full(fits.shape[1], 0.5)
-        spread = np.sqrt(weights @ np.square(fits - mean))
+    for step, given in zip([*steps, None], fits, strict=False):
+        fit = np.asarray(given, float)
+        mean = weights @ fit if fit_intercept else np.full(fit.shape[1], 0.5)
+        spread = np.sqrt(weights @ np.square(fit - mean))
         scale = np.where(spread > _LEAST_SPREAD, spread, np.inf)
-        Z = np.column_stack([(fits - mean) / scale, np.full(len(fits), float(centre))])
-        tolerance = _FINE if step in (best, None, 0) else _ROUGH
+        Z = np.column_stack([(fit - mean) / scale, np.full(len(fit), float(fit_intercept))])
+        tolerance = _FINE if step in (best, 0) else _ROUGH
         solution = _regression(Z, classes, weights, weights * shares, solution, tolerance)
         slopes = solution[:-1] / scale[:, None]
         matrices.append(np.vstack([slopes, solution[-1] - mean @ slopes]))
     if best is not None:
-        matrices[-1] = matrices[steps.tolist().index(best)]
-    return Links(steps, np.array(matrices))
+        matrices.append(matrices[np.searchsorted(steps, best)])
+    return Links(steps=steps, matrices=np.array(matrices, path.rss.dtype))
 
 
 def _regression(
@@ -85,7 +72,7 @@ def _regression(
     """Minimise the log-loss by Newton's method; the weights' ``squares`` give Kish's sizes."""
     t = Z.shape[1] - 1
     own, held = np.eye(max(t, 2)) > 0, np.bincount(classes, weights, max(t, 2))
-    # Each class keeps the doubt that Laplace's rule leaves, so separable classes have a best fit.
+    # Labels are smoothed by Laplace's rule of succession, so separable classes have a best fit.
     counts = held**2 / np.maximum(np.bincount(classes, squares, len(own)), np.finfo(float).tiny)
     doubt = held / (counts + 2) / (len(own) - 1)
     swapped = np.minimum.outer(doubt, doubt) * ~own  # both ways, so that no class's share changes

@@ -14,20 +14,23 @@ from jaxsel._core.checks import as_array
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded, take_padded
-from jaxsel._core.pytree import Record, static
+from jaxsel._core.pytree import static
+from jaxsel._core.sizes import resize
 from jaxsel._core.tuning import block_sizes
-from jaxsel._core.types import ArrayLike
+from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width
-from jaxsel.boosting.learner import Terms, take_records
-from jaxsel.boosting.linear import Lines
+from jaxsel._models.boosted import Ensemble
+from jaxsel._models.terms import Lines, Terms
+from jaxsel.boosting.learner import take_terms
 
 _NEVER = np.iinfo(np.int32).max
 _LONGEST_SUM = 64  # the most steps in a running sum, which is a product with a triangular matrix
+_ONE_FOR_EACH_MODEL = ("df", "rss", "criterion", "centred_intercept")
 
 Result = TypeVar("Result")
 
 
-class Path(Record):
+class Path(Ensemble):
     """Every step of a boosting run.
 
     Arrays of length ``steps + 1`` start with the model before any step, and repeat the last model
@@ -60,13 +63,6 @@ class Path(Record):
     rss: jax.Array
     criterion: jax.Array
     sparse: jax.Array
-    # Step m adds increments[m] to the coefficients of the features of terms[slots[m]].
-    terms: Terms
-    slots: jax.Array
-    increments: jax.Array
-    centred_intercept: jax.Array
-    always: Lines
-    always_coef: jax.Array
     n_features: int = static()
     binary: bool = static()
 
@@ -139,6 +135,9 @@ class Path(Record):
         first = jnp.argsort(optional, stable=True)[:count]
         return set_padded(arrival == 0, jnp.where(optional[first] < _NEVER, first, -1), True)
 
+    def _step_or_best(self, step: jax.Array | None) -> jax.Array:
+        return self.best_step if step is None else step
+
     def _each(self, function: Callable[["Path"], Result]) -> Result:
         """Apply a function to the path of every target."""
         if self.order.ndim == 1:
@@ -182,24 +181,18 @@ def predict(path: Path, X: MatrixLike, *, step: ArrayLike | None = None) -> jax.
 @compiled()
 def _predict(path: Path, matrix: Matrix, step: jax.Array | None) -> jax.Array:
     def one(path: Path) -> jax.Array:
-        wanted = path.best_step if step is None else step
+        wanted = path._step_or_best(step)
         steps = jnp.atleast_1d(wanted)
-        coef = jax.vmap(_coef_at, (None, 0), 1)(path, steps)
-        leaves, structure = jax.tree.flatten(path.terms)
+        coef = jax.vmap(path.coef_at, out_axes=1)(steps)
 
-        def total(
-            counted: jax.Array, values: jax.Array, coef: jax.Array, *leaves: jax.Array
-        ) -> jax.Array:
-            features = jax.tree.unflatten(structure, leaves).features(values.swapaxes(0, 1))
-            return jnp.einsum("mkf,ksf->sm", features, coef * counted[:, None, None])
+        def total(counted: jax.Array, terms: Terms, x: jax.Array, coef: jax.Array) -> jax.Array:
+            return terms.total(x.swapaxes(0, 1), (coef * counted[:, None, None]).swapaxes(0, 1))
 
-        values = _values(matrix, _columns_at(path, steps.max()), coef.dtype).swapaxes(0, 1)
-        fit = sum_over_tiles(
-            total, jnp.ones(len(coef), coef.dtype), values, coef, *leaves, size=_tile(path, matrix)
-        )
-        fit += (
-            _always_effects(path, matrix).sum(axis=1)[None] + path.centred_intercept[steps][:, None]
-        )
+        x = _values(path, matrix, path.columns_at(steps.max())).swapaxes(0, 1)
+        ones = jnp.ones(len(coef), coef.dtype)
+        fit = sum_over_tiles(total, ones, path.terms, x, coef, size=_terms_at_a_time(path, matrix))
+        always = _always_effects(path, matrix).sum(axis=1)
+        fit += always[None] + path.centred_intercept[steps][:, None]
         valid = (steps >= 0) & (steps < len(path.centred_intercept))
         return jnp.where(valid[:, None], fit, jnp.nan).reshape(*wanted.shape, -1)
 
@@ -209,21 +202,22 @@ def _predict(path: Path, matrix: Matrix, step: jax.Array | None) -> jax.Array:
 
 @full_precision
 def staged_losses(
-    path: Path,
+    path: Ensemble,
     loss: Callable[[jax.Array, jax.Array], jax.Array],
     matrix: Matrix,
     y: jax.Array,
     weights: jax.Array,
 ) -> jax.Array:
     """Return the weighted sum of ``loss(fit, y)`` over the rows at every step."""
-    values = _values(matrix, path.terms.columns, path.rss.dtype)
+    values = _values(path, matrix, path.terms.columns)
     n_models = len(path.centred_intercept)
-    size = min(_tile(path, matrix), n_models, _LONGEST_SUM)
+    size = min(_terms_at_a_time(path, matrix), n_models, _LONGEST_SUM)
 
     def advance(fit: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         slots, increments, intercept = block
-        features = take_records(path.terms, slots).features(take_padded(values, slots, axis=1))
-        steps = jnp.sum(features * increments[None], axis=2)
+        steps = take_terms(path.terms, slots).effects(
+            take_padded(values, slots, axis=1), increments
+        )
         fits = fit[:, None] + steps @ np.tri(size, dtype=fit.dtype).T
         losses = loss(fits + intercept[None], y[:, None])
         return fits[:, -1], weights @ jnp.where(weights[:, None] > 0, losses, 0)
@@ -238,41 +232,56 @@ def staged_losses(
     return lax.scan(advance, first, blocks)[1].ravel()[:n_models]
 
 
-def _tile(path: Path, matrix: Matrix) -> int:
+def stacked(paths: list[Path]) -> Path:
+    """Give the paths of several targets a leading axis, the shorter ones padded to the longest."""
+    longest = max(paths, key=lambda path: len(path.order))
+    return _stack(
+        [path if len(path.order) == len(longest.order) else _like(longest, path) for path in paths]
+    )
+
+
+def _like(longest: Path, path: Path) -> Path:
+    """Pad a path to the lengths of another, on the host so that nothing compiles."""
+
+    def padded(values: Array, like: Array, fill: int = 0) -> Array:
+        return resize(values, len(like), fill=fill) if values.ndim else values
+
+    def repeating_last(values: Array) -> np.ndarray:
+        return np.take(np.asarray(values), np.arange(len(longest.df)), mode="clip")
+
+    longer = jax.tree.map(padded, path, longest)
+    columns = padded(path.terms.columns, longest.terms.columns, -1)
+    return longer.replace(
+        order=padded(path.order, longest.order, -1),
+        slots=padded(path.slots, longest.slots, -1),
+        terms=longer.terms.replace(columns=columns),
+        **{name: repeating_last(getattr(path, name)) for name in _ONE_FOR_EACH_MODEL},
+    )
+
+
+@compiled()
+def _stack(paths: list[Path]) -> Path:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *paths)
+
+
+def _terms_at_a_time(path: Ensemble, matrix: Matrix) -> int:
     """Return how many terms to evaluate at a time. Rows are never split: they may be sharded."""
     n_features = path.increments.shape[1]
     fewest = _LONGEST_SUM // 4 if n_features == 1 else 1
     return max(block_sizes().workspace_elements // (matrix.shape[0] * n_features), fewest)
 
 
-def _values(matrix: Matrix, columns: jax.Array, dtype: np.dtype) -> jax.Array:
-    values = matrix.take(columns.ravel()).astype(dtype)
-    return values.reshape(len(values), *columns.shape)
+def _values(path: Ensemble, matrix: Matrix, columns: jax.Array) -> jax.Array:
+    """Return the (m, k, 1 or 2) values of the columns of k terms, in the path's dtype."""
+    shape, dtype = (matrix.shape[0], *columns.shape), path.increments.dtype
+    if not columns.size:
+        return jnp.zeros(shape, dtype)
+    return matrix.take(columns.ravel()).astype(dtype).reshape(shape)
 
 
-def _always_effects(path: Path, matrix: Matrix) -> jax.Array:
-    if not path.always_coef.size:
-        return jnp.zeros((matrix.shape[0], 0), path.rss.dtype)
-    values = _values(matrix, path.always.columns, path.rss.dtype)
-    return path.always.features(values)[:, :, 0] * path.always_coef[None]
-
-
-def _taken(path: Path, step: jax.Array | None) -> jax.Array:
-    """Return the slots of the steps up to one, and -1 for the later ones."""
-    step = path.best_step if step is None else step
-    return jnp.where(jnp.arange(len(path.slots)) < step, path.slots, -1)
-
-
-def _coef_at(path: Path, step: jax.Array | None) -> jax.Array:
-    coef = jnp.zeros((len(path.terms.columns), path.increments.shape[1]), path.rss.dtype)
-    return coef.at[_taken(path, step)].add(
-        path.increments, mode="drop", wrap_negative_indices=False
-    )
-
-
-def _columns_at(path: Path, step: jax.Array | None) -> jax.Array:
-    in_use = jnp.arange(len(path.terms.columns)) <= jnp.max(_taken(path, step), initial=-1)
-    return jnp.where(in_use[:, None], path.terms.columns, -1)
+def _always_effects(path: Ensemble, matrix: Matrix) -> jax.Array:
+    x = _values(path, matrix, path.always.columns)
+    return path.always.effects(x, path.always_coef[:, None])
 
 
 def _arrival(path: Path) -> jax.Array:
@@ -285,32 +294,26 @@ def _arrival(path: Path) -> jax.Array:
 
 @compiled()
 def _support(path: Path, step: jax.Array | None) -> jax.Array:
-    return path._each(lambda path: _arrival(path) <= (path.best_step if step is None else step))
+    return path._each(lambda path: _arrival(path) <= path._step_or_best(step))
 
 
 @compiled()
 def _coefficients(path: Path, step: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    def one(path: Path) -> tuple[jax.Array, jax.Array]:
-        lines = jax.tree.map(lambda *parts: jnp.concatenate(parts), path.always, path.terms)
-        coef = jnp.concatenate([path.always_coef, _coef_at(path, step)[:, 0]])
-        dense = jnp.zeros(path.n_features, coef.dtype)
-        dense = dense.at[lines.columns[:, 0]].add(coef, mode="drop", wrap_negative_indices=False)
-        return dense, path.centred_intercept[0] - lines.centre @ coef
-
-    return path._each(one)
+    return path._each(lambda path: path.line_at(path._step_or_best(step), path.n_features))
 
 
 @compiled()
 def _effects(path: Path, matrix: Matrix, step: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     def one(path: Path) -> tuple[jax.Array, jax.Array]:
-        columns, coef = _columns_at(path, step), _coef_at(path, step)
+        at = path._step_or_best(step)
+        columns, coef = path.columns_at(at), path.coef_at(at)
 
         def effect(item: tuple[Terms, jax.Array, jax.Array]) -> jax.Array:
             term, values, coef = item
             terms = jax.tree.map(lambda leaf: leaf[None], term)
             return terms.features(values[:, None])[:, 0] @ coef
 
-        values = _values(matrix, columns, coef.dtype).swapaxes(0, 1)
+        values = _values(path, matrix, columns).swapaxes(0, 1)
         item_size = matrix.shape[0] * coef.shape[1]
         effects = map_in_batches(effect, (path.terms, values, coef), item_size=item_size)
         always = jnp.pad(

@@ -1,4 +1,4 @@
-"""A run repeated with its picks known, as matrix products that can be differentiated.
+"""The derivative of a run: its steps repeated with the picks known, as matrix products.
 
 With F stacking the picks of a block of steps, their correlations z solve
 ``(I + rate L) z = F W u``, where L is the part of ``F W F'`` that pairs a step with earlier ones.
@@ -14,9 +14,8 @@ from jaxsel._core.lapack import solve_triangular
 from jaxsel._core.numerics import take_padded
 from jaxsel._data.views import GramView, LazyGram
 from jaxsel.boosting.learner import Basis, StoredBasis, weights_of
-from jaxsel.boosting.loop import Updates
-from jaxsel.boosting.selection import df_increase
-from jaxsel.boosting.start import Start, first_correlations, residual_of
+from jaxsel.boosting.linear import Start, first_correlations, residual_of
+from jaxsel.boosting.loop import Updates, df_increase
 
 _BLOCK_VECTORS = 32
 
@@ -54,7 +53,7 @@ def replay(
 
 
 def _fits(few: Basis, weights: jax.Array | None) -> jax.Array:
-    """Return every F as the state sees it: by its rows if there are weights, else by Gram rows."""
+    """Return every F: on the rows of X if ``weights`` are given, and else as its Gram rows."""
     if weights is not None:
         return few.take_all()
     count, r = few.shrinkage.shape

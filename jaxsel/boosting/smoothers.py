@@ -1,8 +1,11 @@
 """Cubic smoothing splines in one column, and thin plate splines in two.
 
 Both are ridge regressions on radial functions around knots, beside an unpenalised plane. With a
-knot at every distinct point this is the exact smoother. A crowded column keeps its line, and gets
-its curves along the axis of `stretching`.
+knot at every distinct point this is the exact smoother.
+
+A spline spends its knots and its roughness evenly along its axis, which along a skewed or
+heavy-tailed column leaves nothing for the bulk of the rows. Such a crowded column keeps its line,
+and gets its curves along an axis that is `stretched` by its ranks.
 """
 
 import math
@@ -23,8 +26,8 @@ from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import dependence_tolerance, safe_divide, safe_sqrt, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._data.views import GramView, RowsView, rows_view
-from jaxsel.boosting.learner import Basis, Learner, StoredBasis, Terms, rows_of
-from jaxsel.boosting.stretching import axis_of, nodes_of, stretched
+from jaxsel._models.terms import Surfaces, plane, radial, spline_axis, stretched
+from jaxsel.boosting.learner import Basis, Learner, StoredBasis, rows_of
 from jaxsel.linalg.scores import first_best
 from jaxsel.linalg.whitening import whiten
 
@@ -32,6 +35,11 @@ _EXACT_ROWS = 128
 _FEWEST_KNOTS = 32
 _KNOTS_PER_DF = 4
 _BISECTIONS = 64
+_NODES = 33
+# The typical gap between neighbouring values, as a share of what even spacing would give. It is
+# about 0.55 for a normal column, 0.35 for an exponential one and 0.1 for a lognormal one.
+_CROWDED = 0.25
+_SPREAD = 1.46  # gives the stretched axis a variance near 1
 
 
 class _Smoother(Learner):
@@ -41,9 +49,9 @@ class _Smoother(Learner):
     n_knots: int | None = static(default=None)
 
     def __post_init__(self) -> None:
-        plane = self.arity + 1
-        if not isinstance(self.df, numbers.Real) or not plane < self.df < math.inf:
-            raise ValueError(f"df must be a number above {plane}, not {self.df!r}.")
+        plane_df = self.arity + 1
+        if not isinstance(self.df, numbers.Real) or not plane_df < self.df < math.inf:
+            raise ValueError(f"df must be a number above {plane_df}, not {self.df!r}.")
         if self.n_knots is not None:
             check_count("n_knots", self.n_knots, minimum=math.floor(self.df) + 1)
 
@@ -109,25 +117,6 @@ class ThinPlate(_Smoother):
     df: float = static(default=5.0)
 
 
-class Surfaces(Terms):
-    """A plane and radial functions, on coordinates that put the data in the unit ball."""
-
-    centre: jax.Array
-    inverse_radius: jax.Array
-    knots: jax.Array
-    nodes: jax.Array | None = None  # and their places: see `stretching`
-    places: jax.Array | None = None
-
-    def features(self, x: jax.Array) -> jax.Array:
-        points = (x - self.centre[None]) * self.inverse_radius[None]
-        axis, bent = points, points[..., :0]
-        if self.nodes is not None and self.places is not None:
-            bent = stretched(x, self.nodes, self.places)
-            axis = axis_of(points, bent, self.places)
-        radial = jax.vmap(_radial, (1, 0), 1)(axis, self.knots)
-        return jnp.concatenate([_plane(points), radial, bent], axis=2)
-
-
 class _Layout(Record):
     """The rows that shape each candidate. A derivative holds these fixed."""
 
@@ -176,19 +165,37 @@ def _lay_out(
     eligible = present.all(axis=1) | (present.any(axis=1) & (usable.sum() == 1))
     columns = jnp.where(present, columns, -1)
     nodes = map_in_batches(
-        lambda column: nodes_of(rows.matrix.take(column)[:, 0], rows.weights > 0),
+        lambda column: _nodes_of(rows.matrix.take(column)[:, 0], rows.weights > 0),
         jnp.arange(p, dtype=jnp.int32)[:, None],
         item_size=8 * n,
     )
 
     def lay_out(own: jax.Array) -> _Layout:
         node_rows, places = (take_padded(part, own) for part in nodes)
-        axis = axis_of(rows.take(own), _bent(rows, own, node_rows, places)[1], places)
+        axis = spline_axis(rows.take(own), _bent(rows, own, node_rows, places)[1], places)
         knot_rows = _spread_knots(axis, rows.weights > 0, n_knots)
         return _Layout(knot_rows=knot_rows, node_rows=node_rows, places=places)
 
     layout = map_in_batches(lay_out, columns, item_size=64 * n)
     return _build(rows, columns, layout, df).replace(eligible=eligible)
+
+
+def _nodes_of(x: jax.Array, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the rows that serve as nodes of the stretched axis, and their places on it.
+
+    A node's place is the arcsine of its rank. A column that is not crowded gets zeros.
+    """
+    order = jnp.argsort(x := jnp.where(counted, x, jnp.inf)).astype(jnp.int32)
+    values = x[order]
+    rank = jnp.cumsum(jnp.pad((values[1:] > values[:-1]) & (values[1:] < jnp.inf), (1, 0)))
+    levels = jnp.asarray(1 - np.cos(np.linspace(0, np.pi, _NODES)), x.dtype) / 2
+    wanted = jnp.round(levels * rank[-1] + 1e-3)  # the offset keeps rounding off the middle node
+    rows = order[jnp.searchsorted(rank, wanted)]
+    share = safe_divide(wanted, rank[-1].astype(x.dtype))
+    widths, shares = safe_divide(jnp.diff(x[rows]), jnp.ptp(x[rows])), jnp.diff(share)
+    # Rows are compared, as fused arithmetic can leave a trace between two equal shares.
+    log_gap = shares @ jnp.log(jnp.where(rows[1:] != rows[:-1], safe_divide(widths, shares), 1))
+    return rows, jnp.where(log_gap < np.log(_CROWDED), _SPREAD * jnp.arcsin(2 * share - 1), 0)
 
 
 def _bent(
@@ -205,7 +212,7 @@ def _build(rows: RowsView, columns: jax.Array, layout: _Layout, df: float) -> Sm
         own, layout = item
         scaling, points, knot_rows = rows.scaling.take(own), rows.take(own), layout.knot_rows
         nodes, bent = _bent(rows, own, layout.node_rows, layout.places)
-        axis = axis_of(points, bent, layout.places)
+        axis = spline_axis(points, bent, layout.places)
         radius = safe_sqrt(jnp.square(take_padded(axis, knot_rows[0])).sum())
         points, bent, axis = (safe_divide(part, radius) for part in (points, bent, axis))
         surface = Surfaces(
@@ -216,7 +223,7 @@ def _build(rows: RowsView, columns: jax.Array, layout: _Layout, df: float) -> Sm
             nodes=nodes,
             places=safe_divide(layout.places, radius),
         )
-        features = jnp.vstack([_radial(surface.knots, axis), bent.T])
+        features = jnp.vstack([radial(surface.knots, axis), bent.T])
         return surface, *_smoother(
             points, features, rows.weights, surface.knots, knot_rows >= 0, df
         )
@@ -268,19 +275,6 @@ def _spread_knots(points: jax.Array, counted: jax.Array, n_knots: int) -> jax.Ar
     return jnp.append(first, lax.scan(add, from_first, jnp.arange(1, n_knots) == 2)[1])
 
 
-def _plane(points: jax.Array) -> jax.Array:
-    return jnp.concatenate([jnp.ones_like(points[..., :1]), points], axis=-1)
-
-
-def _radial(points: jax.Array, knots: jax.Array) -> jax.Array:
-    """Return ``r^3`` in one dimension or ``r^2 log r`` in two, scaled to be at most 1."""
-    offsets = [points[:, None, axis] - knots[None, :, axis] for axis in range(points.shape[1])]
-    if len(offsets) == 1:
-        return jnp.abs(offsets[0] / 2) ** 3
-    squares = offsets[0] ** 2 + offsets[1] ** 2
-    return squares * jnp.log(jnp.where(squares > 0, squares, 1)) / 8
-
-
 def _orthonormaliser(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return the whitening matrix of a small Gram matrix, and the mask of independent rows."""
     inverse_norm = safe_divide(1, safe_sqrt(jnp.diag(gram)))
@@ -290,15 +284,16 @@ def _orthonormaliser(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _curves(knots: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return sums of radial functions whose roughness matrix is the identity, and their count."""
-    plane = jnp.where(live[:, None], _plane(knots), 0)
-    anchors = plane[: plane.shape[1]]
+    affine = jnp.where(live[:, None], plane(knots), 0)
+    anchors = affine[: affine.shape[1]]
     whitener, is_anchor = _orthonormaliser(anchors @ anchors.T)
-    # Taking off each knot's interpolation between the anchors makes its weights kill any plane.
-    interpolation = plane @ anchors.T @ whitener.T @ whitener
+    # A spline's radial weights must be orthogonal to every plane. Taking from each knot its
+    # interpolation between the first few knots, the anchors, leaves contrasts that are.
+    interpolation = affine @ anchors.T @ whitener.T @ whitener
     contrasts = jnp.eye(len(knots), dtype=knots.dtype).at[:, : len(anchors)].add(-interpolation)
     keep = live.at[: len(anchors)].set(live[: len(anchors)] & ~is_anchor)
     contrasts, keep = contrasts[2:], keep[2:]  # the first two knots are always anchors
-    curves, pivots = whiten(contrasts @ _radial(knots, knots) @ contrasts.T, contrasts, keep=keep)
+    curves, pivots = whiten(contrasts @ radial(knots, knots) @ contrasts.T, contrasts, keep=keep)
     return curves, jnp.sum(pivots > 0)
 
 
@@ -314,9 +309,9 @@ def _smoother(
 
     The ``features`` beyond the plane are the radial functions, and then the stretched columns.
     """
-    plane = _plane(points).T
-    to_flat, is_flat = _orthonormaliser((plane * weights[None]) @ plane.T)
-    flat = to_flat @ plane
+    affine = plane(points).T
+    to_flat, is_flat = _orthonormaliser((affine * weights[None]) @ affine.T)
+    flat = to_flat @ affine
     curves, n_curves = _curves(knots, live)
     arity = points.shape[1]
     curves = jnp.pad(curves, (0, arity)).at[-arity:, -arity:].set(jnp.eye(arity, dtype=flat.dtype))

@@ -15,10 +15,11 @@ from jaxsel._core.numerics import masked_rsqrt, take_padded
 from jaxsel._core.pytree import static
 from jaxsel._data.quantiles import cuts_after_quantiles
 from jaxsel._data.views import GramView, RowsView
-from jaxsel.boosting.learner import Basis, Learner, Terms, rows_of, weights_of
+from jaxsel._models.terms import Steps
+from jaxsel.boosting.learner import Basis, Learner, rows_of, weights_of
 
 _FEWEST_FOR_TAILS, _TAIL_SHARE = 32, 1 / 8  # of the bins
-_DEEPEST = 2.0**16  # the last cut leaves about one in so many rows
+_DEEPEST = 2.0**16  # the outermost cut leaves about one in this many rows beyond it
 
 
 class Stump(Learner):
@@ -47,17 +48,6 @@ class Stump(Learner):
         job, remedy = f"Stumps on {n} rows and {p} columns", "use fewer columns or learner='linear'"
         require_memory(6.0 * n * p, rows.matrix.dtype, job, remedy)
         return _find_cuts(rows, exclude, self.n_bins(n))
-
-
-class Steps(Terms):
-    """Fitted stumps: ``1[x <= cut] - left_share``, whose mean over the training rows is zero."""
-
-    cut: jax.Array
-    left_share: jax.Array
-
-    def features(self, x: jax.Array) -> jax.Array:
-        left = jnp.where(jnp.isnan(x), jnp.nan, (x <= self.cut[None, :, None]).astype(x.dtype))
-        return left - self.left_share[None, :, None]
 
 
 class Cuts(Basis):

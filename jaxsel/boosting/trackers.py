@@ -8,7 +8,7 @@ that the steps could reach, so no buffer can overflow, and work is done only on 
 import functools
 import math
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,21 @@ from jax import lax
 
 from jaxsel._core.batching import slice_tree
 from jaxsel._core.branching import repeat_while
+from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.products import transposed
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import power_of_two
 from jaxsel._core.tuning import block_sizes
-from jaxsel.boosting.learner import Basis
-from jaxsel.linalg.routes import ColumnCache
+from jaxsel._data.views import GramView, LazyGram
+from jaxsel.boosting.learner import Basis, rows_of
+from jaxsel.boosting.linear import Columns
+from jaxsel.linalg.routes import ColumnCache, take_route
 
+ROUTES = ("auto", "gram", "blocks", "rows")
 _FEW_SLOTS = 8
+_SMALL_BUFFER = 2**24  # numbers, which Gram rows may take however small the data are
+_STEPS_PER_NEW_CANDIDATE = 8  # a guess, which affects only the time
 
 
 def trace_update(traces: jax.Array, rate: jax.Array, row: jax.Array, reach: jax.Array) -> jax.Array:
@@ -199,6 +205,34 @@ class RowsTracker(Tracker[RowsBuffers]):
             traces = None if traces is None else buffers.hats @ right.ravel()  # type: ignore[operator]
         change = Change(overlap=overlap, trace=jnp.sum(V * weighted), traces=traces)
         return buffers.replace(left=left, right=right), change
+
+
+def choose_tracker(
+    view: GramView, basis: Basis, n_steps: int, route: str
+) -> tuple[Basis, Tracker[Any]]:
+    """Return the tracker for a route, and the basis with its Gram matrix if that is to be stored.
+
+    "auto" keeps Gram rows unless they would outgrow the data, or outnumber the rows of X fourfold.
+    """
+    (count, r), n, dtype = basis.shrinkage.shape, view.shape[0], basis.shrinkage.dtype
+    capacity = max(min(n_steps, count), 1)
+    vectors, is_linear = capacity * r, isinstance(basis, Columns)
+    if route == "auto" and isinstance(view, LazyGram):
+        data = sum(leaf.size for leaf in jax.tree.leaves(view.rows.matrix if is_linear else basis))
+        outgrows_data = vectors * count * r > max(data * min(r, 4), _SMALL_BUFFER)
+        route = "rows" if vectors >= 4 * n or outgrows_data else "auto"
+
+    held = 3.0 * min(vectors, n) * n if route == "rows" else 1.5 * vectors * (count * r + vectors)
+    job = f"Boosting {count} candidates for {n_steps} steps"
+    require_memory(held + 8.0 * n_steps * r * r, dtype, job, "lower n_steps")
+    if route == "rows":
+        return basis, RowsTracker(capacity=capacity, weights=rows_of(view, "route='rows'").weights)
+    if not is_linear:
+        return basis, GramTracker(capacity=capacity, fetches=True)
+    routed = take_route(view, route, n_steps // _STEPS_PER_NEW_CANDIDATE)
+    if routed is not view:
+        basis = basis.replace(view=routed, rows=rows_of(view))
+    return basis, GramTracker(capacity=capacity, fetches=isinstance(routed, LazyGram))
 
 
 def _combine(coefficients: jax.Array, rows: jax.Array) -> jax.Array:

@@ -3,48 +3,35 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import operator
 from typing import Self
 
-import jax
 import numpy as np
-from scipy.special import softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import boosting
 from jaxsel._core.checks import check_count, check_scalar
-from jaxsel._core.resident import Resident
+from jaxsel._core.pytree import map_arrays
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
-from jaxsel._core.types import Array, ArrayLike, DTypeLike
-from jaxsel._models.logistic import by_class
-from jaxsel.boosting.fitting import check_learner, check_rate
+from jaxsel._core.types import ArrayLike, DTypeLike
+from jaxsel.boosting.fitting import check_learner, check_rate, size_class_for
 from jaxsel.boosting.learner import Learner
-from jaxsel.boosting.link import Links, fit_links, link_at
-from jaxsel.boosting.narrowing import coefficients_at, columns_in_use, effects_by_name, on_columns
-from jaxsel.boosting.padding import affordable, trimmed
-from jaxsel.boosting.planning import FIRST_STEPS, MOST_STEPS
-from jaxsel.boosting.probabilities import nearest_probabilities
+from jaxsel.boosting.link import fit_links
+from jaxsel.boosting.stopping import FIRST_STEPS, MOST_STEPS
 from jaxsel.estimators.base import Selector, accuracy, fit_chunks_by_moments, parameters, r2
-from jaxsel.estimators.device import by_rows, kernel_weighting
+from jaxsel.estimators.device import kernel_weighting
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
+from jaxsel.serving.boosted import BoostedClassPredictor, BoostedPredictor, check_step
 from jaxsel.tables.training import Data, TableOptions
-from jaxsel.tables.types import ClassWeight, Codes, Columns, Label, PathTable, TableLike
+from jaxsel.tables.types import ClassWeight, Columns, PathTable, TableLike
 
-_STAGES_AT_A_TIME = 32
 _LATER_POINTS = 100  # that are compared past the first steps of an open-ended run
 
 
-def _checked_step(step: int | None, last: int) -> int | None:
-    if step is not None and check_count("step", step) > last:
-        raise ValueError(f"step must be at most n_steps={last}, not {step}.")
-    return None if step is None else int(step)
-
-
 @parameters
-class BoostedSelector(Selector[boosting.Path]):
+class BoostedSelector(BoostedPredictor, Selector[boosting.Path]):  # type: ignore[override]
     """A selector whose ``path_`` is a run of boosting."""
 
     method: str = "sparse"
@@ -81,33 +68,30 @@ class BoostedSelector(Selector[boosting.Path]):
     def _is_linear(self) -> bool:
         return self.learner == "linear" or isinstance(self.learner, boosting.Linear)
 
+    def _last_step_of(self, path: boosting.Path) -> int:
+        """Return the most steps that a run was allowed, which its padded arrays do not show."""
+        open_ended = max(FIRST_STEPS.value, path.n_steps.max())
+        return int(open_ended if self.n_steps is None else self.n_steps)
+
     def _steps_to_compare(self, path: boosting.Path) -> np.ndarray:
-        last = path.order.shape[-1] if self.step is None else self.step
+        last = self._last_step_of(path) if self.step is None else self.step
         every = min(last, int(FIRST_STEPS.value)) if self.n_steps is None else last
         later = np.geomspace(every or 1, last or 1, _LATER_POINTS).round().astype(int)
         return np.union1d(np.arange(every + 1), later[later <= last])
 
     def plan_fit(self, data: Data) -> FitPlan[boosting.Path]:
-        table = data.table
-        learner, shape = check_learner(self.learner), (len(data.weights), len(table.source))
-        n_steps = None if self.n_steps is None else check_count("n_steps", self.n_steps)
-        sizes = data.sizes
-        _checked_step(self.step, MOST_STEPS if n_steps is None else n_steps)
+        table, learner, sizes, limit = data.table, check_learner(self.learner), data.sizes, None
         if sizes is not None:
             scores_rows = self.method != "l2" and self.criterion in ("auto", "aic", "bic", None)
-            sizes = affordable(sizes, shape, learner, bernoulli=table.n_classes > 0 and scores_rows)
-        limit = None if n_steps is None else Bounded.exactly(n_steps)
-        if sizes is not None and limit is not None:
-            limit = limit.replace(bound=sizes.length(limit.bound, small=1024))
+            shape, bernoulli = (len(data.weights), len(table.source)), table.n_classes > 0
+            sizes = size_class_for(sizes, shape, learner, bernoulli=bernoulli and scores_rows)
+        if self.n_steps is not None:
+            limit = Bounded.exactly(check_count("n_steps", self.n_steps))
+            if sizes is not None:
+                limit = limit.replace(bound=sizes.length(limit.bound, small=FIRST_STEPS.bound))
+        check_step(self.step, MOST_STEPS if limit is None else int(limit.value))
         padding = Padding(table, sizes)
         fixed = padding.options()
-        trim = functools.partial(
-            trimmed,
-            learner=learner,
-            shape=shape,
-            n_steps=n_steps,
-            n_always=int(fixed["always"].value.sum()),
-        )
         kernel = functools.partial(
             boosting.fit,
             method=self.method,
@@ -131,9 +115,9 @@ class BoostedSelector(Selector[boosting.Path]):
             takes_moments=self._is_linear and not table.n_classes,
             is_plain_least_squares=self._is_linear and not table.n_classes,
             takes_indicators=table.n_classes > 0,
-            may_grow=n_steps is None,
+            may_grow=limit is None,
             sizes=sizes,
-            trim=(lambda path: path) if sizes is None else trim,
+            trim=lambda path: path.replace(n_features=len(table.source)),
         )
 
     def _report(self, statuses: ArrayLike, data: Data | None = None) -> None:
@@ -147,83 +131,13 @@ class BoostedSelector(Selector[boosting.Path]):
         self.best_step_ = result.best_step if result.best_step.ndim else int(result.best_step)
         self.method_ = np.where(result.sparse, "sparse", "l2").tolist()
         self.criterion_path_, self.df_path_ = result.criterion[..., :count], result.df[..., :count]
-        self._move_to(_checked_step(self.step, result.order.shape[-1]))
-
-    def _move_to(self, step: int | None) -> None:
-        """Set the attributes that describe one model of the path."""
-        self._step, result = step, self.path_
-        self.support_ = self.table_.support_of(columns_in_use(result, step))
-        if result.is_linear:
-            coef, intercept = coefficients_at(result, step)
-            self.coef_, self.intercept_ = coef, intercept[()]
-
-    @property
-    def coef_names_(self) -> np.ndarray:
-        """The name of each column of ``coef_``; a category has one for each level."""
-        return self.table_.encoding.expanded_names()
-
-    def _narrowed(
-        self, codes: Codes | Resident, step: int | None
-    ) -> tuple[boosting.Path, np.ndarray, np.ndarray]:
-        """Return the path on the columns that a step uses, those columns, and their values."""
-        columns = columns_in_use(self.path_, step)
-        return on_columns(self.path_, columns), columns, self.table_.take(codes, columns)
-
-    def _step_for(self, step: int | None) -> int | None:
-        check_is_fitted(self)
-        return _checked_step(self._step if step is None else step, self.path_.order.shape[-1])
-
-    def _fit_on(self, codes: Codes | Resident, step: int | None) -> np.ndarray:
-        path, _, values = self._narrowed(codes, step)
-        predict = functools.partial(boosting.predict, path, step=step)
-        return by_rows(predict, values, width=path.n_features)
-
-    def _scores_at(self, X: TableLike, step: int | None) -> np.ndarray:
-        step = self._step_for(step)
-        return self._scores(self._fit_on(self._read_checked(X), step), step)
-
-    def _scores(self, fit: np.ndarray, step: int | None) -> np.ndarray:
-        return fit
-
-    def _staged_scores(self, X: TableLike) -> Iterator[np.ndarray]:
-        check_is_fitted(self)
-        last = int(self.path_.n_steps.max())
-        path, _, values = self._narrowed(self._read_checked(X), last)
-
-        def stages(steps: np.ndarray, X: np.ndarray) -> np.ndarray:
-            return np.asarray(boosting.predict(path, X, step=steps)).swapaxes(0, 1)
-
-        for first in range(0, last + 1, _STAGES_AT_A_TIME):
-            steps = np.minimum(first + np.arange(_STAGES_AT_A_TIME), last)
-            fits = by_rows(functools.partial(stages, steps), values, width=path.n_features)
-            yield from map(self._scores, fits.swapaxes(0, 1), range(first, last + 1))
-
-    def _output(self, scores: np.ndarray) -> np.ndarray:
-        return scores
-
-    def predict(self, X: TableLike, *, step: int | None = None) -> np.ndarray:
-        """Predict with the model at a step.
-
-        Parameters
-        ----------
-        X : array, sparse matrix or frame of shape (m, p)
-        step : int, optional
-            By default the one that the model was fitted with, or else the best.
-
-        Returns
-        -------
-        ndarray of shape (m,)
-        """
-        return self._output(self._scores_at(X, step))
-
-    def staged_predict(self, X: TableLike) -> Iterator[np.ndarray]:
-        """Yield the prediction at every step that was taken, from step 0."""
-        return map(self._output, self._staged_scores(X))
+        self._last_step = self._last_step_of(result)
+        self._move_to(self.step)
 
     def at_point(self, point: float) -> Self:
         """Return a copy that predicts with the model at another step."""
-        check_is_fitted(self)
-        other = copy.copy(self).set_params(step=self._step_for(int(point)))
+        self._require_fitted()
+        other = copy.copy(self).set_params(step=int(point))
         other._move_to(other.step)
         return other
 
@@ -235,40 +149,6 @@ class BoostedSelector(Selector[boosting.Path]):
         """Return this model alone."""
         return [self]
 
-    def effects(self, X: TableLike, *, step: int | None = None) -> dict[Label, np.ndarray]:
-        """Return each selected term's effect on some rows, to plot against its columns.
-
-        The arguments are `predict`'s. With a constant, the effects add up to the prediction (for
-        a classifier, to the decision function).
-
-        Returns
-        -------
-        dict
-            From a column's name or index, or a pair of them, to an ndarray of shape (m,), or
-            (m, classes) for more than two classes.
-        """
-        step = self._step_for(step)
-        path, columns, values = self._narrowed(self._read_checked(X), step)
-        places = []
-
-        def by_term(X: np.ndarray) -> np.ndarray:
-            place, effects = map(np.asarray, path.effects(X, step))
-            places.append(place.reshape(-1, *place.shape[-2:]))
-            return effects.reshape(-1, *effects.shape[-2:]).transpose(2, 0, 1)
-
-        effects = by_rows(by_term, values, width=path.n_features)
-        totals = effects_by_name(places[0], effects, lambda own: self._term_name(columns[own]))
-        totals = {name: self._scaled(own, step) for name, own in totals.items()}
-        return totals if path.order.ndim == 2 else {name: e[:, 0] for name, e in totals.items()}
-
-    def _scaled(self, effect: np.ndarray, step: int | None) -> np.ndarray:
-        return effect
-
-    def _term_name(self, columns: np.ndarray) -> Label:
-        sources = dict.fromkeys(self.table_.source[columns[columns >= 0]])
-        names = tuple(map(self.table_.features.name, sources))
-        return names[0] if len(names) == 1 else names
-
     def path_table(self) -> PathTable:
         """Return the path as columns for a data frame.
 
@@ -276,32 +156,31 @@ class BoostedSelector(Selector[boosting.Path]):
         -------
         dict
             For each ``step``: the ``feature`` (or pair) picked, the ``cost`` (the number of
-            features picked so far), ``df``, ``rss`` and the ``criterion``. With more than two
-            classes the paths follow one another, under a column ``class``.
+            features picked so far), ``df``, ``rss``, the ``criterion``, and whether it is the
+            ``chosen`` one. With more than two classes the paths follow one another, under a
+            column ``class``.
         """
-        check_is_fitted(self)
-        if self.path_.order.ndim == 1:
+        self._require_fitted()
+        if not self.path_.n_steps.ndim:
             return self._table_of(self.path_)
         tables = []
         for target, label in enumerate(self.classes_.tolist()):
-            table = self._table_of(jax.tree.map(lambda leaf, t=target: leaf[t], self.path_))
+            table = self._table_of(map_arrays(operator.itemgetter(target), self.path_))
             tables.append(table | {"class": [label] * len(table["step"])})
         return {key: [entry for table in tables for entry in table[key]] for key in tables[0]}
 
     def _table_of(self, path: boosting.Path) -> PathTable:
-        count, picked = int(path.n_steps) + 1, path.terms.columns[path.slots[: path.n_steps]]
-        seen, costs = set(np.flatnonzero(self.table_.features.always)), [0]
-        for columns in picked:
-            new = set(self.table_.source[columns[columns >= 0]]) - seen
-            seen |= new
-            costs.append(costs[-1] + len(new))
+        steps = np.arange(int(path.n_steps) + 1)
+        picked = path.terms.columns[: path.slots.max(initial=-1) + 1]
+        names = [*map(self._term_name, picked)]
         return {
-            "step": np.arange(count),
-            "feature": [None, *map(self._term_name, picked)],
-            "cost": np.array(costs),
-            "df": path.df[:count],
-            "rss": path.rss[:count],
-            "criterion": path.criterion[:count],
+            "step": steps,
+            "feature": [None, *(names[slot] for slot in path.slots[: path.n_steps])],
+            "cost": np.searchsorted(np.sort(self._arrivals(path)), steps, side="right"),
+            "df": path.df[steps],
+            "rss": path.rss[steps],
+            "criterion": path.criterion[steps],
+            "chosen": steps == min(path.best_step if self._step is None else self._step, steps[-1]),
         }
 
 
@@ -343,6 +222,10 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
     method_ : {"sparse", "l2"}
     coef_ : ndarray of shape (p,)
         For the linear learner only, like ``intercept_``.
+    order_ : ndarray
+        Column indices, in the order in which the whole run first picks them.
+    feature_order_, selected_features_ : ndarray
+        The same by name, and those that the chosen model reads.
     support_ : boolean ndarray of shape (p,)
     path_ : `jaxsel.boosting.Path`
     stop_reason_ : str
@@ -362,7 +245,7 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
 
 
 @parameters
-class SparseBoostClassifier(ClassifierMixin, BoostedSelector):
+class SparseBoostClassifier(ClassifierMixin, BoostedSelector, BoostedClassPredictor):  # type: ignore[override]
     """The same boosting on class indicators, each class against the rest if there are over two.
 
     A logistic regression on the boosted fits then turns them into log-odds.
@@ -407,62 +290,6 @@ class SparseBoostClassifier(ClassifierMixin, BoostedSelector):
         super()._accept(result, data)
         assert data is not None and data.y is not None
         rows = data if data.weights.all() else data.take(np.flatnonzero(data.weights))
-        n = len(rows.weights)
-        fit_at: Callable[..., Array] = functools.partial(self._fit_on, rows.stored)
-        if isinstance(rows.stored, Resident):  # only the fits leave the device
-            fit_at = functools.partial(
-                boosting.predict, result, rows.table.matrix(rows.stored).padded(n, None)
-            )
-        steps, matrices = fit_links(
-            lambda step: np.asarray(fit_at(step=step)).reshape(n, -1),
-            np.asarray(rows.y),
-            rows.weights,
-            rows.factors,
-            last=int(result.n_steps.max()),
-            best=None if result.best_step.ndim else int(result.best_step),
-            centre=self.fit_intercept,
-        )
-        self._link_steps, self._link_matrices = steps, matrices.astype(result.rss.dtype)
+        fits_at = functools.partial(self._stages, rows.stored)
+        self._links = fit_links(result, fits_at, rows, fit_intercept=self.fit_intercept)
         self._move_to(self._step)
-
-    def _link(self, step: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return the slopes and the intercepts that take the fit at a step to its scores."""
-        if "_link_steps" in vars(self):
-            return link_at(Links(self._link_steps, self._link_matrices), step)
-        t, dtype = np.size(self.best_step_), self.path_.rss.dtype
-        return np.eye(t, dtype=dtype), np.full(t, -0.5, dtype)
-
-    def _move_to(self, step: int | None) -> None:
-        super()._move_to(step)
-        if self.path_.is_linear:
-            slopes, intercepts = self._link(step)
-            self.coef_ = slopes.T @ np.atleast_2d(self.coef_)
-            self.intercept_ = np.atleast_1d(self.intercept_) @ slopes + intercepts
-
-    def _scores(self, fit: np.ndarray, step: int | None) -> np.ndarray:
-        slopes, intercepts = self._link(step)
-        return (fit.reshape(len(fit), -1) @ slopes + intercepts).reshape(fit.shape)
-
-    def _scaled(self, effect: np.ndarray, step: int | None) -> np.ndarray:
-        return effect @ self._link(step)[0]
-
-    def _output(self, scores: np.ndarray) -> np.ndarray:
-        return self.classes_[by_class(scores.reshape(len(scores), -1)).argmax(axis=1)]
-
-    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
-        if "_link_steps" not in vars(self):
-            return nearest_probabilities(scores + 0.5)
-        least = np.finfo(scores.dtype).eps
-        return softmax(by_class(scores.reshape(len(scores), -1)), axis=1).clip(least, 1 - least)
-
-    def decision_function(self, X: TableLike, *, step: int | None = None) -> np.ndarray:
-        """Return the (m,) log-odds, or (m, classes) scores; the arguments are `predict`'s."""
-        return self._scores_at(X, step)
-
-    def predict_proba(self, X: TableLike, *, step: int | None = None) -> np.ndarray:
-        """Return the (m, classes) probabilities; the arguments are `predict`'s."""
-        return self._probabilities(self._scores_at(X, step))
-
-    def staged_predict_proba(self, X: TableLike) -> Iterator[np.ndarray]:
-        """Yield the probabilities at every step that was taken, from step 0."""
-        return map(self._probabilities, self._staged_scores(X))

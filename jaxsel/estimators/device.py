@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jaxsel._core.driver import Progress
 from jaxsel._core.notices import warn
 from jaxsel._core.resident import Resident
 from jaxsel._core.sizes import SizeClass, padded_rows
-from jaxsel._core.tuning import block_sizes, has_float64
+from jaxsel._core.tuning import has_float64
 from jaxsel._core.types import DTypeLike
 from jaxsel._data.rows import Rows
 from jaxsel.estimators.threads import one_blas_thread
@@ -96,24 +96,6 @@ def _size_of(X: object, y: object) -> int:
 
 def _silently(done: int, total: int) -> None:
     """Take a report of progress, and show nothing."""
-
-
-def by_rows(function: Callable[..., Any], X: np.ndarray, *, width: int | None = None) -> Any:
-    """Apply a compiled function of dense rows in batches of a few sizes; return NumPy arrays.
-
-    Batches are padded with zeros, to ``width`` columns if that is given.
-    """
-    width = X.shape[1] if width is None else width
-    size = padded_rows(min(len(X), max(block_sizes().prediction_elements // max(width, 1), 1)))
-
-    def batch(rows: np.ndarray) -> np.ndarray:
-        padded = np.zeros((size, width), X.dtype)
-        padded[: len(rows), : X.shape[1]] = rows
-        return padded
-
-    with precision(X.dtype):
-        parts = [function(batch(X[i : i + size])) for i in range(0, len(X), size)]
-        return jax.tree.map(lambda *part: np.concatenate(part)[: len(X)], *parts)
 
 
 def to_host(result: Tree) -> Tree:

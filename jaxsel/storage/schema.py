@@ -15,7 +15,8 @@ _ANYTIME = """
 """
 _FOBA = "path_ order_ coef_ intercept_ budgeted=_budgeted prices=_prices link=_link"
 _BOOSTING = """
-    path_ best_step_ method_ criterion_ criterion_path_ df_path_ coef_ intercept_ step=_step
+    path_ best_step_ method_ criterion_ criterion_path_ df_path_ coef_ intercept_
+    step=_step last_step=_last_step
 """
 _ETANA = "policy_ order_ cumulative_cost_ prices=_prices"
 _SPLITTERS = """
@@ -36,12 +37,10 @@ CLASSES: dict[str, Layout] = {
         "FoBaCovariance", "graph:GraphPredictor", "path_ precision_ covariance_ location_ edges_"
     ),
     "SparseBoostRegressor": EstimatorLayout(
-        "SparseBoostRegressor", "predictor:Predictor", _BOOSTING
+        "SparseBoostRegressor", "boosted:BoostedPredictor", _BOOSTING
     ),
     "SparseBoostClassifier": EstimatorLayout(
-        "SparseBoostClassifier",
-        "predictor:Predictor",
-        f"{_BOOSTING} link_steps=_link_steps link_matrices=_link_matrices",
+        "SparseBoostClassifier", "boosted:BoostedClassPredictor", f"{_BOOSTING} links=_links"
     ),
     "ETANAClassifier": EstimatorLayout(
         "ETANAClassifier", "predictor:Predictor", f"{_ETANA} solver_ model_losses_"
@@ -86,11 +85,12 @@ CLASSES: dict[str, Layout] = {
         """order n_steps best_step status df rss criterion sparse terms slots increments
         level=centred_intercept always always_coef n_features binary""",
     ),
-    "boosting.Lines": Layout("boosting.linear:Lines", "columns centre"),
+    "boosting.Lines": Layout("_models.terms:Lines", "columns centre"),
     "boosting.Surfaces": Layout(
-        "boosting.smoothers:Surfaces", "columns centre inverse_radius knots nodes places"
+        "_models.terms:Surfaces", "columns centre inverse_radius knots nodes places"
     ),
-    "boosting.Steps": Layout("boosting.stumps:Steps", "columns cut left_share"),
+    "boosting.Steps": Layout("_models.terms:Steps", "columns cut left_share"),
+    "boosting.Links": Layout("_models.boosted:Links", "steps matrices is_logistic"),
     "boosting.Linear": Layout("boosting:Linear"),
     "boosting.Spline": Layout("boosting:Spline", "df n_knots"),
     "boosting.ThinPlate": Layout("boosting:ThinPlate", "df n_knots"),

@@ -101,7 +101,19 @@ def _from_2(name: str, arguments: Fields, state: Fields, arrays: Arrays) -> Node
     if name == "FoBaRegressor" and "path_" in state:
         links = {"Poisson": "log", "Logistic": "logit", "Multinomial": "softmax"}
         state["link"] = links.get(state["path_"][2]["family"][1].split(".")[1], "identity")
+    if name.startswith("SparseBoost") and "path_" in state:
+        state["last_step"] = arrays[state["path_"][2]["order"]].shape[-1]
+        if name == "SparseBoostClassifier":
+            state["links"] = _links_of_least_squares(state["path_"][2], arrays)
     return ["object", name, arguments, state]
+
+
+def _links_of_least_squares(path: Fields, arrays: Arrays) -> Node:
+    """Return the links of a classifier whose scores were its boosted fits less 1/2, at any step."""
+    t, dtype = arrays[path["best_step"]].size, arrays[path["rss"]].dtype
+    matrix = np.vstack([np.eye(t), np.full(t, -0.5)]).astype(dtype)
+    links = {"steps": arrays.add(np.zeros(1, int)), "matrices": arrays.add(np.stack([matrix] * 2))}
+    return ["object", "boosting.Links", links | {"is_logistic": False}, {}]
 
 
 def _prices_of_order(state: Fields, arrays: Arrays) -> Node:

@@ -1,3 +1,5 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,6 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from jaxsel import SparseBoostClassifier, SparseBoostRegressor, boosting
+from jaxsel.boosting.learner import Learner, StoredBasis, Terms, rows_of, weights_of
 from tests.reference.boosting import boost
 
 QUICK = {"n_steps": 60, "learning_rate": 0.5}
@@ -143,3 +146,81 @@ def test_other_steps_keep_what_was_fitted_and_always_is_free():
     other = model.set_params(criterion="aic", n_steps=1, always=None).at_point(2)
     np.testing.assert_array_equal(other.predict(X), expected)
     assert other.criterion_ == "auto" and other.mean_cost(X) == model.path_table()["cost"][2] == 2
+
+
+def test_the_order_and_the_choice_are_named():
+    X, y = problem()
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    model = SparseBoostRegressor(method="l2", always=["e"], **QUICK).fit(frame, y)
+    table = pd.DataFrame(model.path_table())
+    arrivals = [name for name in table.feature.dropna().unique() if name != "e"]
+    assert model.feature_order_.tolist() == arrivals == frame.columns[model.order_].tolist()
+    assert arrivals[:2] == model.selected_features_.tolist() == ["a", "c"] and len(arrivals) > 2
+    assert table.step[table.chosen].tolist() == [model.best_step_] == [table.criterion.idxmin()]
+    early = model.at_point(1)
+    assert (
+        early.selected_features_.tolist() == ["a"]
+        and early.order_.tolist() == model.order_.tolist()
+    )
+    assert np.flatnonzero(early.path_table()["chosen"]).tolist() == [1]
+
+
+def test_a_column_arrives_with_the_first_class_that_picks_it():
+    X, _ = problem()
+    labels = np.where(X[:, 3] > 0.5, 0, np.where(X[:, 1] > 0, 1, 2))
+    model = SparseBoostClassifier().fit(X, labels)
+    table = pd.DataFrame(model.path_table())
+    first = table.dropna().groupby("feature").step.min().sort_values(kind="stable")
+    assert model.order_.tolist() == first.index.tolist() and set(model.order_[:2]) == {1, 3}
+    assert table.step[table.chosen].tolist() == model.best_step_.tolist()
+
+
+class SineTerms(Terms):
+    mean: jax.Array
+
+    def features(self, x):
+        return jnp.sin(x.at[:].multiply(2)) - self.mean[None, :, None]  # needs JAX's own arrays
+
+
+class SineBasis(StoredBasis):
+    def restrict(self, view, candidates):
+        raise NotImplementedError
+
+
+class Sine(Learner):
+    def prepare(self, view, exclude):
+        columns, weights = jnp.arange(len(exclude), dtype=jnp.int32), weights_of(view)
+        values = jnp.sin(2 * rows_of(view).matrix.take(columns)).T
+        centred = values - (mean := values @ weights)[:, None]
+        scale = (centred**2 @ weights)[:, None, None] ** -0.5
+        return SineBasis(
+            shrinkage=jnp.ones_like(mean)[:, None],
+            eligible=~exclude,
+            weights=weights,
+            vectors=scale * centred[:, None],
+            terms=SineTerms(columns=columns[:, None], mean=mean),
+            maps=scale,
+        )
+
+
+def test_a_users_learner_predicts_in_float64_whatever_jaxs_setting():
+    X, _ = problem()
+    y = 1 + 3 * np.sin(2 * X[:, 1])
+    with jax.enable_x64(False):
+        model = SparseBoostRegressor(learner=Sine(), n_steps=5, learning_rate=1.0).fit(X, y)
+        np.testing.assert_allclose(model.predict(X), y, atol=1e-12)
+        assert np.ptp(model.effects(X)[1] - y) < 1e-12
+        labels = SparseBoostClassifier(learner=Sine(), **QUICK).fit(X, y > 1).predict(X)
+        assert np.mean(labels == (y > 1)) > 0.9
+
+
+@pytest.mark.parametrize("learner", ["linear", "thin_plate"])
+def test_rows_on_a_device_and_in_many_tiles_get_the_same_answers(learner):
+    X, y = problem()
+    labels, many = np.digitize(y, [0, 3]), np.tile(X, (40, 1))
+    model = SparseBoostClassifier(learner=learner, method="l2", always=[4], step=20, **QUICK)
+    expected = np.tile(model.fit(X, labels).decision_function(X), (40, 1))
+    np.testing.assert_allclose(model.decision_function(many), expected, atol=1e-9)
+    found = model.fit(jax.device_put(X), labels).decision_function(jax.device_put(many))
+    assert isinstance(found, jax.Array)
+    np.testing.assert_allclose(found, expected, atol=1e-6)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from jaxsel import PathCV, SparseBoostClassifier, SparseBoostRegressor, boosting
-from jaxsel._core.sizes import padded_rows
+from jaxsel._core import compiling
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -17,34 +17,49 @@ def table(n, p):
     return X, 2 * X[:, 0] + np.sin(2 * X[:, -1]) + 0.5 * rng.normal(size=n)
 
 
-def assert_same_path(found, expected):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    for own, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(own, np.asarray(other), rtol=1e-7, atol=1e-9, strict=True)
+def assert_same_path(padded, exact):
+    """Require the kernel's path on the table as it is, and after it nothing but padding."""
+    steps = exact.order.shape[-1]
+    np.testing.assert_array_equal(padded.order[..., :steps], exact.order)
+    assert np.all(padded.order[..., steps:] == -1)
+    for name in ("n_steps", "best_step", "status", "sparse", "n_features"):
+        np.testing.assert_array_equal(getattr(padded, name), getattr(exact, name))
+    for name in ("df", "rss", "criterion"):
+        found = getattr(padded, name)[..., : steps + 1]
+        np.testing.assert_allclose(found, getattr(exact, name), rtol=1e-7, atol=1e-9)
 
 
-def test_small_tables_share_the_programs_of_a_fit_and_a_prediction(compilations):
-    X, y = table(200, 10)
-    SparseBoostRegressor().fit(X, y).predict(X[:50])
-    compilations.clear()
+@pytest.fixture
+def compiled_by(compilations, monkeypatch):
+    """Give a function that lists what a call compiles, with no help from earlier tests."""
+    monkeypatch.setattr(compiling, "PROGRAMS", compiling.Store(capacity=96))
+
+    def names(function, *arguments):
+        compilations.clear()
+        function(*arguments)
+        return set(compilations)
+
+    return names
+
+
+def test_small_tables_share_their_programs_and_predicting_needs_none(compiled_by):
+    assert compiled_by(SparseBoostRegressor().fit, *table(200, 10))
     for n, p, n_steps, rate in [(30, 3, 7, 1), (1024, 32, 1024, 0.05), (500, 17, 300, 0.3)]:
         X, y = table(n, p)
-        SparseBoostRegressor(n_steps=n_steps, learning_rate=rate).fit(X, y).predict(X[:20])
-    assert compilations == []
+        model = SparseBoostRegressor(n_steps=n_steps, learning_rate=rate)
+        assert not compiled_by(model.fit, X, y) and not compiled_by(model.predict, X[:20])
 
 
-def test_other_rows_do_not_compile_the_loop_again(compilations):
-    SparseBoostRegressor().fit(*table(1100, 40))
-    compilations.clear()
-    SparseBoostRegressor().fit(*table(2500, 44))
-    assert not [name for name in compilations if "run" in name or "advance" in name]
+def test_other_rows_compile_only_the_passes_over_them(compiled_by):
+    first = compiled_by(SparseBoostRegressor().fit, *table(2500, 40))
+    again = compiled_by(SparseBoostRegressor().fit, *table(4000, 44))
+    assert "jit(path_of)" in first and again == {"jit(_measure)", "jit(_sample)", "jit(gram)"}
 
 
-def test_cross_validation_shares_its_programs(compilations):
-    PathCV(SparseBoostRegressor(n_steps=40)).fit(*table(200, 10))
-    compilations.clear()
-    PathCV(SparseBoostRegressor(n_steps=55, learning_rate=0.3)).fit(*table(330, 21))
-    assert compilations == []
+def test_cross_validation_shares_its_programs(compiled_by):
+    assert compiled_by(PathCV(SparseBoostRegressor(n_steps=40)).fit, *table(200, 10))
+    other = PathCV(SparseBoostRegressor(n_steps=55, learning_rate=0.3))
+    assert not compiled_by(other.fit, *table(330, 21))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +78,8 @@ def test_the_linear_path_is_the_kernels(n, p, options):
         assert_same_path(model.path_, path)
         np.testing.assert_allclose(model.coef_, path.coefficients(), atol=1e-10)
         np.testing.assert_allclose(model.intercept_, path.intercept_at(), atol=1e-10)
-        np.testing.assert_allclose(model.predict(X), boosting.predict(path, X), atol=1e-10)
+        for own in (path, model.path_):
+            np.testing.assert_allclose(model.predict(X), boosting.predict(own, X), atol=1e-10)
 
 
 def test_categories_and_classes_are_the_kernels():
@@ -84,9 +100,7 @@ def test_categories_and_classes_are_the_kernels():
 def test_knots_and_cuts_are_those_of_the_real_size(learner, n):
     X, y = table(n, 5)
     model = SparseBoostRegressor(learner=learner, criterion="gmdl", n_steps=21).fit(X, y)
-    rows = np.arange(padded_rows(n))
     with jax.enable_x64(True):
-        path = boosting.fit(X[rows % n], y[rows % n], weights=rows < n, learner=learner, n_steps=21)
-        np.testing.assert_allclose(model.predict(X), boosting.predict(path, X), atol=1e-6)
-    assert jax.tree.map(np.shape, model.path_) == jax.tree.map(np.shape, path)
-    np.testing.assert_array_equal(model.path_.order, path.order)
+        path = boosting.fit(X, y, learner=learner, n_steps=21)
+        np.testing.assert_allclose(model.predict(X), boosting.predict(path, X), atol=1e-8)
+    np.testing.assert_allclose(model.df_path_, path.df, rtol=1e-8)

@@ -1,31 +1,74 @@
-"""When the levels of a category may become candidates.
+"""Paying for the search among candidates, which the degrees of freedom do not count.
 
-A step pays for one level, but the search has looked at them all, and the best of many levels beats
-any criterion by chance. So a category stays out until the residual shows that it is worth its
-width. From then on its levels compete like any other column.
+The trace pays for fitting a term but not for finding it, and the best of many useless terms beats
+any of the paper's criteria by chance. So ``criterion="auto"`` adds the extended BIC's charge for
+the choice [1]_. And under every criterion, the levels of a category stay out until the residual
+shows that the category is worth its degrees of freedom; from then on they compete like any column.
+
+References
+----------
+.. [1] Chen and Chen (2008), "Extended Bayesian information criteria for model selection with large
+   model spaces".
 """
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import gammaln
 
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import dependence_tolerance, safe_divide, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._data.views import GramView
+from jaxsel.boosting.criteria import Size
 from jaxsel.boosting.learner import Basis
-from jaxsel.boosting.size import Size
-from jaxsel.boosting.start import Start
+from jaxsel.boosting.linear import Start
 from jaxsel.selection.categories import Categories, category_penalty
+from jaxsel.selection.criteria import clear_deviance, discoveries
 
 # A level with fewer rows cannot speak for its category alone: one outlier would be enough.
 _FEWEST_ROWS = 10
-# Times the logarithm of the levels searched. At 2, the best of them would pass as often as a
-# single column of noise does.
+# A level that is judged alone pays this many times log(levels). At 2, the best of many useless
+# levels would pass as often as a single column of noise does.
 _SEARCH_PRICE = 4
 
 
+def choice_charge(searched: jax.Array, count: jax.Array) -> jax.Array:
+    """Return ``log C(g, count)``, the deviance charged for choosing among g searched candidates."""
+    g = searched.sum().astype(count.dtype)
+    k = jnp.minimum(count, g / 2)  # past half it would fall again
+    return gammaln(g + 1) - gammaln(k + 1) - gammaln(g - k + 1)
+
+
+def choice_shares(
+    searched: jax.Array, explained: jax.Array, df: jax.Array, n: jax.Array
+) -> jax.Array:
+    """Return how much of a choice each candidate counts for, given the share that it explains.
+
+    If m of the g candidates are real on their own evidence, to find one of those is a choice
+    among only g / m. So many proxies of one signal are kept, and average out their noise.
+    """
+    g = searched.sum().astype(n.dtype)
+    excess = _deviance(explained, n) - clear_deviance(df, g)
+    is_real = discoveries(jnp.where(searched, excess, -jnp.inf))
+    m = jnp.maximum(is_real.sum().astype(g.dtype), 1)
+    return jnp.where(is_real, 1 - jnp.log(m) / jnp.log(g + 1), 1)
+
+
+def novelty(trace: jax.Array, shrinkage: jax.Array) -> jax.Array:
+    """Return ``trace(H A) / trace(H)``, the share of a candidate that the fit has not yet spent.
+
+    A near copy of a term in the model brings a small gain, and counts for as small a choice.
+    """
+    return jnp.clip(safe_divide(trace, shrinkage.sum(axis=-1)), 0, 1)
+
+
+def _deviance(explained: jax.Array, n: jax.Array) -> jax.Array:
+    """Return the fall in ``n log RSS`` that comes of explaining a share of the RSS."""
+    return -n * jnp.log1p(-jnp.minimum(explained, 1))
+
+
 class Admission(Record):
-    """Reads every level's product with the residual off those of the candidates."""
+    """The test of each category, which reads the levels' gains off the candidates' correlations."""
 
     categories: Categories
     needs: jax.Array  # (candidates, 1 or 2) the category of each column of a candidate, or -1
@@ -33,24 +76,23 @@ class Admission(Record):
     line: jax.Array  # (p, r) that line, as a combination of the holder's F
     share: jax.Array  # (p,) of the rows in each level
     df: jax.Array
-    n: jax.Array  # the effective size
-    n_rows: jax.Array
+    size: Size
     least_variance: jax.Array  # of one row, when a level is judged alone
     at_start: jax.Array  # the mask of categories that are always in
     centred: bool = static()
 
     def earned(self, correlation: jax.Array, mse: jax.Array) -> jax.Array:
         """Return the mask of categories that pay, as a whole or by one level, at BIC's price."""
-        n, categories, mse = self.n, self.categories, jnp.maximum(mse, dependence_tolerance(mse))
+        n, log_rows, categories = self.size.effective, jnp.log(self.size.n_rows), self.categories
+        mse = jnp.maximum(mse, dependence_tolerance(mse))
         gain = jnp.square(jnp.sum(self.line * take_padded(correlation, self.holder), axis=1))
         # Levels are disjoint, so the sum of squares between them needs no matrix inverse.
         between = categories.sum(gain * (1 - self.share) if self.centred else gain)
-        deviance = -n * jnp.log1p(-jnp.minimum(between / mse, 1))
-        as_whole = deviance > category_penalty(self.df, n, jnp.log(self.n_rows))
+        as_whole = _deviance(between / mse, n) > category_penalty(self.df, n, log_rows)
 
         gain = jnp.where(self.share * n > _FEWEST_ROWS - 0.01, gain, 0)
         best = jax.ops.segment_max(gain, categories.of_column, len(self.df))
-        price = jnp.log(self.n_rows) + _SEARCH_PRICE * jnp.log1p(self.df)
+        price = log_rows + _SEARCH_PRICE * jnp.log1p(self.df)
         return as_whole | (n * best > price * jnp.maximum(mse, self.least_variance))
 
     def without_levels(self, candidates: jax.Array) -> jax.Array:
@@ -86,8 +128,7 @@ def admission_of(
         line=basis.lines(view, holder),
         share=share,
         df=df,
-        n=size.effective,
-        n_rows=size.n,
+        size=size,
         # Counts of a rare class have long tails, which the largest Bernoulli variance covers.
         least_variance=safe_divide(0.25 * binary, start.scale**2),
         # Two levels are one numeric column.
