@@ -23,7 +23,7 @@ def loaded(name: str) -> ModuleType | None:
 
 def is_jax_array(value: object) -> TypeGuard["jax.Array"]:
     """Tell whether a value is an array on a device, or a traced one."""
-    jax = None if isinstance(value, np.ndarray) else loaded("jax")
+    jax = None if isinstance(value, np.ndarray | np.generic) else loaded("jax")
     return jax is not None and isinstance(value, jax.Array)
 
 

@@ -23,6 +23,8 @@ else:  # only their names, so that serving imports neither library
 DTypeLike: TypeAlias = numpy.typing.DTypeLike
 # One number, which may be traced.
 Scalar: TypeAlias = float | Array
+# An array in code that is written over `namespace`, which a type checker cannot follow.
+AnyArray: TypeAlias = Any
 PyTree: TypeAlias = Any  # any nesting of containers and records, with arrays as leaves
 Result = TypeVar("Result")
 State = TypeVar("State")

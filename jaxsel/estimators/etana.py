@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
 
@@ -11,48 +10,39 @@ import jax
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
 
-from jaxsel._core.checks import check_count, check_flag, check_scalar
+from jaxsel import etana
+from jaxsel._core.checks import check_count, check_scalar
 from jaxsel._core.notices import each_once, warn
 from jaxsel._core.sizes import padded_rows
 from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._data.chunks import Chunk
 from jaxsel._data.sampling import Block, first_rows, reservoir_sample
-from jaxsel._models.prices import check_budget, with_slack
+from jaxsel._models.etana.adaptive import AdaptiveRule
+from jaxsel._models.etana.kernel import KernelModel
+from jaxsel._models.etana.rules import GridRule, PointRule
 from jaxsel.estimators._inputs.stream import read_stream
 from jaxsel.estimators.at_budget import AtBudget
 from jaxsel.estimators.base import Selector, parameters
-from jaxsel.estimators.belief_choice import as_evidence, choose_model, row_losses
 from jaxsel.estimators.conventions import accuracy_score
-from jaxsel.estimators.device import (
-    kernel_weighting,
-    precision,
-    progress_bar,
-    rows_of,
-    run_kernel,
-)
-from jaxsel.estimators.on_demand import Dialogue, OnDemand, Turn
-from jaxsel.estimators.one_case import Advice, Case
-from jaxsel.estimators.own_stages import OwnReader, fit_own_stages
+from jaxsel.estimators.device import kernel_weighting, precision, progress_bar, rows_of, run_kernel
+from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
-from jaxsel.etana import Decision, Policy
-from jaxsel.etana.acquisition import HostReader
-from jaxsel.etana.models.kernel import KernelModel
-from jaxsel.etana.padding import can_pad, cut, padded, trimmed
+from jaxsel.etana import Policy
+from jaxsel.etana.model_choice import choose_model, row_losses
+from jaxsel.etana.naive_bayes.chunks import CheckedChunks
+from jaxsel.etana.policy import cut, for_table
 from jaxsel.etana.problem import MODELS, Problem, check_problem
-from jaxsel.etana.stopping.rule import Solver
-from jaxsel.etana.stopping.solvers import solver_name
-from jaxsel.etana.stopping.sweep import RiskRule
-from jaxsel.etana.training import fit_problem, recursion, threshold_search
+from jaxsel.etana.stopping.recursion import check_solver
+from jaxsel.etana.stopping.thresholds import check_training
+from jaxsel.prefixes.beliefs import fit_clone_beliefs
 from jaxsel.prefixes.models import check_model
-from jaxsel.tables.containers import is_resident
+from jaxsel.serving.policy import PolicyPredictor
 from jaxsel.tables.targets import by_class
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import (
     ByLabel,
     ClassWeight,
-    Codes,
     Columns,
     Grouping,
     Label,
@@ -63,12 +53,9 @@ from jaxsel.tables.types import (
     TableLike,
 )
 
-# Kept apart from the estimators, so that predicting changes none and pickles hold no device array.
-_readers: "weakref.WeakKeyDictionary[PolicyClassifier, HostReader]" = weakref.WeakKeyDictionary()
-
 
 @parameters
-class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
+class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Policy]):
     """What ETANA and F-ETANA share: all but the stopping rule."""
 
     costs: ByLabel = 0.01
@@ -91,8 +78,10 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
     dtype: DTypeLike | None = None
     verbose: bool = False
 
-    def _solver(self, problem: Problem) -> Solver:
-        """Check the options of the stopping rule."""
+    _fewest_steps = 32  # that an order is padded to, in the smallest size class
+
+    def _kernel(self, real: Problem) -> "functools.partial[Policy]":
+        """Return the public kernel, with its stopping rule's options settled for the real sizes."""
         raise NotImplementedError
 
     def _table_options(self) -> TableOptions:
@@ -109,20 +98,16 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         )
 
     def plan_fit(self, data: Data) -> FitPlan[Policy]:
-        return self._plan(data, "naive_bayes")
+        return self._fit_plan_of(data, "naive_bayes")
 
-    def _plan(self, data: Data, model: str) -> FitPlan[Policy]:
+    def _real_problem(self, data: Data, model: str) -> Problem:
         table, order, n_rows = data.table, self.order, len(data.weights)
-        dtype = jax.dtypes.canonicalize_dtype(table.dtype)
         if isinstance(order, Iterable) and not isinstance(order, str):
             order = table.numbers_of("order", order)
         prices = table.prices(self.costs, self.setups, self.setup_costs)
-        real = check_problem(
-            (
-                n_rows if data.is_sparse else padded_rows(n_rows),
-                len(table.source),
-            ),
-            dtype,
+        return check_problem(
+            (n_rows if data.is_sparse else padded_rows(n_rows), len(table.source)),
+            jax.dtypes.canonicalize_dtype(table.dtype),
             model=model,
             n_classes=table.n_classes,
             costs=prices.costs,
@@ -138,27 +123,33 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
             levels=table.encoding.n_levels if table.encoding.levels else None,
             **table.kernel_options(),
         )
-        problem, solver = real, self._solver(real)
-        sizes = data.sizes if can_pad(real) else None
-        if sizes is not None:
-            problem, solver = padded(real, solver, sizes)
-        target = self.mean_features
+
+    def _fit_plan_of(self, data: Data, model: str) -> FitPlan[Policy]:
+        real, sizes, target = self._real_problem(data, model), data.sizes, self.mean_features
         if target is not None:
-            target = check_scalar("mean_features", target, dtype, positive=True)
+            target = check_scalar("mean_features", target, real.dtype, positive=True)
+        padding = Padding(data.table, sizes)
+        options = padding.options()
         return FitPlan(
             kernel=functools.partial(
-                fit_problem,
-                problem=problem,
-                solver=solver,
+                self._kernel(real),
+                **options,
+                **padding.prices(real.prices, options),
+                **real.other_arguments(sizes, padding.n_groups(options), self._fewest_steps),
                 mean_features=target,
                 weighting=kernel_weighting(data, sizes),
             ),
             parameter="max_features",
             points=lambda policy: np.arange(1, max(int(policy.n_steps), 1) + 1),
             sizes=sizes,
-            trim=lambda policy: trimmed(policy, real),
+            trim=lambda policy: for_table(policy, len(real.always)),
             fold_losses=None if target is None else _fold_losses,
         )
+
+    @property
+    def path_(self) -> Policy:
+        """``policy_``, under the name that every estimator gives its kernel's result."""
+        return self.policy_
 
     def _unpack(self, result: Policy) -> None:
         self._prices = self.table_.prices(self.costs, self.setups, self.setup_costs)
@@ -187,20 +178,8 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         self.cumulative_cost_ = np.pad(np.cumsum(plan.costs[plan.first_stage[:count]]), (1, 0))
         self.support_ = self._within_reach(None)
 
-    def _within_reach(self, budget: ArrayLike | None) -> np.ndarray:
-        """Return the mask of the columns that some row may read, under the largest of budgets."""
-        plan, bills = self.policy_.plan, self.cumulative_cost_[1:]
-        if not self.policy_.rule.follows_order:  # any feature may come first
-            nothing = np.full((len(bills), len(plan.order)), -1)
-            bills = np.asarray(plan.charge(plan.first_stage[: len(bills)], nothing))
-        limit = with_slack(
-            check_budget(budget if budget is None else np.max(budget), 1, bills.dtype)
-        )
-        steps = np.flatnonzero(bills[: self.policy_.depth] <= limit)
-        return self.table_.support_of(np.asarray(plan.columns)[np.isin(plan.step, [-1, *steps])])
-
     def _at_budget(self, budget: float) -> Self:
-        check_is_fitted(self)
+        self._require_fitted()
         if np.ndim(budget):
             raise ValueError("budget must be one number; predict takes one a row.")
         other = copy.copy(self)
@@ -209,7 +188,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
 
     def at_point(self, point: float) -> Self:
         """Return a copy that stops after ``point`` features at the latest, by the same rule."""
-        check_is_fitted(self)
+        self._require_fitted()
         count = check_count("max_features", point, 1)
         other = copy.copy(self).set_params(max_features=count)
         other._follow(cut(self.policy_, count))
@@ -231,14 +210,18 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         dict
             For each ``step``: the ``feature``, the cumulative ``cost``, and the ``score`` that
             ranked it: the fall in the log-loss, or under those orders, the variance or the error.
+            That is also the ``criterion``. The ``chosen`` step is the last that any row may reach.
         """
-        check_is_fitted(self)
+        self._require_fitted()
         plan, count = self.policy_.plan, len(self.order_)
+        scores = np.pad(plan.scores[:count], (1, 0))
         return {
             "step": np.arange(count + 1),
             "feature": [None, *map(self.table_.features.name, plan.order[:count])],
             "cost": self.cumulative_cost_,
-            "score": np.pad(plan.scores[:count], (1, 0)),
+            "score": scores,
+            "criterion": scores.copy(),
+            "chosen": np.arange(count + 1) == self.policy_.depth,
         }
 
     @each_once()
@@ -295,53 +278,8 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         return self
 
     def _fit_stream(self, sample: Data, stream: Iterator[Block]) -> None:
-        kernel = functools.partial(self.plan_fit(sample).kernel, chunks=stream)
+        kernel = functools.partial(self.plan_fit(sample).kernel, chunks=CheckedChunks(stream))
         self._accept(run_kernel(self, kernel, rows_of(sample)))
-
-    def decide(
-        self, X: TableLike, *, budget: ArrayLike | None = None, trace: bool = False
-    ) -> Decision:
-        """Classify each row, and say what that took.
-
-        Parameters
-        ----------
-        X : array, sparse matrix or frame of shape (m, p)
-            NaN is paid for, and is evidence if the column's gaps told the classes apart in
-            training. A level not seen in training is paid for and is no evidence. A value that its
-            row does not read has no effect. Under a budget, a frame need hold only the columns
-            that ``transform`` keeps at that budget.
-        budget : float or array of shape (m,), optional
-            A row also stops when the feature that it wants would take its bill past this.
-        trace : bool
-            Whether to list the features read.
-
-        Returns
-        -------
-        `jaxsel.etana.Decision`
-            NumPy arrays ``label`` (from ``classes_``), ``proba``, ``n_features`` and ``cost``. With
-            ``trace``, ``read`` holds a tuple for each row: its features' names, in order.
-        """
-        check_is_fitted(self)
-        table, reader = self.table_, self._host_reader()
-        name = table.features.name if check_flag("trace", trace) else None
-        if budget is None:
-            decision = reader.decide(
-                self._read_on_host(X), recode=self._recode, check=table.require_finite, name=name
-            )
-        else:
-            codes = self._read_on_host(table.completed(X, self._within_reach(budget)))
-            decision = reader.decide_within(
-                codes, budget, recode=self._recode, check=table.require_finite, name=name
-            )
-        return decision.replace(label=table.label(decision.label))
-
-    def predict(self, X: TableLike, *, budget: ArrayLike | None = None) -> np.ndarray:
-        """Return the (m,) labels of least expected cost; the arguments are `decide`'s."""
-        return np.asarray(self.decide(X, budget=budget).label)
-
-    def predict_proba(self, X: TableLike, *, budget: ArrayLike | None = None) -> np.ndarray:
-        """Return the (m, classes) beliefs at which the rows stop; the arguments are `decide`'s."""
-        return np.asarray(self.decide(X, budget=budget).proba)
 
     def score(
         self,
@@ -354,51 +292,6 @@ class PolicyClassifier(ClassifierMixin, AtBudget, OnDemand, Selector[Policy]):
         """Return the accuracy of `predict` at a budget."""
         answers = self.predict(X, budget=budget)
         return accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
-
-    def _read_on_host(self, X: TableLike) -> Codes:
-        codes = self._read(X)
-        return codes.on_host() if is_resident(codes) else codes
-
-    def _recode(self, codes: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Return the values that the reader takes, given the codes of some columns."""
-        return as_evidence(self.table_, codes, columns)
-
-    def _host_reader(self) -> HostReader:
-        if self not in _readers or _readers[self].policy is not self.policy_:
-            context = functools.partial(precision, self.table_.dtype)
-            _readers[self] = HostReader(self.policy_, context)
-        return _readers[self]
-
-    def _advise(self, case: Case) -> Advice:
-        """Take every known column of the order as evidence, and ask the rule about the others."""
-        table, features, columns = self.table_, self.table_.features, self.policy_.plan.columns
-        used = columns[columns >= 0]
-        table.require_finite(case.codes[None, used], used)
-        values = self._recode(case.codes[None], table.source)[0]
-        is_paid = case.known & ~features.always & ~features.exclude
-        in_hand = np.bincount(features.of_column, is_paid, len(features.labels)) > 0
-        request = self._host_reader().advise(values, case.known, self._price_list(), in_hand)
-        return Advice(
-            group=None if request.column is None else int(features.of_column[request.column]),
-            free_part=request.free,
-            prediction=table.label(request.decision.label)[0],
-            proba=np.array(request.decision.proba[0]),
-        )
-
-    def _dialogue(self, n_rows: int, budget: ArrayLike | None) -> Dialogue:
-        requests = self._host_reader().acquire(
-            n_rows, budget=budget, check=self.table_.require_finite
-        )
-        request = next(requests)
-        while request.column is not None:
-            codes, columns = yield Turn(
-                prediction=functools.partial(self.table_.label, request.decision.label),
-                group=int(self.table_.features.of_column[request.column]),
-                rows=request.rows,
-                free_part=request.free,
-            )
-            request = requests.send(dict(zip(columns, self._recode(codes, columns).T, strict=True)))
-        yield Turn(prediction=functools.partial(self.table_.label, request.decision.label))
 
 
 @parameters
@@ -474,6 +367,8 @@ class ETANAClassifier(PolicyClassifier):
     classes_ : ndarray of shape (classes,)
     order_ : ndarray of shape (steps,)
         Group labels, or column indices without ``groups``.
+    feature_order_, selected_features_ : ndarray
+        The same by name, and those that some instance may be asked for.
     cumulative_cost_ : ndarray of shape (steps + 1,)
         The bill for each prefix of the order, set-ups included.
     support_ : boolean ndarray of shape (p,)
@@ -482,7 +377,7 @@ class ETANAClassifier(PolicyClassifier):
     model_losses_ : dict
         Under ``model="auto"``, each model's mean held-out cost of errors and features.
     solver_ : {"grid", "points", "adaptive", "sweep"}
-    policy_ : `jaxsel.etana.Policy`
+    path_, policy_ : `jaxsel.etana.Policy`
         With a classifier of your own it holds no clones, so predict through the estimator.
     stop_reason_ : str
         Why the order ends.
@@ -501,25 +396,26 @@ class ETANAClassifier(PolicyClassifier):
     resolution: int | None = None
     n_beliefs: int | None = None
 
-    def _solver(self, problem: Problem) -> Solver:
-        return recursion(problem, self.solver, self.resolution, self.n_beliefs)
+    def _kernel(self, real: Problem) -> "functools.partial[Policy]":
+        solver = check_solver(real, self.solver, self.resolution, self.n_beliefs)
+        return functools.partial(etana.fit, model=real.model, solver=solver)
 
     @property
     def model_(self) -> str:
         """The belief model in use."""
-        if "_stages" in vars(self):
+        if self._own is not None:
             return "own"
         return "kernel" if isinstance(self.policy_.plan.model, KernelModel) else "naive_bayes"
 
     def plan_fit(self, data: Data) -> FitPlan[Policy]:
         check_model(self.model, data, (*MODELS, "auto"))
         if self.model in MODELS:
-            return self._plan(data, self.model)
+            return self._fit_plan_of(data, self.model)
         if self.model == "auto":
-            plan = self._plan(data, "naive_bayes")
+            plan = self._fit_plan_of(data, "naive_bayes")
             # The kernel model's order may be the longer, as where features matter only together.
-            problem = self._for_kernel_model()._plan(data, "kernel").kernel.keywords["problem"]
-            most = int(min(problem.n_steps.value, problem.max_features.value))
+            limits = self._for_kernel_model()._real_problem(data, "kernel").limits
+            most = int(min(limits.n_steps.value, limits.max_features))
             plan = dataclasses.replace(
                 plan, points=lambda policy: np.arange(1, max(int(policy.n_steps), most) + 1)
             )
@@ -531,7 +427,7 @@ class ETANAClassifier(PolicyClassifier):
                     "a model of your own needs one order for all rows, not 'adaptive'."
                 )
             # Only its order is used, which no target changes.
-            plan = self._plan(data, "kernel")
+            plan = self._fit_plan_of(data, "kernel")
             kernel = functools.partial(plan.kernel, mean_features=None)
             plan = dataclasses.replace(plan, kernel=kernel)
         return dataclasses.replace(plan, fold_losses=_fold_losses)
@@ -551,7 +447,7 @@ class ETANAClassifier(PolicyClassifier):
 
         def fit(model: str, data: Data) -> Policy:
             own = self if model == "naive_bayes" else self._for_kernel_model()
-            policy = own._plan(data, model).run(self, data)
+            policy = own._fit_plan_of(data, model).run(self, data)
             self._report(policy.status, data)
             return policy
 
@@ -567,23 +463,14 @@ class ETANAClassifier(PolicyClassifier):
         self._report(result.status, data)
         if data is not None and not isinstance(self.model, str):
             with progress_bar(self) as progress:
-                result, self._stages = fit_own_stages(
+                result, self._own = fit_clone_beliefs(
                     self.model, data, result, self.mean_features, progress
                 )
         self._unpack(result)
-        self.solver_ = "sweep" if isinstance(result.rule, RiskRule) else solver_name(result.rule)
-
-    def _recode(self, codes: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        if "_stages" in vars(self):
-            return self.table_.unseen_as_gaps(codes, columns)
-        return super()._recode(codes, columns)
-
-    def _host_reader(self) -> HostReader:
-        if "_stages" in vars(self):
-            return OwnReader(self.policy_, self._stages, self.table_)
-        return super()._host_reader()
+        self.solver_ = _SOLVERS.get(type(result.rule), "sweep")
 
 
+_SOLVERS = {GridRule: "grid", PointRule: "points", AdaptiveRule: "adaptive"}
 _KERNEL_DEFAULTS = {
     name: getattr(ETANAClassifier, name)
     for name in ("bins", "binning", "solver", "resolution", "n_beliefs")
@@ -595,11 +482,9 @@ def _fold_losses(model: PolicyClassifier, data: Data, points: np.ndarray) -> np.
 
     Under ``mean_features`` the prices have no unit and every cap keeps the bound: errors decide.
     """
-    table, priced, losses = data.table, model.mean_features is None, []
+    priced, losses = model.mean_features is None, []
     for point in np.unique(caps := np.minimum(points, max(len(model.order_), 1))).tolist():
-        reader = model.at_point(point)._host_reader()
-        decision = reader.decide(data.codes, recode=model._recode, check=table.require_finite)
-        own = row_losses(model.policy_, decision, np.asarray(data.y), priced=priced)
+        own = row_losses(model.at_point(point)._on_host(), data, priced=priced)
         losses.append(np.average(own, weights=data.weights))
     return np.array(losses)[np.unique(caps, return_inverse=True)[1]]
 
@@ -635,9 +520,13 @@ class FETANAClassifier(PolicyClassifier):
     tol: float | None = None
     random_state: Seed = None
 
-    def _solver(self, problem: Problem) -> Solver:
+    _fewest_steps = 8  # SPSA cannot skip the padding, as the recursion does
+
+    def _kernel(self, real: Problem) -> "functools.partial[Policy]":
         seed = check_random_state(self.random_state).randint(np.iinfo(np.int32).max)
         # What jax.random.key(seed) returns, without the programs that it would compile.
         bits = jax.device_put(np.array([0, seed], np.uint32))
         key = jax.random.wrap_key_data(bits, impl="threefry2x32")
-        return threshold_search(problem, key, self.training, self.n_iterations, self.tol)
+        training = check_training(real, key, self.training, self.n_iterations, self.tol)
+        training = training.replace(n_stages=np.array(real.n_stages, np.int32))
+        return functools.partial(etana.fit_thresholds, key=key, training=training)

@@ -11,11 +11,14 @@ from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel._data.chunks import Chunk
 from jaxsel._data.matrix import MatrixLike
 from jaxsel._data.weighting import Weighting
-from jaxsel.etana.chunks import check_chunks
+from jaxsel.etana.naive_bayes.chunks import CheckedChunks, check_chunks
 from jaxsel.etana.policy import Policy
-from jaxsel.etana.problem import check_problem
+from jaxsel.etana.problem import Limits, check_problem
 from jaxsel.etana.rows import check_rows
-from jaxsel.etana.training import recursion, threshold_search, train
+from jaxsel.etana.stopping.recursion import check_solver
+from jaxsel.etana.stopping.solver import Solver
+from jaxsel.etana.stopping.thresholds import check_training
+from jaxsel.etana.training import train
 
 
 @kernel
@@ -34,10 +37,10 @@ def fit(
     groups: ArrayLike | None = None,
     order: str | ArrayLike = "greedy",
     prior: str | ArrayLike = "empirical",
-    solver: str = "auto",
+    solver: str | Solver = "auto",
     resolution: int | None = None,
     n_beliefs: int | None = None,
-    max_features: int | None = None,
+    max_features: int | Limits | None = None,
     mean_features: Scalar | None = None,
     n_candidates: int = 200,
     levels: ArrayLike | None = None,
@@ -45,7 +48,7 @@ def fit(
     weighting: Weighting = "auto",
     always: ArrayLike | None = None,
     exclude: ArrayLike | None = None,
-    chunks: Iterable[Chunk] | None = None,
+    chunks: Iterable[Chunk] | CheckedChunks | None = None,
     progress: Progress | None = None,
 ) -> Policy:
     """Learn when an instance should stop buying features, by dynamic programming (ETANA).
@@ -145,7 +148,7 @@ def fit(
         max_features=max_features, n_candidates=n_candidates, always=always, exclude=exclude,
         model=model,
     )  # fmt: skip
-    stopping = recursion(problem, solver, resolution, n_beliefs)
+    stopping = check_solver(problem, solver, resolution, n_beliefs)
     blocks = None if chunks is None else check_chunks(problem, chunks, weighting)
     return train(problem, rows, stopping, mean_features, blocks, progress)
 
@@ -166,10 +169,10 @@ def fit_thresholds(
     groups: ArrayLike | None = None,
     order: str | ArrayLike = "greedy",
     prior: str | ArrayLike = "empirical",
-    training: str = "joint",
+    training: str | Solver = "joint",
     n_iterations: int | None = None,
     tol: float | None = None,
-    max_features: int | None = None,
+    max_features: int | Limits | None = None,
     mean_features: Scalar | None = None,
     n_candidates: int = 200,
     levels: ArrayLike | None = None,
@@ -177,7 +180,7 @@ def fit_thresholds(
     weighting: Weighting = "auto",
     always: ArrayLike | None = None,
     exclude: ArrayLike | None = None,
-    chunks: Iterable[Chunk] | None = None,
+    chunks: Iterable[Chunk] | CheckedChunks | None = None,
     progress: Progress | None = None,
 ) -> Policy:
     """Learn when to stop as linear thresholds on the belief, by SPSA (F-ETANA).
@@ -215,6 +218,6 @@ def fit_thresholds(
         bins=bins, binning=binning, groups=groups, order=order, prior=prior, levels=levels,
         max_features=max_features, n_candidates=n_candidates, always=always, exclude=exclude,
     )  # fmt: skip
-    stopping = threshold_search(problem, key, training, n_iterations, tol)
+    stopping = check_training(problem, key, training, n_iterations, tol)
     blocks = None if chunks is None else check_chunks(problem, chunks, weighting)
     return train(problem, rows, stopping, mean_features, blocks, progress)

@@ -15,12 +15,15 @@ from jaxsel._core.sizes import padded_rows
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, Scalar
 from jaxsel._data.folds import N_FOLDS
-from jaxsel.etana.plan import Plan
+from jaxsel._models.etana.plan import Plan
+from jaxsel._models.etana.rules import RiskRule
 from jaxsel.etana.policy import Policy
 from jaxsel.etana.problem import Problem
-from jaxsel.etana.rows import Rows, Sample, by_class, sample_rows
-from jaxsel.etana.stopping.rule import Solver
+from jaxsel.etana.rows import LabelledRows, Sample, by_class
+from jaxsel.etana.stopping.solver import Solver
+from jaxsel.etana.stopping.sweep import Courses
 
+Trial: TypeAlias = Sample | Courses  # rows on which a rule can be tried
 # With a target, a policy comes with the mean number of features that its training rows read.
 Solved: TypeAlias = tuple[Policy, jax.Array | None]
 
@@ -29,20 +32,24 @@ _COST_RANGE = 1e6  # searched below the costs at which nothing is worth reading
 _ENOUGH_ROWS = 2048  # held out, after which no further fold is fitted
 
 
-def mean_read(policy: Policy, sample: Sample) -> jax.Array:
+def _mean_read(policy: Policy, trial: Trial) -> jax.Array:
     """Return the mean number of features that some rows read."""
-    reading = policy.read_all(lambda at: take_padded(sample.values, at, 1), len(sample.labels))
+    weights = jnp.asarray(trial.weights)
+    if isinstance(trial, Sample):
+        counts = policy.read_all(
+            lambda at: take_padded(trial.values, at, 1), len(weights)
+        ).n_features
+    else:
+        assert isinstance(policy.rule, RiskRule)
+        goes_on = policy.plan.risk(trial.proba[:-1]) > policy.rule.thresholds[:, None]
+        counts = jnp.cumprod(goes_on, 0).sum(0)
     # Taken from the most, so that rounding cannot put rows that all read k above a target of k.
-    most = jnp.max(jnp.where(sample.weights > 0, reading.n_features, 0))
-    return most - weighted_mean(most - reading.n_features, sample.weights)
+    most = jnp.max(jnp.where(weights > 0, counts, 0))
+    return most - weighted_mean(most - counts, weights)
 
 
 def meet_target(
-    solver: Solver,
-    plan: Plan,
-    status: jax.Array,
-    target: Scalar,
-    mean_features: Callable[[Policy], jax.Array],
+    solver: Solver, plan: Plan, status: jax.Array, trial: Trial, target: Scalar
 ) -> Solved:
     """Bisect for the least factor on the costs at which rows read no more than the target."""
     status = first_status((~jnp.greater(target, 0), Status.INVALID_INPUT), otherwise=status)
@@ -53,8 +60,8 @@ def meet_target(
     @jax.jit  # so that asking for its shapes, and then running it, trace it once
     def solved_at(log_scale: jax.Array) -> tuple[Policy, jax.Array]:
         scaled = plan.replace(cost_scale=jnp.exp(log_scale))
-        policy = Policy.of(scaled, solver.solve(scaled.replace(costs=costs)), status)
-        return policy, mean_features(policy)
+        policy = Policy.of(scaled, solver.solve(scaled.replace(costs=costs), trial), status)
+        return policy, _mean_read(policy, trial)
 
     def halve(state: tuple, is_first: jax.Array) -> tuple[tuple, None]:
         low, high, kept = state
@@ -71,7 +78,7 @@ def meet_target(
 
 
 def target_for_new_rows(
-    problem: Problem, rows: Rows, fit: Callable[[Rows], Solved], target: Scalar
+    problem: Problem, rows: LabelledRows, fit: Callable[[LabelledRows], Solved], target: Scalar
 ) -> jax.Array:
     """Return the target for the training rows under which new rows meet the given one.
 
@@ -82,7 +89,7 @@ def target_for_new_rows(
     def reads(fold: Array) -> tuple[jax.Array | None, jax.Array]:
         training, held_out = _split(rows, fold)
         policy, own = fit(training)
-        return own, _held_out_reads(policy, held_out, problem.trial_rows)
+        return own, _held_out_reads(policy, held_out, problem.limits.trial_rows)
 
     n_folds = min(-(-N_FOLDS * _ENOUGH_ROWS // padded_rows(len(rows.labels))), N_FOLDS)
     folds = np.arange(n_folds, dtype=np.int32)
@@ -93,7 +100,7 @@ def target_for_new_rows(
 
 
 @compiled()
-def _split(rows: Rows, fold: Array) -> tuple[Rows, Rows]:
+def _split(rows: LabelledRows, fold: Array) -> tuple[LabelledRows, LabelledRows]:
     """Deal each class's observations round like cards; return those outside a fold, and in it."""
     counts = by_class(rows.labels, lax.stop_gradient(rows.counts), len(rows.class_factors))
     totals = counts.sum(axis=0)
@@ -103,15 +110,14 @@ def _split(rows: Rows, fold: Array) -> tuple[Rows, Rows]:
         x // N_FOLDS + jnp.clip(x % N_FOLDS - fold, 0, 1) for x in (ends - rows.counts, ends)
     )
     held = safe_divide(after - before, rows.counts).clip(0, 1)
-    return rows.replace(weights=rows.weights * (1 - held)), rows.replace(
-        weights=rows.weights * held
-    )
+    training = rows.replace(weights=rows.weights * (1 - held))
+    return training, rows.replace(weights=rows.weights * held)
 
 
 @compiled("n_sampled")
-def _held_out_reads(policy: Policy, rows: Rows, n_sampled: int | None) -> jax.Array:
+def _held_out_reads(policy: Policy, rows: LabelledRows, n_sampled: int | None) -> jax.Array:
     policy, rows = lax.stop_gradient((policy, rows))
-    return mean_read(policy, sample_rows(policy.plan, rows, n_sampled))
+    return _mean_read(policy, rows.shared().sample(policy.plan.columns, n_sampled))
 
 
 @compiled()

@@ -1,46 +1,37 @@
 """The result of a fit, and prediction from it."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsel._core.batching import over_batch
+from jaxsel._core.branching import any_in_batch, repeat_while
 from jaxsel._core.checks import check_flag
 from jaxsel._core.compiling import compiled
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import take_padded
-from jaxsel._core.pytree import Record
+from jaxsel._core.shapes import require_shape
+from jaxsel._core.sizes import resize
 from jaxsel._core.status import Status
+from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width
+from jaxsel._models.etana.adaptive import AdaptiveRule
+from jaxsel._models.etana.kernel import KernelModel
+from jaxsel._models.etana.plan import Plan
+from jaxsel._models.etana.reading import Decision, Reader, Reading
+from jaxsel._models.etana.rules import RiskRule, StoppingRule
 from jaxsel.etana.devices import map_rows
-from jaxsel.etana.plan import Plan
-from jaxsel.etana.reading import Reader, Reading
-from jaxsel.etana.stopping.rule import StoppingRule
+from jaxsel.etana.stopping.recursion import settled
 
+Take = Callable[[jax.Array], jax.Array]  # from stages, padded with -1, to their (m, stages) values
 
-class Decision(Record):
-    """What a policy answers for m rows.
-
-    Attributes
-    ----------
-    label : Array of shape (m,)
-        The answer of least expected cost.
-    proba : Array of shape (m, N)
-        The belief at which each row stopped.
-    n_features : Array of shape (m,)
-        The features paid for; a group counts once.
-    cost : Array of shape (m,)
-        Their bill, with each set-up counted once.
-    read : Array of shape (m, steps), or None
-        On request, their group numbers in the order of reading, padded with -1.
-    """
-
-    label: Array
-    proba: Array
-    n_features: Array
-    cost: Array
-    read: Array | None = None
+# Where one update costs more than a look at the rows, so many fill any device. In a larger block a
+# few stragglers would pay for all the rest.
+_COSTLY_ROWS = 4096
 
 
 class Policy(Reader):
@@ -56,7 +47,7 @@ class Policy(Reader):
     depth : Array of shape ()
         No row reads past this many features of the order.
     plan : Plan
-        The prior, and for naive Bayes the bins and likelihoods.
+        The prior, the prices, and the ``model``: for naive Bayes, its bins and likelihoods.
     status : Array of shape ()
         A `jaxsel.Status` code: why the order ends.
     """
@@ -78,7 +69,7 @@ class Policy(Reader):
 
     @property
     def n_steps(self) -> jax.Array:
-        return (self.order >= 0).sum(axis=-1, dtype=jnp.int32)
+        return (self.order >= 0).sum(axis=-1, dtype=np.int32)
 
     @property
     def cumulative_cost(self) -> jax.Array:
@@ -97,10 +88,8 @@ class Policy(Reader):
         boolean Array of shape (...)
         """
         beliefs = jnp.asarray(beliefs, self.plan.prior.dtype)
-        if beliefs.shape[-1:] != (self.plan.n_classes,):
-            raise ValueError(
-                f"beliefs has shape {beliefs.shape}, but there are {self.plan.n_classes} classes."
-            )
+        count = self.plan.n_classes
+        require_shape("beliefs", beliefs, (..., count), f"a last axis for the {count} classes")
         return _stops(self, step, beliefs)
 
     def decision(self, reading: Reading, trace: bool = False) -> Decision:
@@ -130,13 +119,23 @@ class Policy(Reader):
         matrix = check_width(as_matrix(X), self.plan.n_columns)
         return _mean_losses(self, matrix, jnp.asarray(y, jnp.int32), weights)
 
+    def read_all(self, take: Take, n_rows: int) -> Reading:
+        """Read, within a compiled program, until the last row has decided."""
+        return _read(self, self.start(n_rows), take)
+
+    @property
+    def _skips_needless_choices(self) -> bool:
+        # On an accelerator a branch waits for the host, which only a costly model is worth.
+        is_worth_it = block_sizes().branches or self.plan.model.stages_at_a_time == 1
+        return super()._skips_needless_choices and is_worth_it
+
 
 @compiled()
 def _stops(policy: Policy, step: int | Array, beliefs: jax.Array) -> jax.Array:
     plan = policy.plan
-    stage = plan.stage_of(step)
+    stage = take_padded(plan.first_stage, jnp.where(step < len(plan.order), step, -1), fill=-1)
     stops = policy.rule.stops(plan, stage, beliefs.reshape(-1, plan.n_classes))
-    return (stops | ~plan.offers(stage)).reshape(beliefs.shape[:-1])
+    return (stops | (stage < 0)).reshape(beliefs.shape[:-1])
 
 
 @compiled()
@@ -195,3 +194,90 @@ def _predict(policy: Policy, matrix: Matrix, trace: bool) -> Decision:
         return policy.decision(policy.read_all(take, matrix.shape[0]), trace)
 
     return map_rows(decide, *lax.stop_gradient((matrix, policy)))
+
+
+def _read(policy: Policy, reading: Reading, take: Take) -> Reading:
+    """Let the undecided rows read a few stages at a time, until there are none."""
+    n_stages, size = len(policy.plan.columns), block_sizes().undecided_rows
+    count = min(policy.plan.model.stages_at_a_time, n_stages)
+    size = min(size, _COSTLY_ROWS) if policy.plan.model.stages_at_a_time == 1 else size
+    offsets = jnp.arange(count, dtype=jnp.int32)
+    # Rows that choose their own order may want any stage next.
+    pool = None if policy.rule.follows_order else take(jnp.arange(n_stages, dtype=jnp.int32))
+
+    def read_chunk(state: tuple[jax.Array, Reading]) -> tuple[jax.Array, Reading]:
+        first, reading = state
+        stages = jnp.where(first + offsets < n_stages, first + offsets, -1)
+
+        def read_rows(reading: Reading, values: jax.Array) -> Reading:
+            def read(reading: Reading, offset: jax.Array) -> tuple[Reading, None]:
+                if pool is None:
+                    return policy.observe(reading, stages[offset], values[:, offset]), None
+                return policy.observe_wanted(reading, values), None
+
+            return lax.scan(read, reading, offsets)[0]
+
+        values = take(stages) if pool is None else pool
+        return first + count, _on_undecided(read_rows, reading, values, size)
+
+    def is_wanted(state: tuple[jax.Array, Reading]) -> jax.Array:
+        return (state[0] < n_stages) & state[1].undecided.any()
+
+    return repeat_while(is_wanted, read_chunk, (jnp.int32(0), reading))[1]
+
+
+def _on_undecided(
+    function: Callable[[Reading, jax.Array], Reading],
+    reading: Reading,
+    values: jax.Array,
+    size: int,
+) -> Reading:
+    """Apply a function to blocks of undecided rows, so that the others cost almost nothing."""
+    n_rows = len(values)
+    if n_rows <= 2 * size:
+        return function(reading, values)
+    undecided = any_in_batch(reading.undecided)
+    place = jnp.cumsum(undecided, dtype=jnp.int32) - 1
+    queue = jnp.full(n_rows + size, n_rows, jnp.int32)
+    queue = queue.at[jnp.where(undecided, place, len(queue))].set(
+        jnp.arange(n_rows, dtype=jnp.int32), mode="drop"
+    )
+
+    def one_block(block: jax.Array, reading: Reading) -> Reading:
+        rows = lax.dynamic_slice_in_dim(queue, block * size, size)
+        new = function(*jax.tree.map(lambda part: part[rows], (reading, values)))
+        return jax.tree.map(lambda old, part: old.at[rows].set(part, mode="drop"), reading, new)
+
+    return lax.fori_loop(jnp.int32(0), place[-1] // size + 1, one_block, reading)
+
+
+def cut(policy: Policy, count: int) -> Policy:
+    """Return a NumPy policy that stops after some features at the latest. Its shapes stay."""
+    plan, rule = policy.plan, policy.rule
+    if isinstance(rule, AdaptiveRule):
+        cap = np.array(min(count, int(rule.max_features)), np.int32)
+        return policy.replace(rule=rule.replace(max_features=cap))
+    if isinstance(rule, RiskRule) and not rule.follows_order:
+        thresholds = resize(rule.thresholds[:count], len(plan.order), fill=np.inf)
+        return policy.replace(rule=rule.replace(thresholds=thresholds))
+    has_step, has_stage = np.arange(len(plan.order)) < count, plan.step < count
+    plan = plan.replace(
+        order=np.where(has_step, plan.order, -1),
+        scores=plan.scores * has_step,
+        first_stage=np.where(has_step, plan.first_stage, -1),
+        columns=np.where(has_stage, plan.columns, -1),
+        step=np.where(has_stage, plan.step, -1),
+        costs=plan.costs * has_stage,
+        opens=plan.opens & has_stage,
+    )
+    return policy.replace(plan=plan, depth=np.array(min(int(policy.depth), count), np.int32))
+
+
+def for_table(policy: Policy, n_columns: int) -> Policy:
+    """Return a NumPy policy for a table without its added columns, and store no added row."""
+    plan = policy.plan.replace(n_columns=n_columns)
+    if isinstance(model := plan.model, KernelModel):
+        rows = np.flatnonzero(model.weights)
+        stored, labels, weights = model.stored[:, rows], model.labels[rows], model.weights[rows]
+        plan = plan.replace(model=model.replace(stored=stored, labels=labels, weights=weights))
+    return policy.replace(plan=plan, rule=settled(policy.rule))

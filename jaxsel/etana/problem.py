@@ -15,25 +15,37 @@ from jaxsel._core.checks import (
     clip_size,
 )
 from jaxsel._core.memory import require_memory
+from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.shapes import all_non_negative
-from jaxsel._core.sizes import Bounded
-from jaxsel._core.types import ArrayLike, DTypeLike
+from jaxsel._core.shapes import all_non_negative, require_shape
+from jaxsel._core.sizes import Bounded, SizeClass, resize
+from jaxsel._core.types import Array, ArrayLike, DTypeLike
+from jaxsel._models.etana.belief import normalise
 from jaxsel._models.prices import Prices, check_prices
-from jaxsel.etana.models.belief import normalise
-from jaxsel.etana.models.bins import BINNINGS
+from jaxsel.etana.bins import BINNINGS
 from jaxsel.linalg.groups import Groups, group_layout
 
 ORDERS = ("greedy", "variance", "error", "adaptive")
 MODELS = ("naive_bayes", "kernel")
-STORED_ROWS = 8192  # by the kernel model, whose time to predict grows with them
 _KERNEL_STEPS = 32  # unless `max_features` asks for more
 
+_FEWEST_CANDIDATES = 32  # that the smallest size class has room for
 _SAMPLE_ELEMENTS, _FEWEST_SAMPLED = 2**23, 4096
 
 
+class Limits(Record):
+    """The lengths and the sample sizes of a fit. Those of a padded problem are the real one's."""
+
+    n_candidates: Bounded
+    n_steps: Bounded  # the length of the order
+    max_features: Array  # that an instance may read
+    # How many rows are sampled to rank the candidates, and to try a rule on; None for all of them.
+    ordering_rows: int | None = static(default=None)
+    trial_rows: int | None = static(default=None)
+
+
 class Problem(Record):
-    """The options that decide the plan: all but the data and the stopping rule."""
+    """The options that decide the model and the order: all but the data and the stopping rule."""
 
     groups: Groups
     prices: Prices
@@ -49,12 +61,7 @@ class Problem(Record):
     binning: str = static()
     width: int = static()  # bins, or the most levels of a categorical column
     n_free: int = static()  # a bound on the columns in `always`
-    n_candidates: Bounded
-    n_steps: Bounded  # the length of the plan's order
-    max_features: Bounded
-    # How many rows are sampled to rank the candidates, and to try a rule on; None for all of them.
-    ordering_rows: int | None = static(default=None)
-    trial_rows: int | None = static(default=None)
+    limits: Limits
 
     @property
     def costs(self) -> jax.Array:
@@ -68,6 +75,14 @@ class Problem(Record):
             return self.prices
         return self.prices.given(self.groups.max(self.always))
 
+    def prices_of(self, order: jax.Array) -> Prices:
+        """Return the `price_list` of an order's features, by place. Padding needs no set-up."""
+        prices = self.price_list
+        return prices.replace(
+            costs=take_padded(jnp.asarray(prices.costs), order, fill=1),
+            needs=take_padded(jnp.asarray(prices.needs), order, fill=False),
+        )
+
     @property
     def n_classes(self) -> int:
         """The number of classes."""
@@ -80,11 +95,44 @@ class Problem(Record):
     @property
     def n_stages(self) -> int:
         """The length of the plan, K."""
-        return self.most_stages(self.n_steps.bound)
+        return self.most_stages(self.limits.n_steps.bound)
 
     @property
     def dtype(self) -> np.dtype:
         return self.prices.costs.dtype
+
+    def other_arguments(
+        self, sizes: SizeClass | None, n_groups: int, fewest_steps: int
+    ) -> dict[str, Any]:
+        """Return a kernel's arguments for this problem in a size class, but for prices and groups.
+
+        Whatever the real sizes decide has been settled, and is passed as data under bounds that
+        others share. So padding changes no answer.
+        """
+
+        def loosened(limit: Bounded, fewest: int) -> Bounded:
+            length = limit.bound if sizes is None else sizes.length(limit.bound, fewest)
+            return limit.replace(bound=min(length, n_groups))
+
+        n_candidates = loosened(self.limits.n_candidates, _FEWEST_CANDIDATES)
+        n_steps = loosened(self.limits.n_steps, fewest_steps)
+        arguments: dict[str, Any] = {
+            "n_classes": self.n_classes,
+            "misclassification": self.misclassification,
+            "prior": "empirical" if self.prior is None else self.prior,
+            "bins": self.bins,
+            "binning": self.binning,
+            "order": self.order,
+            "max_features": self.limits.replace(n_candidates=n_candidates, n_steps=n_steps),
+        }
+        if self.given_order is not None:
+            order = resize(self.given_order, n_candidates.bound, fill=-1)
+            arguments["order"] = n_candidates.replace(value=order)
+        if self.levels is not None:
+            levels = self.levels if sizes is None else resize(self.levels, sizes.columns)
+            width = self.width if sizes is None else sizes.length(self.width, small=16)
+            arguments["levels"] = Bounded(value=levels, bound=width)
+        return arguments
 
     def class_prior(self, class_totals: jax.Array) -> jax.Array:
         """Return the prior that was given, or else the shares of the classes."""
@@ -100,7 +148,7 @@ class Problem(Record):
         if self.given_order is not None:
             listed = (self.given_order >= 0).astype(jnp.int32)
             uses = jnp.bincount(self.given_order, listed, length=self.groups.count)
-            valid &= jnp.sum(uses == 1) == self.n_candidates.value
+            valid &= jnp.sum(uses == 1) == self.limits.n_candidates.value
         return valid
 
 
@@ -113,31 +161,34 @@ def check_problem(
     misclassification: ArrayLike | None,
     bins: int,
     binning: str,
-    groups: ArrayLike | None,
-    order: str | ArrayLike,
+    groups: ArrayLike | Groups | None,
+    order: str | ArrayLike | Bounded,
     prior: str | ArrayLike,
-    max_features: int | None,
+    max_features: int | Limits | None,
     n_candidates: int,
-    always: ArrayLike | None,
+    always: ArrayLike | Bounded | None,
     exclude: ArrayLike | None,
-    levels: ArrayLike | None,
+    levels: ArrayLike | Bounded | None,
     setups: ArrayLike | None = None,
     setup_costs: ArrayLike | None = None,
     model: str = "naive_bayes",
 ) -> Problem:
-    """Check the options that ETANA and F-ETANA share."""
+    """Check the options that ETANA and F-ETANA share.
+
+    An estimator that pads its table passes what would be static as records, which it has checked.
+    """
     (n_rows, n_columns), n_classes = shape, check_count("n_classes", n_classes, 2)
     bins = check_count("bins", bins, 2)
     check_option("binning", binning, BINNINGS)
     check_option("model", model, MODELS)
     if model == "kernel":
-        ranks_alone = isinstance(order, str) and order in ("variance", "error")
         refuse_for_kernel_model(bins=bins != 8, binning=binning not in ("auto", "quantile"))
-        refuse_for_kernel_model(**{f"order={order!r}": True} if ranks_alone else {})
+        if isinstance(order, str) and order in ("variance", "error"):
+            refuse_for_kernel_model(**{f"order={order!r}": True})
     layout = group_layout(groups, n_columns)
     always, exclude, n_free = check_always_and_exclude(always, exclude, n_columns)
     levels = _check_levels(levels, n_columns)
-    width = bins if levels is None else max(bins, int(levels.max()))
+    width = bins if levels is None else max(bins, levels.bound)
     require_memory(
         (2.0 * n_classes + 1) * n_columns * (width + 1),
         dtype,
@@ -150,19 +201,21 @@ def check_problem(
         check_option("order", order, ORDERS)
     else:
         order, given_order = "given", _check_order(order, layout.count)
-    cap = layout.count
-    if max_features is not None:
-        cap = check_count("max_features", max_features, 1)
-        cap = clip_size("max_features", cap, layout.count, "features")
-    n_candidates = check_count("n_candidates", n_candidates, 1)
-    if order in ("greedy", "adaptive"):
-        n_candidates = min(max(n_candidates, 0 if max_features is None else cap), layout.count)
-    else:
-        n_candidates = layout.count if given_order is None else len(given_order)
-    n_steps = n_candidates if order == "adaptive" else min(cap, n_candidates)
-    if model == "kernel" and given_order is None:
-        n_steps = min(n_steps, max(_KERNEL_STEPS, 0 if max_features is None else cap))
-    problem = Problem(
+    limits = max_features
+    if not isinstance(limits, Limits):
+        n_ranked = layout.count if given_order is None else len(given_order)
+        limits = _check_limits(model, order, limits, n_candidates, layout.count, n_ranked)
+
+        def sample_size(n_steps: Bounded) -> int | None:
+            n_stages = min(n_free + layout.most_columns(n_steps.bound), n_columns)
+            size = max(_SAMPLE_ELEMENTS // (n_stages * n_classes), _FEWEST_SAMPLED)
+            return size if size < n_rows else None
+
+        limits = limits.replace(
+            ordering_rows=sample_size(limits.n_candidates), trial_rows=sample_size(limits.n_steps)
+        )
+
+    return Problem(
         model=model,
         groups=layout,
         prices=check_prices(costs, setups, setup_costs, layout.count, dtype),
@@ -170,20 +223,40 @@ def check_problem(
         prior=_check_prior(prior, n_classes, dtype),
         always=always,
         exclude=exclude,
-        levels=levels,
+        levels=None if levels is None else levels.value,
         given_order=given_order,
         order=order,
         bins=bins,
         binning=binning,
         width=width,
         n_free=n_free,
-        n_candidates=Bounded.exactly(n_candidates),
-        n_steps=Bounded.exactly(n_steps),
-        max_features=Bounded.exactly(cap),
+        limits=limits,
     )
-    return problem.replace(
-        ordering_rows=_sample_size(n_rows, problem.most_stages(n_candidates), n_classes),
-        trial_rows=_sample_size(n_rows, problem.n_stages, n_classes),
+
+
+def _check_limits(
+    model: str,
+    order: str,
+    max_features: int | None,
+    n_candidates: int,
+    n_groups: int,
+    n_ranked: int,
+) -> Limits:
+    """Settle how many features are considered and ordered, of ``n_ranked`` that could be."""
+    asked = 0
+    if max_features is not None:
+        asked = check_count("max_features", max_features, 1)
+        asked = clip_size("max_features", asked, n_groups, "features")
+    n_candidates, cap = check_count("n_candidates", n_candidates, 1), asked or n_groups
+    if order in ("greedy", "adaptive"):
+        n_ranked = min(max(n_candidates, asked), n_groups)
+    n_steps = n_ranked if order == "adaptive" else min(cap, n_ranked)
+    if model == "kernel" and order != "given":
+        n_steps = min(n_steps, max(_KERNEL_STEPS, asked))
+    return Limits(
+        n_candidates=Bounded.exactly(n_ranked),
+        n_steps=Bounded.exactly(n_steps),
+        max_features=np.array(cap, np.int32),
     )
 
 
@@ -193,19 +266,11 @@ def refuse_for_kernel_model(**is_set: bool) -> None:
         raise ValueError(f"{name} applies only to model='naive_bayes'; leave it at its default.")
 
 
-def _sample_size(n_rows: int, n_stages: int, n_classes: int) -> int | None:
-    size = max(_SAMPLE_ELEMENTS // (n_stages * n_classes), _FEWEST_SAMPLED)
-    return size if size < n_rows else None
-
-
 def check_misclassification(given: ArrayLike | None, n_classes: int, dtype: DTypeLike) -> jax.Array:
     """Return the cost of each answer (column) for each true class (row)."""
     matrix = as_array(1 - np.eye(n_classes) if given is None else given, dtype)
-    if matrix.shape != (n_classes, n_classes):
-        raise ValueError(
-            f"misclassification has shape {matrix.shape}, but there are {n_classes} classes; "
-            "give a row for each true class and a column for each answer."
-        )
+    meaning = f"a row for each of the {n_classes} true classes, and a column for each answer"
+    require_shape("misclassification", matrix, (n_classes, n_classes), meaning)
     if not is_traced(matrix):
         for i, j in np.argwhere(~((matrix >= 0) & (matrix < np.inf)))[:1]:
             raise ValueError(
@@ -221,14 +286,15 @@ def _check_prior(prior: str | ArrayLike, n_classes: int, dtype: DTypeLike) -> ja
         check_option("prior", prior, ("empirical", "uniform"))
         return None if prior == "empirical" else as_array(np.ones(n_classes), dtype)
     shares = as_array(prior, dtype)
-    if shares.shape != (n_classes,):
-        raise ValueError(f"prior has shape {shares.shape}, but there are {n_classes} classes.")
+    require_shape("prior", shares, (n_classes,), f"a share for each of the {n_classes} classes")
     if not is_traced(shares) and not (np.all(shares >= 0) and 0 < shares.sum() < np.inf):
         raise ValueError(f"prior is {shares}; it must be finite, at least 0 and not all 0.")
     return shares
 
 
-def _check_order(given: ArrayLike, n_groups: int) -> jax.Array:
+def _check_order(given: ArrayLike | Bounded, n_groups: int) -> Any:
+    if isinstance(given, Bounded):
+        return given.value
     order = as_array(given)
     if order.ndim != 1 or order.dtype.kind not in "iu" or not 0 < len(order) <= n_groups:
         raise ValueError(
@@ -242,12 +308,12 @@ def _check_order(given: ArrayLike, n_groups: int) -> jax.Array:
     return order.astype(np.int32)
 
 
-def _check_levels(levels: ArrayLike | None, n_columns: int) -> Any:
-    if levels is None:
-        return None
+def _check_levels(levels: ArrayLike | Bounded | None, n_columns: int) -> Any:
+    if levels is None or isinstance(levels, Bounded):
+        return levels
     if is_traced(levels):
         raise TypeError("levels is static: pass a NumPy array, or a tuple as a static argument.")
     levels = np.asarray(levels)
     if levels.shape != (n_columns,) or levels.dtype.kind not in "iu" or levels.min() < 0:
         raise ValueError(f"levels must hold {n_columns} counts: one a column, 0 if it is numeric.")
-    return levels.astype(np.int32) if levels.any() else None
+    return Bounded(value=levels.astype(np.int32), bound=int(levels.max())) if levels.any() else None

@@ -1,6 +1,6 @@
 """The training rows, and a bounded sample of them."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +13,25 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import coarsen, safe_divide
 from jaxsel._core.pytree import Record
-from jaxsel._core.shapes import all_non_negative
+from jaxsel._core.shapes import all_non_negative, require_shape
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix
 from jaxsel._data.sampling import hashed_uniform
 from jaxsel._data.weighting import Weighting, check_sample
+from jaxsel._models.etana.belief import normalise
 from jaxsel.etana.devices import everywhere, submatrix
-from jaxsel.etana.models.belief import normalise
-from jaxsel.etana.plan import Plan
-from jaxsel.etana.problem import Problem
 
 
-class Rows(Record):
+class Sample(Record):
+    """A bounded number of training rows, holding a few columns."""
+
+    values: jax.Array  # (m, K)
+    labels: jax.Array
+    weights: jax.Array
+
+
+class LabelledRows(Record):
     """Training data, with each row's weight split into evidence and a factor for its class.
 
     Likelihoods are estimated within a class, so each class's ``weights`` are scaled to sum to its
@@ -40,19 +46,30 @@ class Rows(Record):
     class_factors: Array  # (N,) of which the largest is 1
     status: Array  # RUNNING, or what is wrong with the weights that were given
 
-    def shared(self) -> "Rows":
+    def shared(self) -> Self:
         """Give every device all the labels and weights."""
         labels, weights, counts = everywhere(self.matrix, self.labels, self.weights, self.counts)
         return self.replace(labels=labels, weights=weights, counts=counts)
 
-    def class_totals(self, n_classes: int) -> jax.Array:
-        """Return the effective number of observations in each class."""
+    @property
+    def class_totals(self) -> jax.Array:
+        """The effective number of observations in each class."""
+        n_classes = len(self.class_factors)
         return self.weights @ jax.nn.one_hot(self.labels, n_classes, dtype=self.weights.dtype)
 
-    def are_valid(self, n_classes: int) -> jax.Array:
+    def are_valid(self) -> jax.Array:
         """Tell whether labels and weights are in range."""
-        in_range = jnp.all((self.labels >= 0) & (self.labels < n_classes))
+        in_range = jnp.all((self.labels >= 0) & (self.labels < len(self.class_factors)))
         return in_range & all_non_negative(self.weights) & (self.weights.sum() > 0)
+
+    def sample(self, columns: jax.Array, size: int | None) -> Sample:
+        """Return some columns of all rows or, if there are over ``size``, of an `even_sample`."""
+        chosen, labels, weights = None, self.labels, self.weights
+        if size is not None and size < len(labels):
+            chosen, weights = even_sample(labels, weights, len(self.class_factors), size)
+            labels = labels[chosen]
+        values = submatrix(self.matrix, chosen, columns)
+        return Sample(values=values, labels=labels, weights=weights)
 
 
 def by_class(labels: jax.Array, weights: jax.Array, n_classes: int) -> jax.Array:
@@ -63,7 +80,7 @@ def by_class(labels: jax.Array, weights: jax.Array, n_classes: int) -> jax.Array
 
 def check_rows(
     X: MatrixLike, y: ArrayLike, weights: ArrayLike | None, weighting: Weighting, n_classes: int
-) -> Rows:
+) -> LabelledRows:
     """Require one class number and one weight for each row."""
     matrix = as_matrix(X)
     labels = check_labels(y, matrix.shape[0], n_classes)
@@ -74,7 +91,7 @@ def check_rows(
         if sample.shares is not None:
             parts = _split_weights(labels, given, sample.shares, sample.status, n_classes)
     weights, counts, class_factors, status = parts
-    return Rows(
+    return LabelledRows(
         matrix=matrix,
         labels=labels,
         weights=weights,
@@ -88,7 +105,7 @@ def check_rows(
 def _split_weights(
     labels: jax.Array, weights: jax.Array, shares: jax.Array, status: jax.Array, n_classes: int
 ) -> tuple[Any, ...]:
-    """Return the last four fields of `Rows`, given the share of one observation of each row.
+    """Return the last four fields of `LabelledRows`, given the share of each row's observations.
 
     Kish's effective size of a class is its weight over the weighted mean of those shares. The last
     digits are dropped, as they depend on the scale and would break ties between quantiles.
@@ -108,8 +125,7 @@ def _split_weights(
 def check_labels(y: ArrayLike, n_rows: int, n_classes: int) -> jax.Array:
     """Return class numbers as integers."""
     labels = y if isinstance(y, jax.Array) else as_array(y)
-    if labels.shape != (n_rows,):
-        raise ValueError(f"y has shape {labels.shape}, but X has {n_rows} rows.")
+    require_shape("y", labels, (n_rows,), f"a class for each of the {n_rows} rows")
     if labels.dtype.kind not in "biuf":
         raise TypeError(f"y must hold class numbers, not {labels.dtype}.")
     if isinstance(labels, np.ndarray):
@@ -118,37 +134,6 @@ def check_labels(y: ArrayLike, n_rows: int, n_classes: int) -> jax.Array:
     elif labels.dtype.kind == "f":
         labels = jnp.where(labels == jnp.floor(labels), labels, -1)
     return labels.astype(np.int32)
-
-
-class Sample(Record):
-    """A bounded number of training rows, holding the columns of a plan."""
-
-    values: jax.Array  # (m, K)
-    labels: jax.Array
-    weights: jax.Array
-
-
-def require_sample_room(problem: Problem, rows: Rows, size: int | None, n_stages: int) -> None:
-    """Refuse to hold beliefs for more rows and columns than fit."""
-    n_rows = size or rows.matrix.shape[0]
-    require_memory(
-        3.0 * n_rows * n_stages * problem.n_classes,
-        rows.matrix.dtype,
-        f"Following {n_rows} rows through {n_stages} columns",
-        "lower max_features or n_candidates",
-    )
-
-
-def sample_rows(plan: Plan, rows: Rows, size: int | None) -> Sample:
-    """Return all rows, or given a size, a fixed sample that is even over the classes."""
-    rows = rows.shared()
-    labels, weights = rows.labels, rows.weights
-    if size is None:
-        values = submatrix(rows.matrix, None, plan.columns)
-        return Sample(values=values, labels=labels, weights=weights)
-    chosen, weights = even_sample(labels, weights, plan.n_classes, size)
-    values = submatrix(rows.matrix, chosen, plan.columns)
-    return Sample(values=values, labels=labels[chosen], weights=weights)
 
 
 def even_sample(
@@ -161,3 +146,14 @@ def even_sample(
     position = (stratum + hashed_uniform(stratum, below.dtype)) / size * below[-1]
     chosen = jnp.minimum(jnp.searchsorted(below, position), len(labels) - 1)
     return chosen, jnp.where(weights[chosen] > 0, class_total[chosen], 0)
+
+
+def require_sample_room(rows: LabelledRows, size: int | None, n_stages: int) -> None:
+    """Refuse to hold beliefs for more rows and columns than fit."""
+    n_rows = size or rows.matrix.shape[0]
+    require_memory(
+        3.0 * n_rows * n_stages * len(rows.class_factors),
+        rows.matrix.dtype,
+        f"Following {n_rows} rows through {n_stages} columns",
+        "lower max_features or n_candidates",
+    )

@@ -1,158 +1,69 @@
-"""The steps of a fit: a plan, then a rule for the given costs or for a mean number of reads."""
+"""The steps of every fit: learn a model along an order, then solve for when to stop reading it."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import jax
 from jax import lax
 
-from jaxsel._core.checks import check_count, check_option, check_scalar
-from jaxsel._core.compiling import compiled, is_outermost
+from jaxsel._core.checks import check_scalar
+from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Progress
-from jaxsel._core.memory import require_memory
-from jaxsel._core.types import ArrayLike, Scalar
-from jaxsel._data.matrix import MatrixLike
+from jaxsel._core.jax_internals import is_outermost
+from jaxsel._core.types import Scalar
 from jaxsel._data.sampling import Block
-from jaxsel._data.weighting import Weighting
-from jaxsel.etana.chunks import recount
-from jaxsel.etana.kernel_training import train_kernel_model
-from jaxsel.etana.mean_features import HALVINGS, Solved, mean_read, meet_target, target_for_new_rows
-from jaxsel.etana.ordering.adaptive import AdaptiveSolver
-from jaxsel.etana.plan import Plan
-from jaxsel.etana.planning import make_plan
+from jaxsel._models.etana.plan import Plan
+from jaxsel.etana.candidates import Learnt
+from jaxsel.etana.kernel.learning import learn_kernel_model
+from jaxsel.etana.mean_features import HALVINGS, Solved, meet_target, target_for_new_rows
+from jaxsel.etana.naive_bayes.chunks import recount
+from jaxsel.etana.naive_bayes.learning import learn_naive_bayes
 from jaxsel.etana.policy import Policy
-from jaxsel.etana.problem import Problem, refuse_for_kernel_model
-from jaxsel.etana.rows import Rows, check_rows, require_sample_room, sample_rows
-from jaxsel.etana.stopping.rule import Solver
-from jaxsel.etana.stopping.solvers import EitherRule, EitherSolver, choose_solver
-from jaxsel.etana.stopping.sweep import SweepSolver
-from jaxsel.etana.stopping.thresholds import JointTraining, PublishedTraining
+from jaxsel.etana.problem import Problem
+from jaxsel.etana.rows import LabelledRows, require_sample_room
+from jaxsel.etana.stopping.recursion import EitherSolver, settled
+from jaxsel.etana.stopping.solver import Solver
+from jaxsel.etana.stopping.sweep import Courses, SweepSolver
 
-TRAININGS = ("joint", "published")
-
+# To add a belief model, write its `BeliefModel` record, and list the function that learns it.
+LEARNERS = {"naive_bayes": learn_naive_bayes, "kernel": learn_kernel_model}
 _OPERATIONS_A_NUMBER = 64
-
-
-def recursion(
-    problem: Problem, solver: str, resolution: int | None, n_beliefs: int | None
-) -> Solver:
-    """Check the options of ETANA."""
-    if problem.model == "kernel":
-        is_set = {"resolution": resolution is not None, "n_beliefs": n_beliefs is not None}
-        refuse_for_kernel_model(solver=solver != "auto", **is_set)
-        return Solver()  # the sweep has no settings
-    if problem.order != "adaptive":
-        return choose_solver(problem, solver, resolution, n_beliefs)
-    if (solver, resolution, n_beliefs) != ("auto", None, None):
-        raise ValueError(
-            "order='adaptive' has a stopping rule of its own; leave solver, resolution and "
-            "n_beliefs at their defaults."
-        )
-    return AdaptiveSolver(max_features=problem.max_features.bound)
-
-
-def threshold_search(
-    problem: Problem,
-    key: jax.Array,
-    training: str,
-    n_iterations: int | None,
-    tol: float | None,
-) -> Solver:
-    """Check the options of F-ETANA."""
-    check_option("training", training, TRAININGS)
-    if problem.order == "adaptive":
-        raise ValueError("thresholds need one order for all rows; order='adaptive' is ETANA's.")
-    if n_iterations is None:
-        n_iterations = 100 if training == "joint" else 100_000
-    n_iterations = check_count("n_iterations", n_iterations)
-    if training == "published":
-        tol = None if tol is None else float(check_scalar("tol", tol, float))
-        return PublishedTraining(key=key, n_iterations=n_iterations, tol=tol)
-    if tol is not None:
-        raise ValueError("tol applies only to training='published'.")
-    path_size = problem.n_stages * problem.n_classes
-    n_paths = max(min(2**22 // path_size, 4096), 256, 16 * problem.n_classes)
-    require_memory(
-        (3.0 + problem.n_classes) * n_paths * path_size,
-        problem.dtype,
-        f"Training thresholds for {problem.n_stages} columns",
-        "set max_features",
-    )
-    return JointTraining(key=key, n_paths=n_paths, n_iterations=n_iterations)
 
 
 def train(
     problem: Problem,
-    rows: Rows,
+    rows: LabelledRows,
     solver: Solver,
     mean_features: Scalar | None,
     chunks: Iterable[Block] | None,
     progress: Progress | None,
 ) -> Policy:
-    """Estimate the model, order the features, and solve for the stopping rule."""
-    if problem.model == "kernel" and chunks is not None:
+    """Return the policy for the given costs, or for a mean number of features on new rows."""
+    if problem.model != "naive_bayes" and chunks is not None:
         raise ValueError("chunks applies only to model='naive_bayes'; pass a sample as X.")
-    if mean_features is None:
-        return _planned(problem, rows, solver, False, chunks, progress)(None)[0]
-    target = check_scalar("mean_features", mean_features, problem.dtype, positive=True)
-    solve = _planned(problem, rows, solver, True, chunks, progress)
+    target, learn, size = mean_features, LEARNERS[problem.model], problem.limits.trial_rows
+    if target is not None:
+        target = check_scalar("mean_features", target, problem.dtype, positive=True)
+    needs_sample = not isinstance(solver, SweepSolver) and (target is not None or solver.needs_rows)
+    if needs_sample:
+        require_sample_room(rows, size, problem.n_stages)
 
-    def fit_fold(training: Rows) -> Solved:
-        return _planned(problem, training, solver, True, None, None)(target)
+    def solved(learnt: Learnt, rows: LabelledRows, target: Scalar | None) -> Solved:
+        if needs_sample:
+            return solve(solver, learnt.plan, learnt.status, rows, target, size)
+        return solve(solver, learnt.plan, learnt.status, learnt.courses, target)
 
-    return solve(target_for_new_rows(problem, rows, fit_fold, target))[0]
+    def fit_fold(training: LabelledRows) -> Solved:
+        return solved(learn(problem, training, None), training, target)
 
-
-def _planned(
-    problem: Problem,
-    rows: Rows,
-    solver: Solver,
-    has_target: bool,
-    chunks: Iterable[Block] | None,
-    progress: Progress | None,
-) -> Callable[[Scalar | None], Solved]:
-    """Make the plan, and return the function that solves its rule for a target."""
-    if problem.model == "kernel":
-        return functools.partial(_sweep, *train_kernel_model(problem, rows, progress))
-    needs_rows = has_target or isinstance(solver, PublishedTraining)
-    if needs_rows:
-        require_sample_room(problem, rows, problem.trial_rows, problem.n_stages)
-    plan, status = make_plan(problem, rows, progress)
+    learnt = learn(problem, rows, progress)
     if chunks is not None:
-        plan, status = recount(problem, plan, status, chunks)
-    if isinstance(solver, EitherSolver) and not has_target and is_outermost():
-        solver = solver.settled(plan)
-    own, size = (rows, problem.trial_rows) if needs_rows else (None, None)
-    return lambda target: _solve(solver, plan, status, own, target, size)
-
-
-def fit_problem(
-    X: MatrixLike,
-    y: ArrayLike,
-    *,
-    problem: Problem,
-    solver: Solver,
-    mean_features: Scalar | None = None,
-    weights: ArrayLike | None = None,
-    weighting: Weighting = "counts",
-    chunks: Iterable[Block] | None = None,
-    progress: Progress | None = None,
-) -> Policy:
-    """Fit as `jaxsel.etana.fit` does, given options that are already checked, and may be padded."""
-    rows = check_rows(X, y, weights, weighting, problem.n_classes)
-    return train(problem, rows, solver, mean_features, chunks, progress)
-
-
-def swept(plan: Plan, status: jax.Array, solver: SweepSolver, target: Scalar | None) -> Policy:
-    """Return the policy that a sweep gives, at the plan's costs or for a mean number of reads."""
-    return _sweep(plan, status, solver, target)[0]
-
-
-@compiled()
-def _sweep(plan: Plan, status: jax.Array, solver: SweepSolver, target: Scalar | None) -> Solved:
-    if target is None:
-        return Policy.of(plan, solver.solve(plan), status), None
-    return meet_target(solver, plan, status, target, lambda p: solver.mean_features(p.plan, p.rule))
+        learnt = recount(problem, learnt, chunks)
+    if target is not None:
+        policy, _ = solved(learnt, rows, target_for_new_rows(problem, rows, fit_fold, target))
+        return policy.replace(rule=settled(policy.rule)) if is_outermost() else policy
+    if isinstance(solver, EitherSolver) and is_outermost():  # then only one need be compiled
+        solver = solver.grid if solver.suits_grid(jax.device_get(learnt.plan)) else solver.points
+    return solved(learnt, rows, None)[0]
 
 
 def _work(
@@ -163,22 +74,19 @@ def _work(
 
 
 @compiled("n_sampled", work=_work)
-def _solve(
+def solve(
     solver: Solver,
     plan: Plan,
     status: jax.Array,
-    rows: Rows | None,
+    rows: LabelledRows | Courses | None,
     target: Scalar | None,
-    n_sampled: int | None,
+    n_sampled: int | None = None,
 ) -> Solved:
+    """Return the policy at the plan's costs, or at those under which some rows meet a target."""
     solver, rows, target = lax.stop_gradient((solver, rows, target))
-    sample = None if rows is None else sample_rows(plan, rows, n_sampled)
-    if isinstance(solver, PublishedTraining):
-        solver = solver.replace(sample=sample)
-    if target is None or sample is None:
-        rule = solver.solve(plan)
-        used = rule
-        if isinstance(solver, EitherSolver) and isinstance(rule, EitherRule):
-            used = {True: rule.grid, False: rule.points, None: rule}[solver.on_grid]
-        return Policy.of(plan, used, status).replace(rule=rule), None
-    return meet_target(solver, plan, status, target, lambda policy: mean_read(policy, sample))
+    trial = (
+        rows.shared().sample(plan.columns, n_sampled) if isinstance(rows, LabelledRows) else rows
+    )
+    if target is None or trial is None:
+        return Policy.of(plan, solver.solve(plan, trial), status), None
+    return meet_target(solver, plan, status, trial, target)

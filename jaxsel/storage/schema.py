@@ -43,9 +43,9 @@ CLASSES: dict[str, Layout] = {
         "SparseBoostClassifier", "boosted:BoostedClassPredictor", f"{_BOOSTING} links=_links"
     ),
     "ETANAClassifier": EstimatorLayout(
-        "ETANAClassifier", "predictor:Predictor", f"{_ETANA} solver_ model_losses_"
+        "ETANAClassifier", "policy:PolicyPredictor", f"{_ETANA} solver_ model_losses_"
     ),
-    "FETANAClassifier": EstimatorLayout("FETANAClassifier", "predictor:Predictor", _ETANA),
+    "FETANAClassifier": EstimatorLayout("FETANAClassifier", "policy:PolicyPredictor", _ETANA),
     "PathCV": EstimatorLayout(
         "PathCV",
         "predictor:Predictor",
@@ -97,28 +97,26 @@ CLASSES: dict[str, Layout] = {
     "boosting.Stump": Layout("boosting:Stump", "max_bins"),
     "etana.Policy": Layout("etana:Policy", "plan rule status depth"),
     "etana.Plan": Layout(
-        "etana.plan:Plan",
+        "_models.etana.plan:Plan",
         """order scores columns costs model misclassification cost_scale step opens first_stage
         n_columns price_list""",
     ),
     "etana.NaiveBayes": Layout(
-        "etana.models.naive_bayes:NaiveBayes", "edges likelihood missing prior missing_by_class"
+        "_models.etana.naive_bayes:NaiveBayes", "edges likelihood missing prior missing_by_class"
     ),
     "etana.KernelModel": Layout(
-        "etana.models.kernel:KernelModel", "slots log_kernels stored labels weights prior copies"
+        "_models.etana.kernel:KernelModel", "slots log_kernels stored labels weights prior"
     ),
-    "etana.Slots": Layout("etana.models.slots:Slots", "edges of_bin"),
-    "etana.RiskRule": Layout("etana.stopping.sweep:RiskRule", "thresholds"),
-    "etana.KernelAdaptiveRule": Layout(
-        "etana.ordering.kernel_adaptive:KernelAdaptiveRule", "thresholds"
-    ),
-    "etana.GridRule": Layout("etana.stopping.grid:GridRule", "table value resolution"),
-    "etana.PointRule": Layout("etana.stopping.point_based:PointRule", "functions=alpha_vectors"),
-    "etana.EitherRule": Layout("etana.stopping.solvers:EitherRule", "on_grid grid points"),
+    "etana.Slots": Layout("_models.etana.kernel:Slots", "edges of_bin"),
+    "etana.RiskRule": Layout("_models.etana.rules:RiskRule", "thresholds"),
+    "etana.KernelAdaptiveRule": Layout("_models.etana.adaptive:KernelAdaptiveRule", "thresholds"),
+    "etana.GridRule": Layout("_models.etana.rules:GridRule", "table value resolution"),
+    "etana.PointRule": Layout("_models.etana.rules:PointRule", "functions=alpha_vectors"),
     "etana.AdaptiveRule": Layout(
-        "etana.ordering.adaptive:AdaptiveRule", "noise=conditional_entropy max_features"
+        "_models.etana.adaptive:AdaptiveRule",
+        "noise=conditional_entropy max_features may_have_groups",
     ),
-    "etana.ThresholdRule": Layout("etana.stopping.thresholds:ThresholdRule", "theta"),
+    "etana.ThresholdRule": Layout("_models.etana.rules:ThresholdRule", "theta"),
     "losses.Model": Layout("_models.linear:Model", "columns coef centre free"),
 }
 

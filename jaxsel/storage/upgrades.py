@@ -96,6 +96,10 @@ def _from_2(name: str, arguments: Fields, state: Fields, arrays: Arrays) -> Node
         ridge = arguments["ridge"]  # 0 stood for the curves' default
         is_zero = (arrays[ridge] if isinstance(ridge, list) else ridge) == 0
         arguments["ridge"] = None if is_zero else ridge
+    if name == "etana.EitherRule":  # it held a blank rule beside the one in use
+        return arguments["grid" if arrays[arguments["on_grid"]] else "points"]
+    if name == "etana.KernelModel":
+        del arguments["copies"]  # which only training had
     if "cumulative_cost_" in state and "prices" not in state:
         state["prices"] = _prices_of_order(state, arrays)
     if name == "FoBaRegressor" and "path_" in state:

@@ -8,7 +8,7 @@ import scipy.sparse
 import scipy.stats
 
 from jaxsel import ETANAClassifier, PathCV, Status, etana
-from jaxsel.etana.ordering.screening import p_value
+from jaxsel.etana.naive_bayes.screening import p_value
 from tests.contracts.estimators import ESTIMATORS, Row, over
 
 POLICIES = [row for row in ESTIMATORS if "ETANA" in row.name]
@@ -70,7 +70,7 @@ def test_relative_weights_are_worth_their_effective_size_in_kernels_and_chunks()
     traced = jax.jit(fit)
     streamed = ETANAClassifier().fit_chunks(chunks).policy_
     for policy in (fit(w), traced(w), fit(w, chunks=chunks), streamed):
-        likelihood = np.asarray(policy.plan.likelihood[0])
+        likelihood = np.asarray(policy.plan.model.likelihood[0])
         expected = (counts + 1) / (counts + 1).sum(axis=0)
         np.testing.assert_allclose(likelihood[likelihood[:, 0] > 0], expected)
         np.testing.assert_allclose(policy.plan.prior, np.bincount(y, w) / w.sum())
@@ -140,7 +140,9 @@ def test_sparse_rows_get_the_same_edges_and_columns_without_a_sharp_change_keep_
     _, X, _ = table(0)
     X, y = X[:N].clip(0), X[:N, 0] > 2
     dense, sparse, plain = (
-        ETANAClassifier(order=range(6), costs=1e-4, binning=binning).fit(own, y).policy_.plan.edges
+        ETANAClassifier(order=range(6), costs=1e-4, binning=binning)
+        .fit(own, y)
+        .policy_.plan.model.edges
         for own, binning in [(X, "auto"), (scipy.sparse.csr_array(X), "auto"), (X, "quantile")]
     )
     np.testing.assert_array_equal(dense, sparse)

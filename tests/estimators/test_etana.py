@@ -41,9 +41,9 @@ def test_groups_are_paid_once_and_fetched_only_for_undecided_rows(order):
 
     for row in range(5):
         known = {}
-        while (answer := model.next_feature(known))[0] is not None:
-            known[answer[0]] = new.iloc[row][columns[answer[0]]].tolist()
-        assert list(known) == asked[row] and answer[1] == decision.label[row]
+        while (step := model.next_decision(known)).feature is not None:
+            known[step.feature] = new.iloc[row][columns[step.feature]].tolist()
+        assert list(known) == asked[row] and step.prediction == decision.label[row]
 
     asked = [[] for _ in range(60)]
     model.predict_on_demand(fetch, 60, budget=0.035)
@@ -99,10 +99,13 @@ def test_a_policy_that_reads_nothing_says_why_and_the_support_ends_where_reading
     with pytest.warns(UserWarning, match="units of misclassification"):
         model = ETANAClassifier(costs=5).fit(X, y)
     assert not model.support_.any() and not model.decide(X).n_features.any()
-    assert model.next_feature({})[0] is None
+    assert model.next_decision({}).feature is None
     model = ETANAClassifier(costs=[0.01, 0.01, 0.01, 0.01, 0.01, 0.6]).fit(X, y)
     assert model.path_table()["feature"][-1] == "f"
     assert model.get_feature_names_out().tolist() == NAMES[:5]
+    assert model.selected_features_.tolist() == model.feature_order_[:-1].tolist()
+    assert np.flatnonzero(model.path_table()["chosen"]).tolist() == [5]
+    assert model.path_ is model.policy_
 
 
 def test_values_outside_the_range_and_new_levels():

@@ -15,12 +15,18 @@ def table(n, p, n_classes=2):
 
 
 def assert_same_answers(model, policy, X, codes=None):
-    assert jax.tree.structure(model.policy_) == jax.tree.structure(policy)
-    for own, other in zip(jax.tree.leaves(model.policy_), jax.tree.leaves(policy), strict=True):
-        np.testing.assert_allclose(own, np.asarray(other), rtol=1e-7, atol=1e-10, strict=True)
-    found, expected = model.decide(X), etana.predict(policy, X if codes is None else codes)
-    np.testing.assert_array_equal(found.n_features, expected.n_features)
-    np.testing.assert_allclose(found.proba, expected.proba, atol=1e-10)
+    padded, policy, codes = model.policy_, jax.device_get(policy), X if codes is None else codes
+    assert jax.tree.structure(padded) == jax.tree.structure(policy)
+    assert np.all(padded.order[len(policy.order) :] == -1)
+    # Added bins come just before the last, so the likelihoods are compared through the beliefs.
+    parts = ((own.rule, own.plan.replace(model=None), own.depth) for own in (padded, policy))
+    for own, other in zip(*map(jax.tree.leaves, parts), strict=True):
+        real = own[tuple(map(slice, other.shape))]
+        np.testing.assert_allclose(real, other, rtol=1e-7, atol=1e-10, strict=True)
+    expected = etana.predict(policy, codes)
+    for found in (model.decide(X), etana.predict(padded, codes)):
+        np.testing.assert_array_equal(found.n_features, expected.n_features)
+        np.testing.assert_allclose(found.proba, expected.proba, atol=1e-10)
     assert found.n_features.max() > 1
 
 
@@ -62,6 +68,7 @@ def test_cross_validation_shares_its_programs(compilations):
         ((1025, 33, 2), {"n_candidates": 9, "max_features": 5, "costs": 1e-4}),
         ((300, 7, 3), {"order": [4, 0, 3], "groups": [0, 0, 1, 2, 3, 4, 5], "always": [6]}),
         ((300, 6, 2), {"order": "adaptive", "exclude": [1]}),
+        ((300, 6, 2), {"order": "adaptive", "groups": [0, 0, 1, 2, 2, 3]}),
     ],
 )
 def test_the_policy_is_the_kernels(shape, options):

@@ -7,7 +7,7 @@ from sklearn.metrics import log_loss
 from sklearn.naive_bayes import CategoricalNB
 
 from jaxsel import Status, etana
-from jaxsel.etana.models import bins
+from jaxsel.etana import bins
 from tests.reference import etana as oracle
 
 PUBLISHED = {"binning": "rounded", "order": "variance", "prior": "uniform"}
@@ -88,7 +88,7 @@ def test_missing_values_are_left_out_of_the_counts_and_paid_for():
     X[::3, 1] = np.nan
     policy = etana.fit(X, y, **POINTS)
     stage = policy.order.tolist().index(1)
-    likelihood = np.asarray(policy.plan.likelihood[stage])
+    likelihood = np.asarray(policy.plan.model.likelihood[stage])
     np.testing.assert_allclose(likelihood[likelihood[:, 0] > 0], oracle.smoothed(X[:, 1], y, 4, 3))
     decision = predict(policy, np.full_like(X, np.nan))
     np.testing.assert_allclose(decision.proba[0], np.bincount(y) / 600)
@@ -125,7 +125,7 @@ def test_a_constant_column_comes_last_and_is_no_evidence():
     policy = etana.fit(X, y, n_classes=3, order="variance", bins=4, binning="uniform", **GRID)
     variances = [oracle.smoothed(X[:, j], y, 4, 3).var(axis=1).sum() for j in range(1, 6)]
     assert policy.order.tolist() == [*(np.argsort(variances)[::-1] + 1), 0]
-    assert np.ptp(policy.plan.likelihood[-1], axis=1).max() == 0
+    assert np.ptp(policy.plan.model.likelihood[-1], axis=1).max() == 0
 
 
 def test_losses_along_the_path_are_those_of_rows_cut_off_there():

@@ -44,7 +44,7 @@ def test_a_wide_category_is_counted_exactly_and_a_chunk_may_have_no_weight():
     chunks = [(X[:10], y[:10], np.zeros(10)), (X, y)]
     plan = etana.fit(X, y, n_classes=2, levels=[0, 0, 200], chunks=chunks).plan
     counts = pd.crosstab(level, y).to_numpy() + 1
-    np.testing.assert_allclose(plan.likelihood[0], counts / counts.sum(axis=0))
+    np.testing.assert_allclose(plan.model.likelihood[0], counts / counts.sum(axis=0))
     with pytest.raises(ValueError, match="no row with a positive weight"):
         etana.fit(X, y, n_classes=2, levels=[0, 0, 200], chunks=chunks[:1])
 

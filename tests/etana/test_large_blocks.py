@@ -7,10 +7,9 @@ import pytest
 
 from benchmarks.hlo import instructions
 from jaxsel import device_settings, etana
-from jaxsel.etana.ordering.adaptive import AdaptiveSolver
-from jaxsel.etana.stopping.point_based import PointRule
-from jaxsel.etana.stopping.solvers import EitherRule
-from jaxsel.etana.stopping.thresholds import ThresholdRule
+from jaxsel._models.etana.rules import PointRule, ThresholdRule
+from jaxsel.etana.stopping.recursion import EitherRule
+from jaxsel.etana.stopping.solver import AdaptiveSolver
 from tests.etana.test_rules import grid, plan_of
 
 STAGES = 20

@@ -39,7 +39,9 @@ def naive_bayes(model, row, names):
     belief = plan.prior
     for stage, name in enumerate(X.columns[plan.columns[plan.columns >= 0]]):
         if name in names:
-            belief = belief * plan.likelihood[stage, np.sum(plan.edges[stage] <= row[name])]
+            belief = (
+                belief * plan.model.likelihood[stage, np.sum(plan.model.edges[stage] <= row[name])]
+            )
     return belief / belief.sum()
 
 
@@ -72,7 +74,7 @@ def test_the_rule_is_the_best_at_what_each_step_adds():
         risk = 400 * belief.min()
         if step == 3:
             return risk, np.inf
-        joints = [joint for joint in belief * plan.likelihood[step] if joint.sum()]
+        joints = [joint for joint in belief * plan.model.likelihood[step] if joint.sum()]
         later = sum(joint.sum() * min(costs(step + 1, joint / joint.sum())) for joint in joints)
         return risk, bill(GIVEN[: step + 1]) - bill(GIVEN[:step]) + later
 

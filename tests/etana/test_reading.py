@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsel import etana
+from jaxsel import ETANAClassifier, etana
+from jaxsel._core.arrays import namespace
 from jaxsel._core.pytree import Record
-from jaxsel.etana.acquisition import HostReader
-from jaxsel.etana.models.belief import bayes_risk, bayes_update, normalise
-from jaxsel.etana.plan import Plan
-from jaxsel.etana.stopping.thresholds import ThresholdRule
+from jaxsel._models.etana.belief import bayes_risk, bayes_update, normalise
+from jaxsel._models.etana.plan import Plan
+from jaxsel._models.etana.rules import ThresholdRule
 
 # The class is column 0, unless that holds 2: then it is the exclusive or of the other columns.
 X = np.array([[a, b, c] for a in range(3) for b in range(2) for c in range(2)], float)
@@ -32,15 +32,19 @@ class MatchingRows(Record):
     stages_at_a_time = 2
 
     def initial_state(self):
-        return {"weights": jnp.ones((1, len(self.classes)))}
+        return namespace(self.classes).ones((1, len(self.classes)))
+
+    def outcome(self, stage, values):
+        return values
 
     def update(self, state, stage, values):
-        return {
-            "weights": bayes_update(state["weights"], values[:, None] == self.columns[stage][None])
-        }
+        return bayes_update(state, values[:, None] == self.columns[stage][None])
+
+    def at_stages(self, stages):
+        return self.replace(columns=self.columns[stages])
 
     def probabilities(self, state):
-        return normalise(state["weights"] @ self.classes)
+        return normalise(state @ self.classes)
 
 
 def make_policy(cost=1.0):
@@ -68,20 +72,25 @@ def test_another_belief_model_predicts_and_new_prices_trace_nothing():
         decision = predict(make_policy(cost), X)
         np.testing.assert_array_equal(decision.proba, np.eye(2)[y])
         np.testing.assert_array_equal(decision.cost, cost * READS)
-    with pytest.raises(AttributeError, match="needs naive Bayes"):
-        _ = make_policy().plan.likelihood
 
 
-@pytest.mark.parametrize(("budget", "n_requests"), [(None, 3), (2, 2)])
-def test_the_host_asks_only_for_what_undecided_rows_can_afford(budget, n_requests):
-    requests = HostReader(make_policy()).acquire(12, budget=budget, check=lambda *_: None)
-    request = next(requests)
-    for column in range(n_requests):
-        assert request.column == column
-        assert request.rows.tolist() == np.flatnonzero(column < READS).tolist()
-        request = requests.send({column: X[request.rows, column]})
-    assert request.column is None
-    np.testing.assert_array_equal(request.decision.n_features, np.minimum(READS, n_requests))
+@pytest.mark.parametrize(("budget", "most"), [(None, 3), (2, 2)])
+def test_the_host_reads_by_the_same_model_and_asks_only_for_what_rows_can_afford(budget, most):
+    model, asked = ETANAClassifier(costs=1, misclassification=[[0, 99], [99, 0]]), []
+    model.fit(X.repeat(9, axis=0), y.repeat(9)).policy_ = make_policy()
+
+    def fetch(column, rows):
+        asked.append((column, rows.tolist()))
+        return X[rows, column]
+
+    labels, decision = (
+        model.predict_on_demand(fetch, 12, budget=budget),
+        model.decide(X, budget=budget),
+    )
+    assert asked == [(column, np.flatnonzero(column < READS).tolist()) for column in range(most)]
+    np.testing.assert_array_equal(decision.n_features, np.minimum(READS, most))
+    np.testing.assert_array_equal(decision.label, labels)
+    assert np.array_equal(labels, y) == (budget is None)
 
 
 class TestEquations(chex.TestCase):

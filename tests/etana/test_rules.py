@@ -8,12 +8,13 @@ import pytest
 
 from jaxsel import Status, etana
 from jaxsel._core.compiling import compiled
-from jaxsel.etana.models.naive_bayes import NaiveBayes
-from jaxsel.etana.ordering.adaptive import AdaptiveSolver
-from jaxsel.etana.plan import Plan
-from jaxsel.etana.stopping.grid import GridSolver, grid_counts, grid_size, nearest_point
+from jaxsel._models.etana.naive_bayes import NaiveBayes
+from jaxsel._models.etana.plan import Plan
+from jaxsel._models.etana.rules import ThresholdRule, nearest_point
+from jaxsel.etana.stopping.grid import GridSolver, grid_counts, grid_size
 from jaxsel.etana.stopping.point_based import PointSolver
-from jaxsel.etana.stopping.thresholds import JointTraining, ThresholdRule
+from jaxsel.etana.stopping.solver import AdaptiveSolver
+from jaxsel.etana.stopping.thresholds import JointTraining
 from tests.reference import etana as oracle
 
 
@@ -68,7 +69,7 @@ def solve(solver, plan):
 def expected(policy):
     """Return the exact mean number of features, cost of errors and total cost."""
     plan = jax.device_get(policy.plan)
-    codes, joint = oracle.all_outcomes(plan.likelihood, plan.prior[None])
+    codes, joint = oracle.all_outcomes(plan.model.likelihood, plan.prior[None])
     decision = jax.device_get(etana.predict(policy, codes))
     errors = np.sum(joint * plan.misclassification.T[decision.label])
     chance = joint.sum(axis=1)
@@ -76,7 +77,7 @@ def expected(policy):
 
 
 def optimum(plan):
-    return oracle.value(plan.prior, plan.likelihood, plan.costs, plan.misclassification)
+    return oracle.value(plan.prior, plan.model.likelihood, plan.costs, plan.misclassification)
 
 
 @pytest.mark.parametrize(("n_classes", "size"), [(2, 11), (3, 66), (5, 1001)])
@@ -95,7 +96,7 @@ def test_the_grid_is_enumerated_and_rounded_to(n_classes, size):
 def test_the_table_is_that_of_the_plain_recursion(seed):
     plan, counts = random_plan(seed), grid_counts(3, 10).T
     policy = solve(grid(3, 10), plan)
-    tables = oracle.grid_stops(plan.likelihood, plan.costs, plan.misclassification, 10)
+    tables = oracle.grid_stops(plan.model.likelihood, plan.costs, plan.misclassification, 10)
     for step, table in enumerate(tables):
         stops = np.asarray(policy.stops(step, counts / 10))
         assert stops.tolist() == [table[tuple(m)] for m in counts.tolist()]
@@ -106,7 +107,7 @@ def test_the_table_is_that_of_the_plain_recursion(seed):
 
 def test_the_grid_approaches_the_exact_recursion():
     plan, coarse = random_plan(0), grid_counts(3, 10).T
-    model = plan.likelihood, plan.costs, plan.misclassification
+    model = plan.model.likelihood, plan.costs, plan.misclassification
     exact, errors = [oracle.value(m / 10, *model) for m in coarse], []
     for resolution in (10, 200):
         index = {tuple(m): i for i, m in enumerate(grid_counts(3, resolution).T.tolist())}
@@ -131,7 +132,7 @@ def test_both_solvers_reach_the_optimum_and_no_rule_beats_it(seed):
 def test_the_points_bound_the_exact_cost_and_stopping_regions_are_convex():
     plan = random_plan(1)
     policy, beliefs = solve(POINTS, plan), np.random.default_rng(0).dirichlet(np.ones(3), 200)
-    model = plan.likelihood[1:], plan.costs[1:], plan.misclassification
+    model = plan.model.likelihood[1:], plan.costs[1:], plan.misclassification
     exact = np.array([oracle.going_on(belief, *model) for belief in beliefs])
     bound = (beliefs @ np.asarray(policy.rule.alpha_vectors[1])).min(axis=1)
     assert np.all(bound >= exact - 1e-12) and np.median(bound - exact) < 0.005
@@ -154,7 +155,7 @@ def test_dear_or_useless_features_are_not_read(solver):
         misclassification=1 - np.eye(3)
     )
     perfect = np.tile(np.eye(3), (4, 1, 1))
-    useless = np.tile(plan.likelihood[:, :, :1], (1, 1, 3))
+    useless = np.tile(plan.model.likelihood[:, :, :1], (1, 1, 3))
     for likelihood, cost in [(perfect, 2 / 3), (useless, 1e-9)]:
         policy = solve(
             solver, with_model(plan, likelihood=likelihood).replace(costs=np.full(4, cost))
@@ -175,8 +176,8 @@ def test_only_the_ratio_of_costs_matters_and_dearer_features_are_read_less(solve
 @BOTH
 def test_the_chance_of_a_missing_value_is_planned_for(solver):
     plan = with_model(random_plan(3), missing=np.array([0.9, 0.5, 0.0, 0.3]))
-    gap = np.tile(plan.missing[:, None, None], (1, 1, 3))
-    outcomes = np.concatenate([(1 - gap) * plan.likelihood, gap], axis=1)
+    gap = np.tile(plan.model.missing[:, None, None], (1, 1, 3))
+    outcomes = np.concatenate([(1 - gap) * plan.model.likelihood, gap], axis=1)
     codes, joint = oracle.all_outcomes(outcomes, plan.prior[None])
     decision = jax.device_get(
         etana.predict(solve(solver, plan), np.where(codes == 3, np.nan, codes))
@@ -187,7 +188,7 @@ def test_the_chance_of_a_missing_value_is_planned_for(solver):
 
 def test_the_adaptive_order_reads_the_most_information_for_the_cost():
     plan = random_plan(4).replace(costs=np.array([1.0, 1.1, 1.2, 1.3]) / 1000)
-    codes, _ = oracle.all_outcomes(plan.likelihood, plan.prior[None])
+    codes, _ = oracle.all_outcomes(plan.model.likelihood, plan.prior[None])
     policy = solve(AdaptiveSolver(max_features=4), plan)
     decision = jax.device_get(etana.predict(policy, codes, trace=True))
     assert len({tuple(read[:3]) for read in decision.read.tolist()}) > 1
@@ -195,10 +196,11 @@ def test_the_adaptive_order_reads_the_most_information_for_the_cost():
         belief, left = plan.prior, set(range(4))
         for k in read[read >= 0]:
             rates = {
-                j: oracle.information(belief, plan.likelihood[j]) / plan.costs[j] for j in left
+                j: oracle.information(belief, plan.model.likelihood[j]) / plan.costs[j]
+                for j in left
             }
             assert k == max(rates, key=rates.get)
-            belief, left = belief * plan.likelihood[k, row[k]], left - {k}
+            belief, left = belief * plan.model.likelihood[k, row[k]], left - {k}
             belief /= belief.sum()
         np.testing.assert_allclose(proba, belief)
 

@@ -62,9 +62,9 @@ def test_bad_input_is_named_or_flagged():
         backward_sweep(proba[0], y)
     with pytest.raises(ValueError, match="each of the 3 steps"):
         backward_sweep(proba, y, costs=np.ones(4))
-    with pytest.raises(ValueError, match="there are 4 stages"):
+    with pytest.raises(ValueError, match="needs the 4 stages"):
         backward_sweep(proba, y).stage(proba[:2])
-    with pytest.raises(ValueError, match="there are 3 classes"):
+    with pytest.raises(ValueError, match="for the 3 classes"):
         backward_sweep(proba, y).stops(0, proba[0, :, :2])
     with pytest.raises(ValueError, match="from 0 to 3"):
         backward_sweep(proba, y).stops(4, proba[0])

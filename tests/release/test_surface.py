@@ -35,6 +35,7 @@ REMOVED = {
     f"jaxsel.{name}.next_feature is gone"
     for name in ("AnytimeRegressor", "AnytimeClassifier", "ETANAClassifier", "FETANAClassifier")
 }
+REMOVED.add("jaxsel.etana.Policy.read_on is gone")
 
 
 def broken_calls(where, released, current):

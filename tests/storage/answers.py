@@ -18,7 +18,7 @@ import scipy.sparse
 from sklearn.base import BaseEstimator
 
 import jaxsel
-from jaxsel.etana.models.kernel import KernelModel
+from jaxsel._models.etana.plan import Plan
 from tests.fitted import RECIPES, fitted
 
 STORED = pathlib.Path(__file__).parent / "stored"
@@ -62,8 +62,8 @@ def plain(value):
     names = documented(type(value))
     if isinstance(value, jaxsel.boosting.Spline | jaxsel.boosting.ThinPlate):
         names = ["df", "n_knots"]
-    if isinstance(getattr(value, "model", None), KernelModel):
-        names = [name for name in names if name not in ("edges", "likelihood", "missing")]
+    if isinstance(value, Plan):  # the tables of naive Bayes were recorded as the plan's own
+        return plain(value.model) | {name: plain(getattr(value, name)) for name in names}
     with jax.enable_x64(True):  # a kernel's result follows JAX's setting
         return {name: plain(getattr(value, name)) for name in names}
 

@@ -1,1 +1,1 @@
-"""When to stop reading: on a grid, by point-based value iteration, or by thresholds."""
+"""Solving for when to stop: on a grid, at simulated beliefs, by thresholds or by a sweep."""

@@ -4,9 +4,8 @@ Beliefs are handled as lists of N arrays: N is small here, and XLA vectorises ov
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,21 +15,16 @@ from jax import lax
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Array
-from jaxsel.etana.models.belief import bayes_update
-from jaxsel.etana.plan import Plan
-from jaxsel.etana.stopping.rule import Solver, StoppingRule, should_stop
+from jaxsel._models.etana.belief import bayes_update
+from jaxsel._models.etana.naive_bayes import NaiveBayes
+from jaxsel._models.etana.plan import Plan
+from jaxsel._models.etana.rules import GridRule, grid_places, nearest_point, should_stop
+from jaxsel.etana.stopping.solver import Solver
 
 
 def grid_size(n_classes: int, resolution: int) -> int:
     """Return the number of beliefs that are multiples of ``1 / resolution``."""
     return math.comb(resolution + n_classes - 1, n_classes - 1)
-
-
-def _places(n_classes: int, resolution: int) -> np.ndarray:
-    """Return what the i-th partial sum of a point's counts adds to its index."""
-    sums = range(resolution + 1)
-    table = [[math.comb(total + i, i + 1) for total in sums] for i in range(n_classes - 1)]
-    return np.array(table, np.int32)
 
 
 @functools.lru_cache(maxsize=4)
@@ -39,45 +33,10 @@ def grid_counts(n_classes: int, resolution: int) -> np.ndarray:
     rest = np.arange(grid_size(n_classes, resolution), dtype=np.int32)
     partial_sums = np.zeros((n_classes + 1, len(rest)), np.int32)
     partial_sums[-1] = resolution
-    for i, places in reversed(list(enumerate(_places(n_classes, resolution)))):
+    for i, places in reversed(list(enumerate(grid_places(n_classes, resolution)))):
         partial_sums[i + 1] = np.searchsorted(places, rest, side="right") - 1
         rest -= places[partial_sums[i + 1]]
     return np.diff(partial_sums, axis=0)
-
-
-def nearest_point(mass: Sequence[jax.Array], resolution: int) -> jax.Array:
-    """Return the index of the grid point nearest to a belief, given in proportion.
-
-    Coordinates are rounded down, and the units left over go to the largest remainders.
-    """
-    total = sum(mass[1:], mass[0])
-    scaled = [part * (resolution / jnp.where(total > 0, total, 1)) for part in mass]
-    floors = [jnp.floor(part) for part in scaled]
-    remainders = [part - floor for part, floor in zip(scaled, floors, strict=True)]
-    rank = [jnp.zeros_like(total) for _ in mass]
-    for i, j in itertools.combinations(range(len(mass)), 2):
-        later_wins = (remainders[j] > remainders[i]).astype(total.dtype)
-        rank[i], rank[j] = rank[i] + later_wins, rank[j] + (1 - later_wins)
-
-    spare = resolution - sum(floors[1:], floors[0])
-    counts = [floor + (place < spare) for floor, place in zip(floors, rank, strict=True)]
-    first, *sums = (part.astype(jnp.int32) for part in itertools.accumulate(counts[:-1]))
-    places = _places(len(mass), resolution)[1:]
-    return sum((jnp.asarray(row)[total] for row, total in zip(places, sums, strict=True)), first)
-
-
-class GridRule(StoppingRule):
-    """One bit for each stage and grid point. A belief does as its nearest point does."""
-
-    table: jax.Array
-    value: jax.Array  # the expected cost from the first stage, at each point
-    resolution: int = static()
-
-    def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
-        return self.table[stage, nearest_point(list(belief.T), self.resolution)]
-
-    def stops_everywhere(self, plan: Plan) -> jax.Array:
-        return self.table.all(axis=1)
 
 
 class Transitions(Record):
@@ -110,7 +69,7 @@ class GridSolver(Solver):
     resolution: int = static()
 
     def operations(self, plan: Plan) -> int:
-        return 8 * plan.likelihood.size * self.counts.shape[1]
+        return 8 * plan.model.likelihood.size * self.counts.shape[1]
 
     def blank(self, plan: Plan) -> GridRule:
         """Return zeros in the shapes of the rule."""
@@ -118,10 +77,10 @@ class GridSolver(Solver):
         table = jnp.zeros((len(plan.columns), len(value)), bool)
         return GridRule(table=table, value=value, resolution=self.resolution)
 
-    def solve(self, plan: Plan) -> GridRule:
+    def solve(self, plan: Plan[NaiveBayes], rows: Any = None) -> GridRule:
         points = jnp.asarray(self.counts, plan.prior.dtype) / self.resolution
         risk, prices = plan.risk(points.T), plan.prices
-        n_stages, n_bins, _ = plan.likelihood.shape
+        n_stages, n_bins, _ = plan.model.likelihood.shape
 
         def transitions(likelihood: jax.Array) -> Transitions:
             joint = [
@@ -140,7 +99,7 @@ class GridSolver(Solver):
             (value, table), number = state, n_blocks - 1 - done
             stages = number * size + jnp.arange(size, dtype=jnp.int32)
             block_prices = jnp.where(stages < n_stages, prices[stages], jnp.inf)
-            block = block_prices, transitions(plan.naive_bayes.outcomes(stages))
+            block = block_prices, transitions(plan.model.chances(stages))
             value, stops = lax.scan(
                 lambda J, own: bellman_backup(J, risk, *own), value, block, reverse=True
             )

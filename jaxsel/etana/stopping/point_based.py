@@ -5,35 +5,22 @@ for each way to continue. Each stage keeps the one that is least at each of its 
 upper bound everywhere, and exact where the beliefs cover those that can be reached.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsel._core.batching import in_blocks, map_over_tiles
+from jaxsel._core.batching import in_blocks
 from jaxsel._core.pytree import static
-from jaxsel._core.tuning import block_sizes
-from jaxsel.etana.models.belief import bayes_update
-from jaxsel.etana.models.bins import FEW_BINS
-from jaxsel.etana.plan import Plan
-from jaxsel.etana.stopping.rule import Solver, StoppingRule, should_stop
+from jaxsel._models.etana.belief import FEW_BINS, bayes_update
+from jaxsel._models.etana.naive_bayes import NaiveBayes
+from jaxsel._models.etana.plan import Plan
+from jaxsel._models.etana.rules import PointRule, should_stop
 from jaxsel.etana.stopping.simulate import restart, scattered_beliefs, simulate_beliefs
+from jaxsel.etana.stopping.solver import Solver
 
 _OUTCOMES_AT_A_TIME = 16
-
-
-class PointRule(StoppingRule):
-    """For each stage, alpha vectors whose least product with a belief is its continuation cost."""
-
-    alpha_vectors: jax.Array  # (K, N, points)
-
-    def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
-        alphas = self.alpha_vectors[stage]
-        size = block_sizes().workspace_elements // alphas.shape[1]
-        continuation = map_over_tiles(lambda own: (own.T @ alphas).min(axis=1), belief.T, size=size)
-        return should_stop(continuation, plan.risk(belief))
-
-    def stops_everywhere(self, plan: Plan) -> jax.Array:
-        return self.alpha_vectors.min(axis=(1, 2)) >= plan.misclassification.max()
 
 
 class PointSolver(Solver):
@@ -42,14 +29,14 @@ class PointSolver(Solver):
     n_beliefs: int = static()
 
     def operations(self, plan: Plan) -> int:
-        return plan.likelihood[..., 0].size * self.n_beliefs**2
+        return plan.model.likelihood.size // plan.n_classes * self.n_beliefs**2
 
     def blank(self, plan: Plan) -> PointRule:
         """Return zeros in the shapes of the rule."""
         shape = len(plan.columns), plan.n_classes, self.n_beliefs
         return PointRule(alpha_vectors=jnp.zeros(shape, plan.prior.dtype))
 
-    def solve(self, plan: Plan) -> PointRule:
+    def solve(self, plan: Plan[NaiveBayes], rows: Any = None) -> PointRule:
         # Real rows also hold beliefs that the model does not foresee.
         scattered = scattered_beliefs(plan, self.n_beliefs // 4)
         beliefs, prices = simulate_beliefs(plan, self.n_beliefs - len(scattered)), plan.prices
@@ -59,7 +46,7 @@ class PointSolver(Solver):
             stage = n_stages - 1 - done
             options = jnp.concatenate([plan.misclassification, vectors[stage + 1]], axis=1)
             belief = jnp.concatenate([restart(plan, stage, beliefs[stage]), scattered])
-            alpha = alpha_backup(options, belief, prices[stage], plan.naive_bayes.outcomes(stage))
+            alpha = alpha_backup(options, belief, prices[stage], plan.model.chances(stage))
             # If no belief buys this stage, none may: later stages are then known to go unread.
             stops = should_stop(jnp.sum(alpha * belief, axis=1), plan.risk(belief))
             closed = plan.opens[stage] & stops.all()

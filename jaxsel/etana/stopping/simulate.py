@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsel._data.sampling import hashed_uniform
-from jaxsel.etana.models.belief import bayes_update, normalise
-from jaxsel.etana.plan import Plan
+from jaxsel._models.etana.belief import bayes_update, normalise
+from jaxsel._models.etana.plan import Plan
 
 
 def simulate_beliefs(plan: Plan, n_paths: int, offset: jax.Array | int = 0) -> jax.Array:
@@ -19,7 +19,7 @@ def simulate_beliefs(plan: Plan, n_paths: int, offset: jax.Array | int = 0) -> j
     label, prior = path % plan.n_classes, jnp.tile(plan.prior[None], (n_paths, 1))
 
     def read(belief: jax.Array, stage: jax.Array) -> tuple[jax.Array, jax.Array]:
-        outcomes = plan.naive_bayes.outcomes(stage)
+        outcomes = plan.model.chances(stage)
         draw = hashed_uniform(offset + stage * n_paths + path, belief.dtype)
         below = jnp.cumsum(outcomes, axis=0).T[label]
         outcome = jnp.sum(below < draw[:, None] * below[:, -1:], axis=1, dtype=jnp.int32)

@@ -1,15 +1,18 @@
 """Simultaneous perturbation stochastic approximation."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
 from jaxsel._core.branching import repeat_while, select
 from jaxsel._core.checks import check_count
 from jaxsel._core.compiling import full_precision
+
+if TYPE_CHECKING:
+    import optax
 
 
 @full_precision
@@ -19,8 +22,8 @@ def spsa(
     *,
     key: jax.Array,
     n_iterations: int,
-    optimizer: optax.GradientTransformation,
-    perturbation: optax.Schedule,
+    optimizer: "optax.GradientTransformation",
+    perturbation: "optax.Schedule",
     n_perturbations: int = 1,
     tol: float | None = None,
     arrange: Callable[[jax.Array], jax.Array] | None = None,
@@ -56,6 +59,7 @@ def spsa(
 
     Examples
     --------
+    >>> import optax
     >>> found = spsa(
     ...     lambda x, key: jnp.sum((x - 3) ** 2),
     ...     jnp.zeros(2),
@@ -67,6 +71,8 @@ def spsa(
     >>> [round(x, 3) for x in found.tolist()]
     [3.0, 3.0]
     """
+    import optax
+
     n_iterations = check_count("n_iterations", n_iterations)
     shape = (check_count("n_perturbations", n_perturbations, 1), *jnp.shape(params))
 

@@ -1,5 +1,7 @@
 """When to stop, for any model: a backward sweep over held-out probabilities at every stage."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,17 +12,18 @@ from jaxsel._core.branching import first_status
 from jaxsel._core.checks import as_array, check_weights
 from jaxsel._core.compiling import compiled
 from jaxsel._core.meshes import kernel
-from jaxsel._core.numerics import coarsen, take_padded
+from jaxsel._core.numerics import coarsen
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.shapes import all_non_negative
+from jaxsel._core.shapes import all_non_negative, require_shape
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.quantiles import gaps_between
-from jaxsel.etana.models.belief import bayes_answer, bayes_risk, normalise
-from jaxsel.etana.plan import Plan
+from jaxsel._models.etana.belief import bayes_answer, bayes_risk, normalise
+from jaxsel._models.etana.plan import Plan
+from jaxsel._models.etana.rules import RiskRule
 from jaxsel.etana.problem import check_misclassification
 from jaxsel.etana.rows import check_labels
-from jaxsel.etana.stopping.rule import Solver, StoppingRule
+from jaxsel.etana.stopping.solver import Solver
 
 _LARGEST_MATRIX = 1024  # classes for which the 0-1 loss is spelt out
 
@@ -55,8 +58,7 @@ class Sweep(Record):
         """Tell which of (..., N) probabilities stop at a stage, which may be traced."""
         proba = as_array(proba, self.loss.dtype)
         n_stages, n_classes = len(self.thresholds), self._width
-        if proba.shape[-1:] != (n_classes,):
-            raise ValueError(f"proba has shape {proba.shape}, but there are {n_classes} classes.")
+        require_shape("proba", proba, (..., n_classes), f"a last axis for the {n_classes} classes")
         if isinstance(step, int | np.integer) and not 0 <= step < n_stages:
             raise ValueError(f"step is {step}, but the stages run from 0 to {n_stages - 1}.")
         return _stops(self, step, proba)
@@ -64,11 +66,8 @@ class Sweep(Record):
     def stage(self, proba: ArrayLike) -> jax.Array:
         """Return the (m,) stages at which rows stop, given (steps + 1, m, N) probabilities."""
         proba = as_array(proba, self.loss.dtype)
-        if proba.ndim != 3 or proba.shape[::2] != (len(self.thresholds), self._width):
-            raise ValueError(
-                f"proba has shape {proba.shape}, but there are {len(self.thresholds)} stages and "
-                f"{self._width} classes."
-            )
+        shape = len(self.thresholds), None, self._width
+        require_shape("proba", proba, shape, f"the {shape[0]} stages, rows, and {shape[2]} classes")
         return jnp.argmax(_stops(self, jnp.arange(len(proba))[:, None], proba), axis=0)
 
 
@@ -200,45 +199,25 @@ def _backward_sweep(
     )
 
 
-class RiskRule(StoppingRule):
-    """Stops an instance whose risk is at most the threshold for the features that it has read."""
-
-    thresholds: jax.Array  # (steps,)
-
-    def stops_after(self, plan: Plan, count: jax.Array, belief: jax.Array) -> jax.Array:
-        """Tell which of (m, N) beliefs stop, after one number of features or a number each."""
-        return plan.risk(belief) <= self.thresholds[count]
-
-    def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
-        return self.stops_after(plan, plan.step[stage], belief)
-
-    def stops_everywhere(self, plan: Plan) -> jax.Array:
-        return take_padded(self.thresholds, plan.step) == jnp.inf
-
-
-class SweepSolver(Solver):
-    """Makes a rule from the course of n held-out rows that read all that they could."""
+class Courses(Record):
+    """What n held-out rows believed and paid, as they read all the features that they could."""
 
     proba: Array  # (steps + 1, n, N)
     costs: Array  # (steps, n); 0 past the end of a row's course
     labels: Array
     weights: Array
+
+
+class SweepSolver(Solver):
+    """Makes a rule by the `backward_sweep` over some `Courses`."""
+
     rule: type[RiskRule] = static(default=RiskRule)
 
-    def solve(self, plan: Plan) -> RiskRule:
+    def solve(self, plan: Plan, rows: Any = None) -> RiskRule:
         never = 2 * plan.misclassification.max()
-        costs = jnp.where(self.costs > 0, self.costs * plan.cost_scale, never)
+        costs = jnp.where(rows.costs > 0, rows.costs * plan.cost_scale, never)
         is_waived = plan.costs[plan.first_stage[0]] == 0  # as a target for the mean may ask
-        costs = costs.at[:1].multiply(~(is_waived & (self.costs[:1] > 0)))
-        proba, labels, weights = map(jnp.asarray, (self.proba, self.labels, self.weights))
-        sweep = _backward_sweep(proba, labels, weights, costs, plan.misclassification)
+        costs = costs.at[:1].multiply(~(is_waived & (rows.costs[:1] > 0)))
+        penalties = jnp.asarray(plan.misclassification)
+        sweep = _backward_sweep(rows.proba, rows.labels, rows.weights, costs, penalties)
         return self.rule(thresholds=sweep.thresholds[:-1])
-
-    def mean_features(self, plan: Plan, rule: StoppingRule) -> jax.Array:
-        """Return how many features the rows read under a rule that `solve` made."""
-        assert isinstance(rule, RiskRule)
-        goes_on = plan.risk(jnp.asarray(self.proba[:-1])) > rule.thresholds[:, None]
-        counts = jnp.cumprod(goes_on, 0).sum(0)
-        # Taken from the most, so that rounding cannot put rows that all read k above a target of k.
-        most = jnp.max(jnp.where(self.weights > 0, counts, 0))
-        return most - jnp.average(most - counts, weights=self.weights)

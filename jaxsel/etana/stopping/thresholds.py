@@ -1,44 +1,29 @@
-"""F-ETANA: linear thresholds on the belief in place of a table, and two ways to train them."""
+"""F-ETANA: two ways to train linear thresholds on the belief, which take the place of a table."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
+from jaxsel._core.checks import check_count, check_option, check_scalar
+from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.pytree import static
 from jaxsel._core.types import Array
-from jaxsel.etana.models.belief import bayes_update, normalise
-from jaxsel.etana.plan import Plan
+from jaxsel._models.etana.belief import normalise
+from jaxsel._models.etana.naive_bayes import NaiveBayes
+from jaxsel._models.etana.plan import Plan
+from jaxsel._models.etana.rules import ThresholdRule
+from jaxsel.etana.problem import Problem
 from jaxsel.etana.rows import Sample
-from jaxsel.etana.stopping.rule import Solver, StoppingRule
 from jaxsel.etana.stopping.simulate import simulate_beliefs
+from jaxsel.etana.stopping.solver import Solver
 from jaxsel.etana.stopping.spsa import spsa
 
+TRAININGS = ("joint", "published")
 _LEVELS = 32  # of risk, tried at each stage
 _BATCH_SHARE = 16  # an iteration looks at one path in this many
-
-
-def threshold_rule(theta: jax.Array, belief: jax.Array) -> jax.Array:
-    """Tell which beliefs stop: those with ``theta[j] . pi < 0`` for some class j, which "fires".
-
-    References
-    ----------
-    Liyanage, Zois and Chelmis (2020), F-ETANA.
-    """
-    return jnp.any(belief @ theta.T < 0, axis=-1)
-
-
-class ThresholdRule(StoppingRule):
-    """A `threshold_rule` for each stage."""
-
-    theta: jax.Array  # (N, K, N)
-
-    def stops(self, plan: Plan, stage: jax.Array, belief: jax.Array) -> jax.Array:
-        return threshold_rule(self.theta[:, stage], belief)
-
-    def stops_everywhere(self, plan: Plan) -> jax.Array:
-        return jnp.all(self.theta < 0, axis=2).any(axis=0)
 
 
 def _spent_before(plan: Plan) -> jax.Array:
@@ -83,7 +68,9 @@ class JointTraining(Solver):
         passes = _LEVELS + 4 * self.n_iterations * plan.n_classes**2 // _BATCH_SHARE
         return passes * self.n_paths * len(plan.columns)
 
-    def solve(self, plan: Plan) -> ThresholdRule:
+    def solve(self, plan: Plan[NaiveBayes], rows: Any = None) -> ThresholdRule:
+        import optax
+
         path_key, search_key = jax.random.split(self.key)
         offset = jax.random.randint(path_key, (), 0, 2**30, jnp.int32)
         beliefs = simulate_beliefs(plan, self.n_paths, offset)
@@ -150,20 +137,23 @@ class PublishedTraining(Solver):
 
     key: jax.Array
     n_stages: Array | None = None  # as in `JointTraining`
-    sample: Sample | None = None  # holds the plan's columns, so it is set once they are known
     n_iterations: int = static()
     tol: float | None = static()
+
+    needs_rows = True
 
     def operations(self, plan: Plan) -> int:
         return 64 * self.n_iterations * len(plan.columns) * plan.n_classes**2  # mostly random bits
 
-    def solve(self, plan: Plan) -> ThresholdRule:
-        sample, model, unit = self.sample, plan.naive_bayes, plan.misclassification.max()
-        assert sample is not None
+    def solve(self, plan: Plan[NaiveBayes], rows: Any = None) -> ThresholdRule:
+        import optax
+
+        sample: Sample = rows
+        model, unit = plan.model, plan.misclassification.max()
         stages = jnp.arange(len(plan.columns), dtype=jnp.int32)
-        evidence = jax.vmap(model.evidence, (0, 1), 1)(stages, sample.values)
-        evidence = jnp.pad(jnp.cumsum(evidence, axis=1), ((0, 0), (1, 0), (0, 0)))
-        beliefs = model.probabilities(bayes_update(model.initial_state()[None], evidence, log=True))
+        states = model.states_along(model.initial_state(), stages, sample.values.T)
+        before = jnp.broadcast_to(plan.prior[None, None], states[:1].shape)
+        beliefs = jnp.concatenate([before, model.probabilities(states)]).swapaxes(0, 1)
         spent = _spent_before(plan)
 
         def train(label: jax.Array, key: jax.Array) -> jax.Array:
@@ -192,3 +182,35 @@ class PublishedTraining(Solver):
 
         labels = jnp.arange(plan.n_classes, dtype=jnp.int32)
         return ThresholdRule(theta=jax.vmap(train)(labels, jax.random.split(self.key, len(labels))))
+
+
+def check_training(
+    problem: Problem,
+    key: jax.Array,
+    training: str | Solver,
+    n_iterations: int | None,
+    tol: float | None,
+) -> Solver:
+    """Check the options of F-ETANA. An estimator that pads has done so for the real sizes."""
+    if isinstance(training, Solver):
+        return training.replace(key=key)
+    check_option("training", training, TRAININGS)
+    if problem.order == "adaptive":
+        raise ValueError("thresholds need one order for all rows; order='adaptive' is ETANA's.")
+    if n_iterations is None:
+        n_iterations = 100 if training == "joint" else 100_000
+    n_iterations = check_count("n_iterations", n_iterations)
+    if training == "published":
+        tol = None if tol is None else float(check_scalar("tol", tol, float))
+        return PublishedTraining(key=key, n_iterations=n_iterations, tol=tol)
+    if tol is not None:
+        raise ValueError("tol applies only to training='published'.")
+    path_size = problem.n_stages * problem.n_classes
+    n_paths = max(min(2**22 // path_size, 4096), 256, 16 * problem.n_classes)
+    require_memory(
+        (3.0 + problem.n_classes) * n_paths * path_size,
+        problem.dtype,
+        f"Training thresholds for {problem.n_stages} columns",
+        "set max_features",
+    )
+    return JointTraining(key=key, n_paths=n_paths, n_iterations=n_iterations)

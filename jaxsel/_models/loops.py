@@ -1,0 +1,102 @@
+"""Loops over arrays of either library: Python's for NumPy, and compiled ones for JAX.
+
+JAX's side is imported only once one of its arrays has arrived, so serving never loads it.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxsel._core.arrays import is_jax_array, loaded, namespace, with_rank
+from jaxsel._core.pytree import Record
+from jaxsel._core.types import AnyArray, PyTree, Result, State
+
+_CACHED_ELEMENTS = 2**16  # of a NumPy temporary, so that a few of them stay in the CPU's cache
+
+
+def map_arrays(function: Callable[..., AnyArray], tree: State, *others: State) -> State:
+    """Apply a function to each array of a record, or to a lone one, as ``jax.tree.map`` would."""
+    if not isinstance(tree, Record):
+        return function(tree, *others)  # type: ignore[return-value]
+    names = [field.name for field in dataclasses.fields(tree)]  # type: ignore[arg-type]
+    fields = {
+        name: map_arrays(function, *(getattr(own, name) for own in (tree, *others)))
+        for name in names
+    }
+    return type(tree)(**fields)
+
+
+def over_rows(function: Callable[..., AnyArray], *trees: PyTree, row_size: int) -> AnyArray:
+    """Apply a function that treats rows apart to a tile of them at a time, and join its results.
+
+    The first argument is an array. ``row_size`` is how many numbers a row's temporaries hold.
+    """
+    n_rows = len(trees[0])
+    if is_jax_array(trees[0]):
+        from jaxsel._core.batching import slice_tree, stack_over_tiles
+        from jaxsel._core.tuning import block_sizes
+
+        most = block_sizes().workspace_elements // row_size
+        return stack_over_tiles(lambda *at: function(*slice_tree(trees, *at)), n_rows, size=most)
+
+    if n_rows <= (size := max(_CACHED_ELEMENTS // row_size, 16)):
+        return function(*trees)
+
+    def tile(start: int) -> AnyArray:
+        return function(*(map_arrays(lambda a: a[start : start + size], own) for own in trees))
+
+    return np.concatenate([tile(start) for start in range(0, n_rows, size)])
+
+
+def fold_where(mask: AnyArray, body: Callable[[Any, State], State], state: State) -> State:
+    """Run ``state = body(index, state)`` for each true entry of a mask.
+
+    Under ``vmap`` it runs for those of any batch element, and must be harmless to the others.
+    """
+    if not is_jax_array(mask):
+        for index in np.flatnonzero(mask):
+            state = body(index, state)
+        return state
+
+    from jaxsel._core.branching import any_in_batch
+
+    jax: Any = loaded("jax")
+    wanted = any_in_batch(mask)
+    indices, count = jax.numpy.argsort(~wanted, stable=True), wanted.sum(dtype=np.int32)
+    return jax.lax.fori_loop(np.int32(0), count, lambda i, own: body(indices[i], own), state)
+
+
+def only_if(wanted: AnyArray, body: Callable[[State], State], state: State) -> State:
+    """Run a body that would otherwise be harmless only if it is wanted, to save its time."""
+    if not is_jax_array(wanted):
+        return body(state) if wanted else state
+
+    from jaxsel._core.branching import when
+
+    return when(wanted, body, state)
+
+
+def stack_over(function: Callable[[Any], Result], indices: AnyArray) -> Result:
+    """Stack what a function returns for each of some indices: an array, or a tuple of them."""
+    if is_jax_array(indices):
+        return loaded("jax.lax").map(function, indices)  # type: ignore[union-attr]
+    found: Any = [function(index) for index in indices]
+    is_tuple = isinstance(found[0], tuple)
+    return tuple(map(np.stack, zip(*found, strict=True))) if is_tuple else np.stack(found)  # type: ignore[return-value]
+
+
+def segment_sum(values: AnyArray, segments: AnyArray, count: int) -> AnyArray:
+    """Sum the (n, m) rows that share a segment number into (count, m); -1 is in no segment."""
+    if is_jax_array(values):
+        return loaded("jax.ops").segment_sum(values, segments, count)  # type: ignore[union-attr]
+    return (np.arange(count)[:, None] == segments[None]).astype(values.dtype) @ values
+
+
+def select_rows(mask: AnyArray, if_true: State, if_false: State) -> State:
+    """Choose, row by row, between two arrays or two records of them."""
+    xp = namespace(mask)
+    if xp is np and mask.all():
+        return if_true
+    return map_arrays(lambda a, b: xp.where(with_rank(mask, a.ndim).T, a, b), if_true, if_false)

@@ -1,0 +1,1 @@
+"""Fitting the kernel model, a belief over stored training rows."""

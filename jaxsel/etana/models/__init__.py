@@ -1,1 +1,0 @@
-"""What is believed after each feature: the protocol, bins and naive Bayes."""

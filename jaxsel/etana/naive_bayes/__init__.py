@@ -1,0 +1,1 @@
+"""Fitting the paper's model, whose features are independent given the class."""

@@ -1,0 +1,113 @@
+"""Counting a stream of rows into bins that a sample has fixed."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import lax
+
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.branching import first_status
+from jaxsel._core.checks import check_weights
+from jaxsel._core.compiling import compiled
+from jaxsel._core.shapes import require_shape
+from jaxsel._core.sizes import power_of_two, resize
+from jaxsel._core.status import Status
+from jaxsel._core.types import Array, ArrayLike
+from jaxsel._data.chunks import Chunk, read_chunks
+from jaxsel._data.matrix import MatrixLike
+from jaxsel._data.sampling import Block
+from jaxsel._data.weighting import Tally, Weighting, relative_factors
+from jaxsel.etana.bins import count_bins, naive_bayes_of
+from jaxsel.etana.candidates import Learnt
+from jaxsel.etana.problem import Problem
+from jaxsel.etana.rows import by_class, check_labels
+
+_BLOCK_ELEMENTS = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckedChunks:
+    """Chunks that an estimator has read as `check_chunks` would, and that it passes as they are."""
+
+    blocks: Iterable[Block]
+
+
+def check_chunks(
+    problem: Problem, chunks: Iterable[Chunk] | CheckedChunks, weighting: Weighting
+) -> Iterator[Block]:
+    """Yield each chunk's X, class numbers and weights, and the relative factors in the weights."""
+    if isinstance(chunks, CheckedChunks):
+        yield from chunks.blocks
+        return
+    if not isinstance(weighting, str):
+        raise ValueError("with chunks, weighting must be 'auto', 'counts' or 'relative'.")
+    tally = Tally.of(np.zeros(0))
+    for X, labels, weights in read_chunks(chunks, functools.partial(_check_chunk, problem)):
+        tally = tally.plus(Tally.of(weights.astype(float)))
+        factors = relative_factors(weights, weighting, needs_size=False)
+        yield X, labels, weights, np.ones_like(weights) if factors is None else factors
+    if not tally.n_rows:
+        raise ValueError("the chunks hold no row with a positive weight.")
+    if weighting == "auto":
+        tally.require_clear()
+
+
+def recount(problem: Problem, learnt: Learnt, blocks: Iterable[Block]) -> Learnt:
+    """Estimate the likelihoods and the prior again, from all that `check_chunks` yields."""
+    if is_traced(learnt):
+        raise ValueError("chunks are read on the host; drop them under jit, vmap or grad.")
+    columns, edges = np.asarray(learnt.plan.columns), learnt.plan.model.edges
+    # Blocks have one shape, so that chunks of any length share a program.
+    width = min(power_of_two(int(np.count_nonzero(columns >= 0))), len(columns))
+    columns, size = columns[:width], max(_BLOCK_ELEMENTS // width, 1)
+    counts = np.zeros((len(edges), problem.width + 1, problem.n_classes))
+    (totals, squares), finite = np.zeros((2, problem.n_classes)), True
+    for X, labels, weights, factors in blocks:
+        length = min(size, power_of_two(len(labels), least=256))
+        for first in range(0, len(labels), length):
+            rows = slice(first, first + length)
+            values: Any = X[rows][:, columns.clip(min=0)]
+            values = values.toarray() if scipy.sparse.issparse(values) else values
+            values = np.where(columns[:, None] >= 0, values.T, np.nan).astype(edges.dtype)
+            finite &= not np.any(np.isinf(values) & (weights[rows] > 0)[None])
+            block = [
+                resize(own, length, axis=own.ndim - 1)
+                for own in (values, labels[rows], weights[rows])
+            ]
+            counts[:width] += np.asarray(_count(edges, block, n_classes=problem.n_classes))
+        totals += np.bincount(labels, weights, problem.n_classes)
+        squares += np.bincount(labels, weights.astype(float) * factors, problem.n_classes)
+    counts *= totals / np.where(squares > 0, squares, 1)  # to each class's effective size
+    return _refit(problem, learnt, counts.astype(edges.dtype), totals.astype(edges.dtype), finite)
+
+
+def _check_chunk(
+    problem: Problem, given: MatrixLike, y: ArrayLike, weights: ArrayLike | None
+) -> tuple[np.ndarray | scipy.sparse.csr_array, np.ndarray, np.ndarray]:
+    X = scipy.sparse.csr_array(given) if scipy.sparse.issparse(given) else np.asarray(given)
+    require_shape("X", X, (None, len(problem.always)), f"{len(problem.always)} columns")
+    if weights is not None and np.shape(weights) == X.shape[:1] and not np.any(weights):
+        return X[:0], np.zeros(0, np.int32), np.zeros(0, problem.dtype)  # other chunks may count
+    weights = np.asarray(check_weights(weights, X.shape[0], problem.dtype))
+    return X, np.asarray(check_labels(np.asarray(y), X.shape[0], problem.n_classes)), weights
+
+
+@compiled("n_classes")
+def _count(edges: jax.Array, block: Sequence[Array], n_classes: int) -> jax.Array:
+    values, labels, weights = map(jnp.asarray, block)
+    mass = by_class(labels, weights, n_classes)
+    return lax.map(lambda own: count_bins(own[0], mass, own[1]), (values, edges[: len(values)]))
+
+
+@compiled()
+def _refit(problem: Problem, learnt: Learnt, counts: Any, totals: Any, finite: bool) -> Learnt:
+    sampled = learnt.plan.model
+    model = naive_bayes_of(sampled.edges, counts, problem.class_prior(totals), sampled.gaps_tell)
+    status = first_status((jnp.logical_not(finite), Status.NON_FINITE), otherwise=learnt.status)
+    return Learnt(learnt.plan.replace(model=model), status)

@@ -1,1 +1,0 @@
-"""Which feature is read next: ranked alone, greedily, or for each instance."""
