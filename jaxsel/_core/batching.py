@@ -3,19 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import ParamSpec
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.compiling import of_leaves
 from jaxsel._core.jax_internals import is_outermost, with_vmap_rule
 from jaxsel._core.meshes import SpreadRows, on_own_rows
 from jaxsel._core.numerics import tied_to_index
 from jaxsel._core.tuning import block_sizes
-from jaxsel._core.types import PyTree, Result, Returning, State
-
-Arguments = ParamSpec("Arguments")
+from jaxsel._core.types import Arguments, PyTree, Result, Returning, State
 
 
 class _Tiles:
@@ -141,11 +139,8 @@ def in_bounded_batches(function: Returning[Result], *args: PyTree, item_size: in
     """
     if is_outermost():
         return function(*args)
-    leaves, structure = jax.tree.flatten(lax.stop_gradient(args))
+    on_leaves, leaves = of_leaves(function, lax.stop_gradient(args), {}, lambda _: True)
     is_spread = SpreadRows.occur_in(args)
-
-    def on_leaves(*leaves: jax.Array) -> Result:
-        return function(*jax.tree.unflatten(structure, leaves))
 
     def by_batches(batched: list[bool], *leaves: jax.Array) -> Result:
         def on_device(*leaves: jax.Array) -> Result:

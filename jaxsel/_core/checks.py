@@ -68,8 +68,7 @@ def check_limit(name: str, value: object, available: int, noun: str) -> Bounded:
     """Return a limit as data. A plain integer is its own bound, and is clipped to what is there."""
     if isinstance(value, Bounded):
         return value
-    size = clip_size(name, value, available, noun)
-    return Bounded(value=np.array(size, np.int32), bound=size)
+    return Bounded.exactly(clip_size(name, value, available, noun))
 
 
 def check_scalar(name: str, value: object, dtype: DTypeLike, *, positive: bool = False) -> Any:

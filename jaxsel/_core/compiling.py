@@ -10,23 +10,23 @@ import pathlib
 import stat
 import threading
 from collections.abc import Callable, Hashable
-from typing import ParamSpec
 
 import jax
 import numpy as np
 
+from jaxsel._core.arrays import is_jax_array
 from jaxsel._core.devices import following_arguments
 from jaxsel._core.jax_internals import cpu_options, default_device, use_disk_cache
 from jaxsel._core.jax_internals import is_outermost as is_outermost
 from jaxsel._core.pytree import register_records
 from jaxsel._core.tuning import SETTINGS
-from jaxsel._core.types import PyTree, Result, Returning
+from jaxsel._core.types import Arguments, PyTree, Result, Returning
 
 register_records()
 
-Arguments = ParamSpec("Arguments")
 
-# A job on fewer numbers than this runs in far less time than optimising its code would take.
+# On a CPU, the size of a job sets how hard XLA optimises its code, and nothing else. A job on
+# fewer numbers than this runs in far less time than optimising would take.
 _SMALL_JOB = 2**17
 # From here on, running outweighs even XLA's slowest way of compiling.
 LONG_JOB = 2**27
@@ -200,25 +200,36 @@ def _stated_work(arguments: PyTree) -> list[int]:
     return [node.work for node in jax.tree.leaves(arguments, states) if states(node)]
 
 
+def of_leaves(
+    function: Returning[Result], args: PyTree, kwargs: PyTree, is_free: Callable[[object], bool]
+) -> tuple[Returning[Result], list[jax.Array]]:
+    """Restate a call as a function of some leaves of its arguments; return that, and those leaves.
+
+    JAX's transformations take only arrays, so all other leaves are held fixed.
+    """
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    free = {place: leaf for place, leaf in enumerate(leaves) if is_free(leaf)}
+
+    def call(*arrays: jax.Array) -> Result:
+        given = dict(enumerate(leaves)) | dict(zip(free, arrays, strict=True))
+        args, kwargs = jax.tree.unflatten(structure, given.values())
+        return function(*args, **kwargs)
+
+    return call, list(free.values())
+
+
 def _on_auto_axes(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Leave it to the compiler to sum over devices, which an Explicit mesh will not do unasked."""
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
-        meshes = [jax.typeof(array).sharding.mesh for array in arrays.values()]
+        on_arrays, arrays = of_leaves(function, args, kwargs, is_jax_array)
+        meshes = [jax.typeof(array).sharding.mesh for array in arrays]
         meshes = [m for m in (*meshes, jax.sharding.get_abstract_mesh()) if m.explicit_axes]
         if not meshes:
             return function(*args, **kwargs)
-
-        def on_arrays(arrays: dict[int, jax.Array]) -> Result:
-            merged = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-            args, kwargs = jax.tree.unflatten(structure, merged)
-            return function(*args, **kwargs)
-
         with jax.sharding.use_abstract_mesh(meshes[0]):
             whole = jax.sharding.PartitionSpec()
-            return jax.sharding.auto_axes(on_arrays, out_sharding=whole)(arrays)
+            return jax.sharding.auto_axes(on_arrays, out_sharding=whole)(*arrays)
 
     return call

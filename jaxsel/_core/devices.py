@@ -3,16 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
 
 import jax
 
 from jaxsel._core.forks import require_own_runtime
 from jaxsel._core.jax_internals import default_device, devices_of
 from jaxsel._core.memory import host_bytes
-from jaxsel._core.types import PyTree, Result
-
-Arguments = ParamSpec("Arguments")
+from jaxsel._core.types import Arguments, PyTree, Result
 
 _UNKNOWN_CARD_BYTES = 2**33
 

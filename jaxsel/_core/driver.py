@@ -82,7 +82,7 @@ class Method(Record, Generic[State]):
 
     @property
     def work(self) -> int:
-        """The size of job to compile for, where a long run makes it more than that of the data."""
+        """Roughly how many numbers a long run computes, which sets only the compiler's effort."""
         return 0
 
 

@@ -45,7 +45,7 @@ def _layers(value: object) -> Iterator[Any]:
 
 
 def devices_of(value: object) -> set[jax.Device]:  # type: ignore[name-defined]
-    """Return the local devices that an array is committed to, as far as no ``jit`` hides them."""
+    """Return the local devices that an array is committed to; none if a ``jit`` hides them."""
     *_, array = _layers(value)
     is_committed = isinstance(array, jax.Array) and array.committed
     return array.sharding.addressable_devices if is_committed else set()
@@ -131,7 +131,7 @@ def with_batch_size(function: Returning[Result]) -> Returning[Result]:
 
 
 def vmap_size(value: PyTree) -> int:
-    """Return for how many batch elements a value stands, as far as no ``jit`` hides them."""
+    """Return the size of the ``vmap`` batch that a value is part of; 1 if a ``jit`` hides it."""
     batched = (own for own in _layers(value) if hasattr(type(own), "batch_dim"))
     return math.prod(
         np.shape(own.val)[own.batch_dim] for own in batched if own.batch_dim is not None

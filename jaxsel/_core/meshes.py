@@ -7,7 +7,6 @@ the elements of every tile. So a batch is split by ``shard_map``, within which n
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxsel._core.arrays import is_traced
-from jaxsel._core.compiling import PROGRAMS
+from jaxsel._core.compiling import PROGRAMS, of_leaves
 from jaxsel._core.devices import following_arguments
 from jaxsel._core.jax_internals import (
     is_outermost,
@@ -25,9 +24,7 @@ from jaxsel._core.jax_internals import (
     with_vmap_rule,
 )
 from jaxsel._core.tuning import available_bytes
-from jaxsel._core.types import PyTree, Result, Returning
-
-Arguments = ParamSpec("Arguments")
+from jaxsel._core.types import Arguments, PyTree, Result, Returning
 
 _SHARE_TO_COPY = 1 / 16  # of a device's memory, for the arguments that a whole batch shares
 
@@ -50,14 +47,7 @@ def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if is_outermost() or SpreadRows.occur_in((args, kwargs)):
             return function(*args, **kwargs)
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        places = [place for place, leaf in enumerate(leaves) if _is_data(leaf)]
-        arrays = [leaves[place] for place in places]
-
-        def on_arrays(*arrays: jax.Array) -> Result:
-            given = dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))
-            args, kwargs = jax.tree.unflatten(structure, given.values())
-            return function(*args, **kwargs)
+        on_arrays, arrays = of_leaves(function, args, kwargs, _is_data)
 
         def by_device(batched: list[bool], *arrays: jax.Array) -> Result:
             together = jax.vmap(on_arrays, [0 if flag else None for flag in batched])
@@ -89,7 +79,7 @@ def on_own_rows(
     options: PyTree = {"in_specs": specs, "out_specs": PartitionSpec(axes), "check_vma": False}
 
     def mapped(*arrays: jax.Array) -> Result:
-        if mesh.explicit_axes:  # which moves nothing unasked
+        if mesh.explicit_axes:  # an Explicit mesh moves no data unless it is told to
             arrays = jax.sharding.reshard(arrays, tuple(NamedSharding(mesh, s) for s in specs))
         return jax.shard_map(function, mesh=mesh, **options)(*arrays)
 
@@ -101,7 +91,7 @@ def on_own_rows(
 
 
 def _is_data(leaf: object) -> bool:
-    """Tell an array that no kernel needs to know while tracing, as it must labels of groups."""
+    """Tell whether a leaf may be traced. Known integers, such as labels of groups, may not."""
     return isinstance(leaf, jax.Array) and (
         is_traced(leaf) or jnp.issubdtype(leaf.dtype, jnp.floating)
     )
@@ -123,7 +113,8 @@ def _batch_axes(
         return ()
     if axes := next(filter(None, (spec[0] for spec in specs)), None):
         return (axes,) if isinstance(axes, str) else tuple(axes)
-    # Under jit, an Auto mesh does not say what it has spread. It is the batch, if that can be.
+    # Under jit, an Auto mesh does not say which axis is spread. Take it to be the batch, if that
+    # divides evenly and each device can afford a copy of the shared arguments.
     is_hidden = bool(mesh.auto_axes) and is_traced(own)
     divides = len(own[0]) % math.prod(mesh.shape[axis] for axis in mesh.auto_axes) == 0
     size = sum(array.size * array.dtype.itemsize for array in shared)

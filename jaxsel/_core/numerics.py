@@ -21,7 +21,7 @@ def gain_tolerance(array: Array) -> float:
 
 
 def rounding_floor(array: Array) -> float:
-    """Return the share of the initial loss below which the two tolerances can hide a feature."""
+    """Return the share of the initial loss below which a real gain may pass for rounding."""
     return 1000 * epsilon(array)
 
 

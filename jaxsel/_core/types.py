@@ -1,7 +1,7 @@
 """Names for the kinds of value that cross the package."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NewType, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NewType, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing
@@ -26,6 +26,7 @@ Scalar: TypeAlias = float | Array
 # An array in code that is written over `namespace`, which a type checker cannot follow.
 AnyArray: TypeAlias = Any
 PyTree: TypeAlias = Any  # any nesting of containers and records, with arrays as leaves
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 State = TypeVar("State")
 Held = TypeVar("Held", bound=Array)  # for a result from the same library as an argument

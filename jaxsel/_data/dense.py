@@ -63,8 +63,8 @@ class Dense(OneArray):
         def products(w: jax.Array, V: jax.Array, S: jax.Array) -> jax.Array:
             return long_product(transposed(V * w[:, None]), S)
 
-        # Where a branch waits for the host, it must save a copy of much of X. A product with one
-        # vector shifts as it reads.
+        # On a GPU the branch below waits for the host, which pays only if it saves a large shifted
+        # copy of X. A product with one vector makes no copy: it shifts as it reads.
         is_copied = vectors.shape[1] > 1 and self.values.size > block_sizes().tile_elements
         if is_half(self.values.dtype) or not (block_sizes().branches or is_copied):
             return self._reduce(products, weights, vectors, scaling.shift)

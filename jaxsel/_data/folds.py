@@ -15,21 +15,21 @@ _ROWS_AT_A_TIME = 4096
 def held_out_weights(
     X: np.ndarray | SparseMatrix, labels: np.ndarray, weights: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """Yield the weight that each fold holds out of every row. Each class is dealt round like cards.
+    """Yield the weight that each fold holds out of every row. Folds are stratified by class.
 
     Copies of a row stay together, as a model that has seen one knows the others. In a table so
-    discrete that equal rows are to be expected, they are dealt out like any other rows.
+    discrete that equal rows are to be expected, they are spread over the folds like any other rows.
     """
     rows = np.flatnonzero(weights)
     _, first, pattern = np.unique(_keys(X)[rows], return_index=True, return_inverse=True)
     has_copies = np.bincount(pattern, weights[rows]).max() > 1
     if has_copies and _is_discrete(X, rows, weights):
-        cards, sizes = np.argsort(labels[rows], kind="stable"), weights[rows].astype(float)
+        order, sizes = np.argsort(labels[rows], kind="stable"), weights[rows].astype(float)
         pattern = np.arange(len(rows))
     else:
-        cards, sizes = np.lexsort((first, labels[rows][first])), np.ones(len(first))
-    ends = np.empty(len(cards))
-    ends[cards] = np.cumsum(sizes[cards])
+        order, sizes = np.lexsort((first, labels[rows][first])), np.ones(len(first))
+    ends = np.empty(len(order))
+    ends[order] = np.cumsum(sizes[order])
     for fold in range(N_FOLDS):
         before, after = (
             x // N_FOLDS + np.clip(x % N_FOLDS - fold, 0, 1) for x in (ends - sizes, ends)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxsel._core.arrays import is_sparse
 from jaxsel._core.batching import slice_tree, stack_over_tiles
 from jaxsel._core.pytree import Record
-from jaxsel._core.shapes import as_floats, is_half
+from jaxsel._core.shapes import as_floats, is_half, require_shape
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, PyTree, Result, Returning, SparseMatrix
 from jaxsel._data.dense import Dense
@@ -125,10 +125,7 @@ def _check_shape(shape: tuple[int, ...]) -> None:
 
 def check_width(matrix: Matrix, n_columns: int) -> Matrix:
     """Require as many columns as a model was fitted on."""
-    if matrix.shape[1] != n_columns:
-        raise ValueError(
-            f"X has {matrix.shape[1]} columns, but the model was fitted on {n_columns}."
-        )
+    require_shape("X", matrix, (None, n_columns), f"the {n_columns} columns of the fitted model")
     return matrix
 
 
@@ -152,8 +149,10 @@ def check_targets(y: object, matrix: Matrix) -> jax.Array:
     if y is None:
         raise ValueError("y is None, but this loss needs targets.")
     y = as_floats(y, "y", matrix.dtype)
-    if y.ndim not in (1, 2) or len(y) != matrix.shape[0] or y.size == 0:
-        raise ValueError(f"y has shape {y.shape}, but X has {matrix.shape[0]} rows.")
+    n, n_targets = matrix.shape[0], [max(length, 1) for length in y.shape[1:2]]
+    require_shape(
+        "y", y, (n, *n_targets), f"a value or a row of values for each of the {n} rows of X"
+    )
     return y
 
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxsel._core.arrays import epsilon, is_traced
 from jaxsel._core.branching import first_status, select
-from jaxsel._core.checks import check_plain, check_weights
+from jaxsel._core.checks import check_option, check_plain, check_weights
 from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
 from jaxsel._core.notices import naming
@@ -19,12 +19,12 @@ from jaxsel._core.pytree import static
 from jaxsel._core.shapes import all_non_negative, as_floats, is_half
 from jaxsel._core.sizes import padded_rows
 from jaxsel._core.status import Status
-from jaxsel._core.transfer import to_device
 from jaxsel._core.types import Array, ArrayLike, DTypeLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_targets, rounding_remainder
+from jaxsel._data.rows import Rows
 from jaxsel._data.scaling import Scaling, inverse_scale
 from jaxsel._data.views import RowsView, StoredGram, Summary, Targets, rows_view
-from jaxsel._data.weighting import Sample, Tally, Weighting, summary_sample
+from jaxsel._data.weighting import WEIGHTINGS, Sample, Tally, Weighting, summary_sample
 
 _Pair = tuple[jax.Array, jax.Array]
 _MOST_ROWS = 2**30 - 1  # the count only bounds the rank, so it may stop short of overflow
@@ -69,7 +69,7 @@ class Moments(Summary):
     @property
     def covariance(self) -> jax.Array:
         """Their (p + t, p + t) covariance, with the total weight as the divisor."""
-        return _rescale(safe_divide(self.scatter[0], self.total_weight), divisor_of(self.unit))
+        return _rescale(safe_divide(self.scatter[0], self.total_weight), _divisor_of(self.unit))
 
     def merge(self, other: "Moments") -> "Moments":
         """Return the moments of both sets of rows. Differentiable; either may have no weight."""
@@ -89,8 +89,11 @@ class Moments(Summary):
         return _standardise(self, fit_intercept)
 
     def sample(self, weighting: Weighting, *, needs_size: bool = True) -> Sample:
-        kish = safe_divide(1, self.concentration)
-        return summary_sample(self.total_weight, kish, self.tally, weighting, needs_size)
+        if not isinstance(weighting, str):
+            raise ValueError(f"with moments, weighting must be one of {WEIGHTINGS}.")
+        check_option("weighting", weighting, WEIGHTINGS)
+        rule = weighting == "auto", weighting == "counts", needs_size
+        return summary_sample(self.total_weight, self.concentration, self.tally, *rule)
 
 
 def moments(X: MatrixLike, y: ArrayLike, *, weights: ArrayLike | None = None) -> Moments:
@@ -155,10 +158,10 @@ def _on_device(
     well_formed = on_host and X.ndim == 2 and X.size > 0 and y.shape[:1] == X.shape[:1]
     if well_formed and not isinstance(weights, jax.Array):
         # Rows of no weight fill the chunk up, so that ragged chunks share a few programs.
-        dtype, size = as_floats(X[:1], "X", dtype).dtype, padded_rows(len(X))
-        weights = np.pad(_row_weights(weights, len(X), dtype), (0, size - len(X)))
-        y = np.pad(y, [(0, size - len(X))] + [(0, 0)] * (y.ndim - 1), "edge")
-        X = to_device(np.asarray(X), X.dtype if is_half(X.dtype) else dtype, size)
+        dtype = as_floats(X[:1], "X", dtype).dtype
+        rows = Rows(X=np.asarray(X), y=y, weights=_row_weights(weights, len(X), dtype))
+        rows = rows.resize(padded_rows(len(X)), dtype=X.dtype if is_half(X.dtype) else dtype)
+        X, y, weights = rows.X, rows.y, rows.weights
     matrix = as_matrix(X, dtype=dtype)
     n, p = matrix.shape
     if earlier is not None and p != earlier.n_features:
@@ -197,7 +200,7 @@ def _summarise(
     scatter = total * jnp.block([[rows.gram(), cross.T], [cross, of_targets]])
     return Moments(
         weight=(total, jnp.zeros_like(total)),
-        centre=two_sum(
+        centre=_two_sum(
             jnp.concatenate([rows.scaling.shift, y_centre[0]]),
             jnp.concatenate([rows.scaling.offset, y_centre[1]]),
         ),
@@ -220,8 +223,8 @@ def _in_units(matrix: Matrix, weights: jax.Array) -> tuple[RowsView, jax.Array]:
     """Centre columns and divide them by powers of two. One that is constant here may vary later."""
     rows = rows_view(matrix, weights=weights)
     spread, mean = safe_divide(1, rows.scaling.inverse_scale), rows.scaling.mean
-    unit = unit_of(jnp.maximum(spread, epsilon(mean) * jnp.abs(mean)))
-    return rows.replace(scaling=rows.scaling.replace(inverse_scale=1 / divisor_of(unit))), unit
+    unit = _unit_of(jnp.maximum(spread, epsilon(mean) * jnp.abs(mean)))
+    return rows.replace(scaling=rows.scaling.replace(inverse_scale=1 / _divisor_of(unit))), unit
 
 
 @compiled()
@@ -240,16 +243,16 @@ def _merge(first: Moments, second: Moments) -> Moments:
     weight = _add_pairs(heavy.weight, light.weight)
     share = safe_divide(light.total_weight, weight[0])
     gap = (light.centre[0] - heavy.centre[0]) + (light.centre[1] - heavy.centre[1])
-    gap_unit = unit_of(jnp.abs(gap) * safe_sqrt(share))
+    gap_unit = _unit_of(jnp.abs(gap) * safe_sqrt(share))
     unit = jnp.maximum(jnp.maximum(heavy.unit, light.unit), gap_unit)
 
-    scaled_gap = gap / divisor_of(unit)
+    scaled_gap = gap / _divisor_of(unit)
     between = jnp.outer(scaled_gap * share, scaled_gap) * heavy.total_weight
-    added, lost = scatter_in(light, unit)
+    added, lost = _scatter_in(light, unit)
     return first.replace(
         weight=weight,
-        centre=two_sum(heavy.centre[0], heavy.centre[1] + share * gap),
-        scatter=_add_pairs(scatter_in(heavy, unit), (added + between, lost)),
+        centre=_two_sum(heavy.centre[0], heavy.centre[1] + share * gap),
+        scatter=_add_pairs(_scatter_in(heavy, unit), (added + between, lost)),
         unit=unit,
         n_rows=jnp.minimum(first.n_rows + second.n_rows, _MOST_ROWS),
         tally=first.tally.plus(second.tally),
@@ -259,13 +262,49 @@ def _merge(first: Moments, second: Moments) -> Moments:
     )
 
 
+def block_moments(X: jax.Array, y: jax.Array, weights: jax.Array) -> Moments:
+    """Return the moments of each block along the first axis, stacked, in one common unit."""
+    parts = lax.map(lambda block: moments(*block[:2], weights=block[2]), (X, y, weights))
+    means = parts.centre[0]
+    unit = jnp.maximum(parts.unit.max(axis=0), _unit_of(jnp.ptp(means, axis=0)))
+    scatter = jax.vmap(_scatter_in, (0, None))(parts, unit)
+    return parts.replace(scatter=scatter, unit=jnp.broadcast_to(unit, means.shape))
+
+
+def pool(parts: Moments, included: jax.Array) -> Moments:
+    """Return the moments of the included blocks: the scatter within them plus that between them.
+
+    Adding up what is in, where one could subtract what is out, keeps a column that varies only
+    outside them exactly constant.
+    """
+    weights = jnp.where(included, parts.weight[0], 0)
+    unit, (rounded, lost) = parts.unit[0], parts.centre
+    total, anchor = weights.sum(), rounded[jnp.argmax(weights)]
+    gaps = (rounded - anchor[None]) + lost
+    offset = safe_divide(weights @ gaps, total)
+    deviations = (gaps - offset[None]) / _divisor_of(unit)[None]
+    within = jnp.tensordot(included.astype(total.dtype), parts.scatter[0], 1)
+    scatter = within + (deviations.T * weights[None]) @ deviations
+    return parts.replace(
+        weight=(total, jnp.zeros_like(total)),
+        centre=_two_sum(anchor, offset),
+        scatter=(scatter, jnp.zeros_like(scatter)),
+        unit=unit,
+        n_rows=jnp.sum(jnp.where(included, parts.n_rows, 0), dtype=jnp.int32),
+        tally=jax.tree.map(lambda counts: jnp.where(included, counts, 0).sum(), parts.tally),
+        concentration=parts.concentration @ jnp.square(safe_divide(weights, total)),
+        n_chunks=jnp.sum(included, dtype=jnp.int32),
+        status=parts.status.max(),
+    )
+
+
 @compiled("centre")
 def _standardise(moments: Moments, centre: bool) -> StoredGram:
     p, (shift, offset), unit = moments.n_features, moments.centre, moments.unit
     if not centre:
-        unit = jnp.maximum(unit, unit_of(jnp.abs(shift)))
-    products = safe_divide(scatter_in(moments, unit)[0], moments.total_weight)
-    divisor = divisor_of(unit)
+        unit = jnp.maximum(unit, _unit_of(jnp.abs(shift)))
+    products = safe_divide(_scatter_in(moments, unit)[0], moments.total_weight)
+    divisor = _divisor_of(unit)
     if not centre:
         products += jnp.outer(shift / divisor, shift / divisor)
         shift = offset = jnp.zeros_like(shift)
@@ -296,7 +335,7 @@ def _standardise(moments: Moments, centre: bool) -> StoredGram:
     return StoredGram(gram=standardised[:p, :p], scaling=scaling, targets=targets, n_rows=p + 1)
 
 
-def unit_of(size: jax.Array) -> jax.Array:
+def _unit_of(size: jax.Array) -> jax.Array:
     """Return the largest power of two that is at most the size, or 0, by clearing its mantissa."""
     size, integer = lax.stop_gradient(size), jnp.dtype(f"int{8 * size.dtype.itemsize}")
     exponent_bits = lax.bitcast_convert_type(jnp.full_like(size, jnp.inf), integer)
@@ -304,7 +343,7 @@ def unit_of(size: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, size.dtype)
 
 
-def divisor_of(unit: jax.Array) -> jax.Array:
+def _divisor_of(unit: jax.Array) -> jax.Array:
     """Return the units, with 1 for a column of zeros."""
     return jnp.where(unit > 0, unit, 1)
 
@@ -313,13 +352,13 @@ def _rescale(products: jax.Array, factor: jax.Array) -> jax.Array:
     return products * factor[:, None] * factor[None]
 
 
-def scatter_in(moments: Moments, unit: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _scatter_in(moments: Moments, unit: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Restate the scatter in other units."""
-    ratio = divisor_of(moments.unit) / divisor_of(unit)
+    ratio = _divisor_of(moments.unit) / _divisor_of(unit)
     return _rescale(moments.scatter[0], ratio), _rescale(moments.scatter[1], ratio)
 
 
-def two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return the rounded sum, and its exact rounding error: Knuth's TwoSum."""
     total = a + b
     b_part = total - a
@@ -327,5 +366,5 @@ def two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _add_pairs(a: _Pair, b: _Pair) -> _Pair:
-    total, lost = two_sum(a[0], b[0])
-    return two_sum(total, lost + a[1] + b[1])
+    total, lost = _two_sum(a[0], b[0])
+    return _two_sum(total, lost + a[1] + b[1])

@@ -18,7 +18,7 @@ class Rows(Record):
     y: Any
     weights: Any
 
-    def resize(self, n_rows: int, n_columns: int | None = None) -> Self:
+    def resize(self, n_rows: int, n_columns: int | None = None, dtype: Any = None) -> Self:
         """Return the rows for a size class, with dense X on the device. Sparse X keeps its shape.
 
         Added rows repeat the first and have no weight, and added columns are zero, so that no
@@ -27,7 +27,8 @@ class Rows(Record):
         if isinstance(self.X, Resident):
             X = self.X.padded(n_rows, n_columns)
         elif isinstance(self.X, np.ndarray):
-            X = to_device(self.X, jax.dtypes.canonicalize_dtype(self.X.dtype), n_rows, n_columns)
+            dtype = jax.dtypes.canonicalize_dtype(self.X.dtype if dtype is None else dtype)
+            X = to_device(self.X, dtype, n_rows, n_columns)
         else:
             return self
         y, added = self.y, n_rows - len(self.weights)

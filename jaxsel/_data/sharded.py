@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxsel._core.arrays import is_traced
+from jaxsel._core.arrays import is_sparse, is_traced
 from jaxsel._core.batching import stack_over_tiles
 from jaxsel._core.branching import any_in_batch
 from jaxsel._core.checks import check_plain, check_weights
@@ -18,6 +17,7 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.jax_internals import max_over_processes
 from jaxsel._core.meshes import SpreadRows
 from jaxsel._core.pytree import static
+from jaxsel._core.shapes import require_shape
 from jaxsel._core.types import ArrayLike, PyTree, Result, Returning
 from jaxsel._data.dense import Dense, OneArray, columns_at_a_time
 from jaxsel._data.scaling import Scaling, ranged_root
@@ -83,25 +83,21 @@ class Sharded(SpreadRows, OneArray):
             size = n_shards * columns_at_a_time(n, mass, entry_size)
             return stack_over_tiles(exchange_and_map, p, size=size)
 
-        @compiled()
-        def whole(matrix: Sharded, mass: jax.Array, per_column: PyTree) -> Result:
-            return matrix.on_shards(over_columns, (mass,), (per_column,), out=PartitionSpec())
-
-        return whole(self, mass, per_column)
+        return self._mapped(over_columns, mass, per_column)
 
     def map_parts_of_columns(
         self, function: Returning[Result], mass: jax.Array, *per_column: PyTree
     ) -> Result:
         """Do as `map_columns`, but move no rows: the function itself must combine the devices'."""
 
-        @compiled()
-        def whole(matrix: Sharded, mass: jax.Array, per_column: PyTree) -> Result:
-            def own_rows(local: Dense, mass: jax.Array, per_column: PyTree) -> Result:
-                return local.map_columns(function, mass, *per_column)
+        def own_rows(local: Dense, mass: jax.Array, per_column: PyTree) -> Result:
+            return local.map_columns(function, mass, *per_column)
 
-            return matrix.on_shards(own_rows, (mass,), (per_column,), out=PartitionSpec())
+        return self._mapped(own_rows, mass, per_column)
 
-        return whole(self, mass, per_column)
+    @compiled("function")
+    def _mapped(self, function: Returning[Result], mass: jax.Array, per_column: PyTree) -> Result:
+        return self.on_shards(function, (mass,), (per_column,), out=PartitionSpec())
 
     def _sum(self, term: Returning[Result], by_row: PyTree, *shared: PyTree) -> Result:
         """Add up ``term(local rows, *by_row, *shared)`` over the devices."""
@@ -171,15 +167,14 @@ def shard_rows(
     >>> int(weights.sum())
     7
     """
-    if np.ndim(X) != 2 or scipy.sparse.issparse(X):
+    if np.ndim(X) != 2 or is_sparse(X):
         raise ValueError(
             f"X must be a dense matrix, not {type(X).__name__} of shape {np.shape(X)}."
         )
     for name, value in {"X": X, "y": y, "weights": weights}.items():
         check_plain(name, value)
     X, y = np.asarray(X), np.asarray(y)
-    if y.shape[:1] != X.shape[:1]:
-        raise ValueError(f"y has shape {y.shape}, but X has {len(X)} rows.")
+    require_shape("y", y, (len(X), ...), f"a value or a row for each of the {len(X)} rows of X")
     weights = check_weights(weights, len(X), np.float32 if X.dtype == np.float32 else np.float64)
     n_local = len(mesh.local_devices)
     per_device = -(-len(X) // n_local)

@@ -83,7 +83,7 @@ class Sample(Record):
         return safe_divide(1, self.n) if self.shares is None else self.shares
 
     def checked(self, status: jax.Array) -> jax.Array:
-        """Return the status of some data, or this sample's if they have no fault of their own."""
+        """Return the status of the data if that reports a fault, and else that of the weights."""
         return first_status((status != Status.RUNNING, status), otherwise=self.status)
 
 
@@ -116,8 +116,8 @@ def check_sample(
 ) -> Sample:
     """Return the sample that a kernel's ``weights`` and ``weighting`` describe.
 
-    The weights of rates and proportions ``are_exposures``, which "auto" takes for relative.
-    So it takes ambiguous ones, unless the fit ``needs_size``.
+    "auto" takes weights for relative if they ``are_exposures``, as those of rates and proportions
+    are. It does the same with ambiguous weights, unless the fit ``needs_size``: then it refuses.
     """
     given = check_weights(weights, n_rows, dtype)
     if not isinstance(weighting, str):
@@ -133,23 +133,17 @@ def check_sample(
     return _sample_of(given, are_exposures, needs_size)
 
 
-def summary_sample(
-    total: jax.Array, kish: jax.Array, tally: Tally, weighting: Weighting, needs_size: bool
-) -> Sample:
-    """Return the sample of rows that are gone, given their total weight and Kish's size."""
-    if not isinstance(weighting, str):
-        raise ValueError(f"with moments, weighting must be one of {WEIGHTINGS}.")
-    check_option("weighting", weighting, WEIGHTINGS)
-    is_auto, counts = weighting == "auto", weighting == "counts"
-    return _summary_sample(
-        *jax.lax.stop_gradient((total, kish)), tally, is_auto, counts, needs_size
-    )
-
-
 @compiled()
-def _summary_sample(
-    total: jax.Array, kish: jax.Array, tally: Tally, is_auto: bool, counts: bool, needs_size: bool
+def summary_sample(
+    total: jax.Array,
+    concentration: jax.Array,
+    tally: Tally,
+    is_auto: bool,
+    counts: bool,
+    needs_size: bool,
 ) -> Sample:
+    """Return the sample of rows that are gone, given their total weight and ``1 / Kish's size``."""
+    total, kish = jax.lax.stop_gradient((total, safe_divide(1, concentration)))
     are_counts = jnp.where(is_auto, tally.are_counts, counts)
     return Sample(
         total_weight=total,

@@ -26,7 +26,7 @@ from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import MatrixLike, as_matrix
-from jaxsel._data.pooling import block_moments, pool
+from jaxsel._data.moments import block_moments, pool
 from jaxsel._data.rows import Rows
 from jaxsel.estimators import conventions, digits
 from jaxsel.estimators.base import Estimator, parameters

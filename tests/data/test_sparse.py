@@ -66,5 +66,5 @@ def test_sparse_rows_and_mismatched_targets_cannot_be_sharded():
     mesh = jax.make_mesh((1,), ("rows",))
     with pytest.raises(ValueError, match="must be a dense matrix"):
         shard_rows(scipy.sparse.csr_array(X), y, mesh=mesh)
-    with pytest.raises(ValueError, match="X has 8 rows"):
+    with pytest.raises(ValueError, match="each of the 8 rows of X"):
         shard_rows(X, y[:7], mesh=mesh)
