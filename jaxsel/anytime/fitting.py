@@ -1,30 +1,31 @@
 """The public entry to anytime ordering."""
 
-from typing import cast
-
-from jaxsel._core.checks import check_option, check_ridge
-from jaxsel._core.driver import Progress, run
-from jaxsel._core.memory import require_memory
+from jaxsel._core.branching import first_status
+from jaxsel._core.checks import check_limit, check_option, check_scalar
+from jaxsel._core.compiling import compiled
+from jaxsel._core.driver import Progress
+from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.meshes import kernel
 from jaxsel._core.sizes import Bounded
-from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
-from jaxsel._data.views import DataLike, GramView, gram_view, sample_of
+from jaxsel._core.status import Status
+from jaxsel._core.types import ArrayLike, Scalar
+from jaxsel._data.views import DataLike
 from jaxsel._data.weighting import Weighting
-from jaxsel.anytime import glm, least_squares
-from jaxsel.anytime.ordering import Problem, check_problem
+from jaxsel.anytime.loop import Anytime, Result, stopped_itself
 from jaxsel.anytime.path import Path
-from jaxsel.anytime.room import with_growing_room
+from jaxsel.fitters.binding import fitter_for
+from jaxsel.fitters.protocol import Fitter
+from jaxsel.fitters.search import run_search
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.routes import ROUTES, take_route
-from jaxsel.losses.defaults import bind_with_defaults
-from jaxsel.losses.glm import GLM, Squared
-from jaxsel.losses.linear import LinearObjective
+from jaxsel.linalg.routes import ROUTES
+from jaxsel.losses.family import Family
 from jaxsel.losses.named import as_loss
-from jaxsel.losses.refit import require_room
-from jaxsel.selection.candidates import check_candidates
 from jaxsel.selection.categories import Categories
-from jaxsel.selection.evidence import Residuals
 
+RULES = ("auto", "fr", "omp", "doubling", "no_whiten", "single")
+_FIRST_ROOM = 64  # steps
+# Steps that bring this few parameters each are cheap, and a search scouts up to 100 of them ahead.
+_FEW_PARAMETERS, _FIRST_ROOM_FOR_FEW = 2, 256
 _REMEDY = "set max_steps (or an estimator's budget)"
 
 
@@ -40,7 +41,7 @@ def fit(
     setup_costs: ArrayLike | None = None,
     rule: str = "fr",
     criterion: str | None = None,
-    loss: str | GLM = "squared",
+    loss: str | Family = "squared",
     max_steps: int | Bounded | None = None,
     ridge: Scalar | None = None,
     fit_intercept: bool = True,
@@ -83,13 +84,13 @@ def fit(
     criterion : {None, "fdr", "ebic"}, static
         With one, prices choose only among the groups that the evidence supports, and the order
         ends at the prefix of least criterion (`jaxsel.selection.criteria`). None orders them all.
-    loss : str or `jaxsel.losses.GLM`, static
-        "squared", "logistic", "multinomial" or "poisson". Beyond least squares, "fr" and
+    loss : str or `jaxsel.losses.Family`, static
+        A name from ``docs/losses.md``, such as "logistic". Beyond least squares, "fr" and
         "doubling" refit once for each candidate, so "omp" is far cheaper.
     max_steps : int, static, optional
         By default the smaller of n and g. Under a criterion and outside a transformation, the
-        path's arrays may be shorter than this. An order that outgrows them starts again in longer
-        ones, and so does ``progress``.
+        path's arrays may be shorter than this. An order that outgrows them moves into longer
+        ones.
     ridge : float, optional
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
         for least squares, and otherwise 1e-4 adapted to the unit of y, the rarity of events,
@@ -117,7 +118,7 @@ def fit(
     References
     ----------
     Hu, Grubb, Bagnell and Hebert (2016), "Efficient Feature Group Sequencing for Anytime Linear
-    Prediction". `jaxsel.anytime.scores` has the formulas.
+    Prediction". `jaxsel.fitters.protocol` has the formulas.
 
     Examples
     --------
@@ -127,75 +128,75 @@ def fit(
     >>> fit(X, y).order.tolist(), fit(X, y, costs=np.array([50.0, 1, 50])).order.tolist()
     ([0, 1, -1], [1, 0, -1])
     """
+    check_option("rule", rule, RULES)
     check_option("route", route, ROUTES)
     family = as_loss(loss, y)
-    if not isinstance(family, GLM):
+    if not isinstance(family, Family):
         raise ValueError(f"anytime ordering needs a loss of a linear predictor, not {family}.")
-    if rule == "auto" and type(family) is Squared:
-        rule = "fr"  # which costs least squares no refits
+    fitter = fitter_for(
+        family,
+        X,
+        y,
+        rule={"auto": "shortlist", "doubling": "fr"}.get(rule, rule),
+        criterion=criterion,
+        ridge=ridge,
+        fit_intercept=fit_intercept,
+        weights=weights,
+        weighting=weighting,
+        groups=groups,
+        categories=categories,
+        always=always,
+        exclude=exclude,
+    )
+    candidates = fitter.candidates.priced(costs, setups, setup_costs, fitter.dtype)
+    n_groups = candidates.groups.count
+    max_steps = min(fitter.n_rows, n_groups) if max_steps is None else max_steps
+    limit = check_limit("max_steps", max_steps, n_groups, "groups")
+    search = Anytime(
+        fitter=fitter.replace(candidates=candidates),
+        limit=limit.value,
+        cost_exponent=check_scalar("cost_exponent", cost_exponent, fitter.dtype),
+        first_cost=check_scalar("first_cost", first_cost, fitter.dtype),
+        doubles=rule == "doubling",
+    )
+    rooms = _rooms(fitter, limit.bound)
+    result, search, is_at_floor = run_search(
+        search, rooms, route=route, remedy=_REMEDY, progress=progress
+    )
+    return _path_of(result, search.fitter, family, is_at_floor)
 
-    def problem_for(shape: tuple[int, int], dtype: DTypeLike) -> Problem:
-        return check_problem(
-            check_candidates(groups, always, exclude, shape[1], categories),
-            shape[0],
-            dtype,
-            costs=costs,
-            setups=setups,
-            setup_costs=setup_costs,
-            rule=rule,
-            max_steps=max_steps,
-            cost_exponent=cost_exponent,
-            first_cost=first_cost,
-            criterion=criterion,
-        )
 
-    if type(family) is not Squared:
-        bound, sample, tails = bind_with_defaults(
-            family,
-            X,
-            y,
-            weights,
-            weighting=weighting,
-            needs_size=criterion is not None,
-            ridge=ridge,
-            fit_intercept=fit_intercept,
-            rule=rule,
-        )
-        objective = cast(LinearObjective, bound)
+def _rooms(fitter: Fitter, most: int) -> list[int]:
+    """Return the numbers of steps to make room for: doubling, and all once that would be over half.
 
-        def by_refits(problem: Problem) -> Path:
-            require_room(objective, problem.capacity, problem.room, _REMEDY)
-            method = glm.GLMOrdering(
-                objective=objective, problem=problem, sample=sample, tails=tails
-            )
-            ordering, fits = run(method, progress=progress)
-            return glm.path_of(ordering, fits, objective, problem.prices)
+    Without a criterion all are used. Under a transformation, no status can be read in between.
+    """
+    if fitter.candidates.criterion is None or not is_outermost():
+        return [most]
+    are_few = (
+        fitter.refitted_predictors * fitter.candidates.capacity(most) <= _FEW_PARAMETERS * most
+    )
+    rooms = [_FIRST_ROOM_FOR_FEW if are_few else _FIRST_ROOM]
+    while 2 * rooms[-1] <= most:
+        rooms.append(2 * rooms[-1])
+    return [*rooms[:-1], most]
 
-        problem = problem_for(objective.rows.shape, objective.dtype)
-        return with_growing_room(by_refits, problem, n_predictors=objective.shape[1])
 
-    view = gram_view(X, y, weights=weights, fit_intercept=fit_intercept)
-    (n, p), dtype = view.shape, view.targets.mean.dtype
-    ridge = family.default_ridge if ridge is None else ridge
-    problem, penalty = problem_for(view.shape, dtype), check_ridge(ridge, dtype)
-    sample = sample_of(X, view, weights, weighting, needs_size=criterion is not None)
-    routed: GramView = view
-
-    def by_cholesky(problem: Problem) -> Path:
-        nonlocal routed  # a Gram matrix is formed at most once
-        capacity = min(problem.capacity, n, p)
-        n_models = (problem.room + 1) * len(view.targets.mean)
-        n_elements = capacity * (p * (1.0 + (penalty is not None)) + 3.0 * n_models)
-        job = f"A path of {problem.room} steps over {p} columns"
-        require_memory(n_elements, dtype, job, _REMEDY)
-        routed = take_route(routed, route, capacity)
-        method = least_squares.LeastSquaresOrdering(
-            view=routed,
-            problem=problem,
-            ridge=penalty,
-            residuals=Residuals.of(view, sample, problem.weighs_evidence),
-            capacity=capacity,
-        )
-        return least_squares.path_of(run(method, progress=progress), method, view)
-
-    return with_growing_room(by_cholesky, problem, n_predictors=1)  # all targets share one factor
+@compiled("is_at_floor")
+def _path_of(result: Result, fitter: Fitter, family: Family, is_at_floor: bool) -> Path:
+    """Solve for the model of every prefix; derivatives hold the choices fixed."""
+    ordering, status, candidates = result.ordering, result.status, fitter.candidates
+    if is_at_floor:
+        is_hidden = fitter.hides_a_column(result.prefixes, stopped_itself(status))
+        status = first_status((is_hidden, Status.ROUNDING), otherwise=status)
+    return Path(
+        order=ordering.order,
+        n_steps=ordering.n_steps,
+        status=status,
+        cumulative_cost=candidates.prices.cumulative(ordering.order),
+        criterion=result.criterion,
+        forced=ordering.forced,
+        n_features=len(candidates.always),
+        family=family,
+        **vars(fitter.prefix_models(result.prefixes)),
+    )

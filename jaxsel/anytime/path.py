@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jaxsel._core.batching import map_in_batches, over_batch
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.meshes import kernel
-from jaxsel._core.numerics import set_padded, weighted_mean
+from jaxsel._core.numerics import set_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width, map_rows
 from jaxsel._models.linear import Model, linear_predictor
 from jaxsel._models.prices import check_budget, with_slack
-from jaxsel.losses.glm import GLM
+from jaxsel.losses.family import Family
 
 
 class Path(Record):
@@ -32,6 +32,9 @@ class Path(Record):
         The bill for each prefix, with each set-up counted once.
     loss : Array of shape (steps + 1,)
         The training loss with its penalty; for least squares, half the mean squared error.
+    criterion : Array of shape (steps + 1,), or None
+        Under a criterion, its value for each prefix less that for the first; the order ends where
+        it is least. No derivative.
     forced : boolean Array of shape (steps,)
         Where Doubling could afford nothing and took the cheapest group.
     columns : Array of shape (k,)
@@ -55,7 +58,8 @@ class Path(Record):
     centre: jax.Array
     centred_intercept: jax.Array
     n_features: int = static()
-    family: GLM
+    family: Family
+    criterion: jax.Array | None = None
 
     @property
     @over_batch
@@ -89,7 +93,7 @@ class Path(Record):
 
         def mean_loss(prefix: tuple[jax.Array, jax.Array]) -> jax.Array:
             coef, intercept = prefix
-            return weighted_mean(self.family._losses(intercept[None] + centred @ coef, y), weights)
+            return self.family.mean_loss_of(intercept[None] + centred @ coef, y, weights)
 
         return map_in_batches(mean_loss, (self.coef, self.centred_intercept), item_size=y.size)
 

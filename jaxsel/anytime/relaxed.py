@@ -17,13 +17,14 @@ from jax import lax
 
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.branching import first_status
-from jaxsel._core.checks import check_option, check_scalar
+from jaxsel._core.checks import check_limit, check_option, check_scalar
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lapack import cholesky, solve_triangular
 from jaxsel._core.memory import require_memory
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import safe_divide, safe_sqrt, set_padded, take_padded
 from jaxsel._core.pytree import Record
+from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel._data.dense import Dense
@@ -31,17 +32,17 @@ from jaxsel._data.scaling import standardise_targets
 from jaxsel._data.views import DataLike, GramView, LazyGram, gram_view
 from jaxsel._models.linear import Model
 from jaxsel._models.prices import with_slack
-from jaxsel.anytime.least_squares import in_units
-from jaxsel.anytime.ordering import Problem, check_problem
+from jaxsel.anytime.ordering import Ordering, inverse_root_cost
 from jaxsel.anytime.path import Path
-from jaxsel.anytime.scores import Whiteners
 from jaxsel.fitters.rounding import least_gain
+from jaxsel.fitters.scores import gradient_gains
+from jaxsel.fitters.solutions import Snapshot, nested_in_units
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.scores import first_best, group_whiteners
+from jaxsel.linalg.scores import Blocks, first_best, group_whiteners
 from jaxsel.linalg.whitening import whiten
-from jaxsel.losses.glm import Squared
+from jaxsel.losses.distributions import Squared
 from jaxsel.selection.bundles import Overlaps, bundled_costs, column_overlaps
-from jaxsel.selection.candidates import check_candidates
+from jaxsel.selection.candidates import Candidates, check_candidates
 
 _Arrays = tuple[jax.Array, ...]
 
@@ -131,22 +132,19 @@ def fit_relaxed(
     (n, p), dtype = view.shape, view.targets.mean.dtype
     if isinstance(view, LazyGram) and n < p and not isinstance(view.rows.matrix, Dense):
         raise TypeError("with more columns than rows, fit_relaxed needs X dense, on one device.")
-    candidates = check_candidates(groups, always, exclude, p)
-    problem = check_problem(
-        candidates,
-        n,
-        dtype,
-        costs=costs,
-        setups=setups,
-        setup_costs=setup_costs,
-        rule=rule,
-        max_steps=max_steps,
-        cost_exponent=cost_exponent,
+    candidates = check_candidates(groups, always, exclude, p).priced(
+        costs, setups, setup_costs, dtype
     )
-    size = p * (8.0 * min(n, p) + problem.room * len(view.targets.mean))
+    g = candidates.groups.count
+    n_steps = check_limit(
+        "max_steps", min(n, g) if max_steps is None else max_steps, g, "groups"
+    ).bound
+    size = p * (8.0 * min(n, p) + n_steps * len(view.targets.mean))
     require_memory(size, dtype, f"A relaxed path over {p} columns", "use fewer columns")
     temperature = check_scalar("temperature", temperature, dtype, positive=True)
-    return _relax(view, problem, check_scalar("ridge", ridge, dtype), temperature)
+    exponent = check_scalar("cost_exponent", cost_exponent, dtype)
+    ridge = check_scalar("ridge", ridge, dtype)
+    return _relax(view, candidates, ridge, temperature, exponent, rule, n_steps)
 
 
 class _GatedFit(Record):
@@ -192,11 +190,13 @@ def _blocks(groups: Groups, columns: jax.Array) -> list[jax.Array]:
     return [jnp.einsum("gsr,gtr->gst", part, part) for part in groups.split(columns.T)]
 
 
-def _gains(problem: Problem, fit: _GatedFit, whiteners: Whiteners, ridge: jax.Array) -> jax.Array:
-    groups, optional = problem.groups, problem.candidates.optional
+def _gains(
+    rule: str, candidates: Candidates, fit: _GatedFit, whiteners: Blocks, ridge: jax.Array
+) -> jax.Array:
+    groups, optional = candidates.groups, candidates.optional
     gradient = jnp.where(optional[:, None], fit.gradient, 0)
-    if not problem.refits_candidates:
-        return problem.gradient_gains(gradient.T, whiteners)
+    if rule != "fr":
+        return gradient_gains(rule, groups, whiteners, gradient.T)
     gains = []
     parts = _blocks(groups, fit.unexplained), groups.split(gradient), groups.split(optional)
     for block, r, keep in zip(*parts, strict=True):
@@ -205,24 +205,34 @@ def _gains(problem: Problem, fit: _GatedFit, whiteners: Whiteners, ridge: jax.Ar
     return groups.merge(gains)
 
 
-def _overlaps(problem: Problem, fit: _GatedFit, ridge: jax.Array, members: jax.Array) -> Overlaps:
+def _overlaps(
+    candidates: Candidates, fit: _GatedFit, ridge: jax.Array, members: jax.Array
+) -> Overlaps:
     def given_model(columns: jax.Array) -> jax.Array:
         part = take_padded(fit.unexplained, columns, axis=1)
         identity = jnp.eye(columns.shape[1], dtype=part.dtype)[None]
         return jnp.einsum("rbi,rbj->bij", part, part) + ridge * identity
 
-    gradient = jnp.where(problem.candidates.optional[:, None], fit.gradient, 0)
-    return column_overlaps(problem.groups, gradient.T, given_model, members)
+    gradient = jnp.where(candidates.optional[:, None], fit.gradient, 0)
+    return column_overlaps(candidates.groups, gradient.T, given_model, members)
 
 
-@compiled()
+@compiled("rule", "n_slots")
 def _relax(
-    view: GramView, problem: Problem, ridge: jax.Array, temperature: jax.Array
+    view: GramView,
+    candidates: Candidates,
+    ridge: jax.Array,
+    temperature: jax.Array,
+    cost_exponent: jax.Array,
+    rule: str,
+    n_slots: int,
 ) -> RelaxedPath:
-    groups, candidates, (R, u) = problem.groups, problem.candidates, _square_root(view)
-    ordering, prices = problem.start(view.scaling.status, ridge), problem.prices
-    whiteners: Whiteners = ()
-    if problem.rule == "omp":
+    groups, prices, (R, u) = candidates.groups, candidates.prices, _square_root(view)
+    valid = candidates.are_valid & all_non_negative(cost_exponent, ridge)
+    status = first_status((~valid, Status.INVALID_INPUT), otherwise=view.scaling.status)
+    ordering = Ordering.start(n_slots, jnp.int32(n_slots), candidates.choosable, status)
+    whiteners: Blocks = ()
+    if rule == "omp":
         whiteners = group_whiteners(groups, _blocks(groups, R), candidates.optional)
 
     @jax.checkpoint
@@ -230,7 +240,7 @@ def _relax(
         closed, remaining, unpaid = state
         shrinkage = groups.spread(1 - safe_sqrt(closed))
         fit = _gated_fit(R, u, jnp.where(candidates.optional, shrinkage, candidates.always), ridge)
-        gain = _gains(problem, fit, whiteners, ridge)
+        gain = _gains(rule, candidates, fit, whiteners, ridge)
         least = least_gain(1 - fit.explained)
         eligible = ordering.remaining & (closed > epsilon(gain)) & (gain > least)
         costs = jnp.asarray(prices.costs)
@@ -240,10 +250,10 @@ def _relax(
             costs = bundled_costs(
                 prices.replace(setup_costs=owed),
                 jnp.where(eligible, gain, 0),
-                functools.partial(_overlaps, problem, fit, ridge),
+                functools.partial(_overlaps, candidates, fit, ridge),
             )
         log_score = jnp.log(jnp.where(eligible, gain, 1))
-        log_score += 2 * jnp.log(problem.inverse_root_cost(costs))
+        log_score += 2 * jnp.log(inverse_root_cost(costs, cost_exponent))
         logits = log_score / temperature + jnp.log(jnp.where(eligible, closed, 1))
         lowest = jnp.finfo(gain.dtype).min
         share = jnp.where(eligible, jax.nn.softmax(jnp.where(eligible, logits, lowest)), 0)
@@ -253,33 +263,23 @@ def _relax(
         return after, (1 - closed, 1 - unpaid, fit.weights, fit.explained, favourite)
 
     start = jnp.ones_like(prices.costs), ordering.remaining, jnp.ones_like(prices.setup_costs)
-    gates, paid, weights, explained, order = lax.scan(step, start, length=problem.room + 1)[1]
+    gates, paid, weights, explained, order = lax.scan(step, start, length=n_slots + 1)[1]
     p, order = view.shape[1], order[:-1]
-    models = in_units(weights, 1 - explained, view.scaling, view.targets)
-    n_steps = jnp.sum(order >= 0, dtype=jnp.int32)
-    ordering = ordering.replace(
-        remaining=set_padded(ordering.remaining, order, False),
-        status=first_status(
-            (ordering.status != Status.RUNNING, ordering.status),
-            (~(temperature > 0), Status.INVALID_INPUT),
-            (n_steps < problem.room, Status.NO_GAIN),
-            otherwise=Status.RUNNING,
-        ),
+    columns, n_steps = jnp.arange(p, dtype=jnp.int32), jnp.sum(order >= 0, dtype=jnp.int32)
+    fits = Snapshot(columns=columns, weights=weights, value=(1 - explained) / 2)
+    models = nested_in_units(fits, jnp.full(len(gates), p, jnp.int32), view.scaling, view.targets)
+    ordering = ordering.replace(remaining=set_padded(ordering.remaining, order, False)).ended(
+        (~(temperature > 0), Status.INVALID_INPUT), (n_steps < n_slots, Status.NO_GAIN)
     )
     return RelaxedPath(
         order=order,
         n_steps=n_steps,
-        status=problem.finished(ordering).status,
+        status=ordering.last_status,
         cumulative_cost=gates @ prices.costs + paid @ prices.setup_costs,
-        loss=models.loss,
         forced=ordering.forced,
-        columns=jnp.arange(p, dtype=jnp.int32),
-        n_columns=jnp.full(len(gates), p, jnp.int32),
-        coef=models.coef,
-        centre=models.centre,
-        centred_intercept=models.centred_intercept,
         n_features=p,
         family=Squared(),
         gates=gates,
         temperature=temperature,
+        **vars(models),
     )

@@ -7,14 +7,14 @@ y is explained, that difference has few digits left, and a column that matters s
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxsel._core.arrays import is_traced
-from jaxsel._core.branching import first_status, when
+from jaxsel._core.batching import sum_over_tiles
 from jaxsel._core.numerics import gain_tolerance, resolution, rounding_floor, set_padded
-from jaxsel._core.status import Status
 from jaxsel._data.views import LazyGram
-from jaxsel.selection.evidence import Evidence, residuals_of
+from jaxsel.selection.evidence import Evidence
+
+_COLUMNS_AT_A_TIME = 32  # so that a sparse X is never dense as a whole
 
 
 def least_gain(unexplained: jax.Array) -> jax.Array:
@@ -34,7 +34,7 @@ def is_lost_in_rounding(fit: Evidence, magnitude: jax.Array) -> jax.Array:
 
 
 def may_be_at_floor(unexplained: jax.Array) -> bool:
-    """Tell whether a run with these shares of y unexplained needs `status_at_floor`.
+    """Tell whether a run with these shares of y unexplained needs `hides_a_column`.
 
     Outside a transformation the shares are known, so an ordinary fit never compiles that check.
     Inside one it is spared in float64, whose floor measured data does not reach.
@@ -44,38 +44,32 @@ def may_be_at_floor(unexplained: jax.Array) -> bool:
     return bool(np.min(np.asarray(unexplained)) < rounding_floor(unexplained))
 
 
-def status_at_floor(
-    status: jax.Array,
-    view: LazyGram,
-    columns: jax.Array,
-    weights: jax.Array,
-    *,
-    n: jax.Array,
-    unexplained: jax.Array,
-    optional: jax.Array,
-    stopped_itself: jax.Array,
+def residuals_of(view: LazyGram, columns: jax.Array, weights: jax.Array) -> jax.Array:
+    """Return the (n, t) residuals of a standardised model, taken from the rows."""
+
+    def fitted(once: jax.Array, columns: jax.Array, weights: jax.Array) -> jax.Array:
+        return view.rows.take(columns) @ (once[:, None] * weights)
+
+    once = (columns >= 0).astype(weights.dtype)
+    fit = sum_over_tiles(fitted, once, columns, weights, size=_COLUMNS_AT_A_TIME)
+    return view.standardised_targets()[0] - fit
+
+
+def hides_a_column(
+    view: LazyGram, columns: jax.Array, weights: jax.Array, optional: jax.Array, n: jax.Array
 ) -> jax.Array:
-    """Return ``Status.ROUNDING`` if a run left out a column that matters; else its own status.
+    """Tell whether a model of (k, t) standardised weights lacks a column that matters.
 
-    The model has (k, t) standardised ``weights`` on ``columns``. Its residual is taken afresh from
-    the rows, where small values keep their digits, and tested against each ``optional`` column,
-    on the evidence of an effective number ``n`` of observations.
+    Its residual is taken afresh from the rows, where small values keep their digits, and tested
+    against each ``optional`` column, on the evidence of an effective number n of observations.
     """
-    view, weights = lax.stop_gradient((view, weights))
-    rows, (_, p) = view.rows, view.shape
-
-    def hides_a_column(_: jax.Array) -> jax.Array:
-        residual = residuals_of(view, columns, weights)
-        gains = jnp.square(rows.correlate(residual)).sum(axis=0)
-        chosen = set_padded(jnp.zeros(p, bool), columns, True)
-        best = jnp.where(optional & ~chosen, gains, 0).max()
-        # The chosen columns would gain nothing but for rounding, so they show how large it is.
-        blur = resolution(weights) * jnp.abs(weights).sum()
-        rounding = 16 * jnp.where(chosen, gains, 0).max() + blur**2
-        variance = rows.weights @ jnp.square(residual).sum(axis=1)
-        tried = jnp.maximum(view.scaling.varies.sum(dtype=n.dtype), 1)  # padding does not count
-        return best > rounding + 2 * jnp.log(n * tried) / n * variance  # past what luck gives
-
-    suspect = stopped_itself & (unexplained < rounding_floor(unexplained))
-    is_hidden = suspect & when(suspect, hides_a_column, jnp.array(False))
-    return first_status((is_hidden, Status.ROUNDING), otherwise=status)
+    residual = residuals_of(view, columns, weights)
+    gains = jnp.square(view.rows.correlate(residual)).sum(axis=0)
+    chosen = set_padded(jnp.zeros(len(gains), bool), columns, True)
+    best = jnp.where(optional & ~chosen, gains, 0).max()
+    # The chosen columns would gain nothing but for rounding, so they show how large it is.
+    blur = resolution(weights) * jnp.abs(weights).sum()
+    rounding = 16 * jnp.where(chosen, gains, 0).max() + blur**2
+    variance = view.rows.weights @ jnp.square(residual).sum(axis=1)
+    tried = jnp.maximum(view.scaling.varies.sum(dtype=n.dtype), 1)  # padding does not count
+    return best > rounding + 2 * jnp.log(n * tried) / n * variance  # past what luck gives

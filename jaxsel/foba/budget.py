@@ -10,31 +10,31 @@ feature is worth less than its charge.
 
 1. *Fill* the empty model, once by gain per cost and once by gain alone.
 2. *Restart* from each of the strongest single features that the best subset lacks. A ratio
-   overlooks a dear feature until it no longer fits (Khuller, Moss and Naor, 1999).
+   overlooks an expensive feature until it no longer fits (Khuller, Moss and Naor, 1999).
 3. *Exchange*: force one feature into the best subset, or bar one from it, until none of those
    trials improves it. Either may trade one feature for several.
 4. *Replay* the best subset one feature at a time, which gives the history that is reported.
 """
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 
 from jaxsel._core.branching import first_status, select
-from jaxsel._core.driver import Method
-from jaxsel._core.numerics import set_padded
+from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
-from jaxsel._core.types import Array
+from jaxsel._core.types import Array, PyTree
 from jaxsel._models.prices import Prices, with_slack
-from jaxsel.foba.loop import Best, FitStatistics, FoBa, Search, State, after_move
-from jaxsel.foba.ratios import best_buy, fair_shares
+from jaxsel.foba.subsets import Best, Result, Subset, SubsetSearch, after_move, size_of
 from jaxsel.linalg.scores import first_best
 from jaxsel.selection.criteria import has_scouted_enough
-from jaxsel.selection.evidence import noise_between
+from jaxsel.selection.evidence import Deviance, noise_between
 
 # These bound the work, however many features there are.
 _RESTARTS = 8
-_SHORTLIST = 12  # of the features to force in, and of those to bar
+_NEIGHBOURS = 12  # the features to force into the best subset, and as many to bar from it
 _EXCHANGES = 64
 _FITS_PER_SLOT = 200
 
@@ -47,23 +47,28 @@ class Trial(Record):
     forced: jax.Array  # the group that may not leave, or -1
     barred: jax.Array  # the mask of groups that may not enter
     by_gain: jax.Array  # whether forward steps ignore the prices of what fits
-    # Under a criterion: the groups and columns added on probation in a row, and whether the trial
-    # has turned to taking out what does not pay.
+    # Under a criterion: the groups and columns added in a row that did not pay their charge, and
+    # whether the trial has turned to taking out what does not pay.
     idle_groups: jax.Array
     idle_columns: jax.Array
     is_pruning: jax.Array
 
+    def anew(self, slots: jax.Array) -> Self:
+        """Return a trial from other slots, under no special rule."""
+        none = jnp.int32(-1)
+        return jax.tree.map(jnp.zeros_like, self).replace(slots=slots, added=none, forced=none)
 
-class Agenda(Record):
+
+class PendingTrials(Record):
     """The trials to come. Of the groups with a positive priority, the highest is next."""
 
     fill_by_gain: jax.Array
     restarts: jax.Array
     exchanges: jax.Array
-    n_exchanges: jax.Array
+    n_exchanges: jax.Array  # made so far
 
 
-class Standing(Record):
+class Quality(Record):
     """What subsets are compared by. Without a criterion, the value alone counts."""
 
     value: jax.Array
@@ -72,284 +77,272 @@ class Standing(Record):
     noise: jax.Array
     penalty: jax.Array
 
-    def gain_over(self, other: "Standing") -> jax.Array:
+    def gain_over(self, other: "Quality") -> jax.Array:
         """Return how much better this subset is than others, in units of the loss."""
         charge = (self.penalty - other.penalty) * noise_between(self.noise, other.noise) / 2
         return other.loss - self.loss - jnp.where(self.penalty < jnp.inf, charge, jnp.inf)
 
 
-class Hunt(Record):
-    """Where the search stands. Its `Search` holds the best subsets, and the history."""
+class State(Record):
+    """Where the search stands."""
 
-    search: Search
+    fit: PyTree  # the fitter's state
+    result: Result
     trial: Trial
-    agenda: Agenda
-    standings: Standing  # by size, like the best subsets
-    verdict: jax.Array  # why the best subset is no larger
+    pending: PendingTrials
+    qualities: Quality  # of the best subset of each size
+    stop_reason: jax.Array  # the status that says why the best subset is no larger
     limit_met: jax.Array  # the status of a cap that has cut the search short, or RUNNING
     n_fits: jax.Array
     replayed: jax.Array  # how many groups of the best subset; -1 until the trials are over
+    deviance: Deviance  # along the replay
 
 
-class WithinBudget(Method[tuple[State, Hunt]]):
-    """Each step fits one subset and picks the next, so that the fitter is compiled only once."""
+class WithinBudget(SubsetSearch[State]):
+    """Each step fits the subset of the present trial, and then moves it or starts the next."""
 
-    foba: FoBa[State]
-    prices: Prices
     budget: Array
-
-    @property
-    def chunk_steps(self) -> int:
-        return 1
-
-    @property
-    def scratch_size(self) -> int:
-        return self.foba.scratch_size
-
-    @property
-    def most_groups(self) -> jax.Array:
-        """The size of the largest subset that may be the answer."""
-        limit = self.foba.max_features
-        return jnp.asarray(self.foba.n_slots if limit is None else limit.value, jnp.int32)
 
     @property
     def ceiling(self) -> jax.Array:
         """The highest bill that counts as within the budget."""
         return jnp.asarray(with_slack(self.budget))
 
-    def init(self) -> tuple[State, Hunt]:
-        fit, search = self.foba.init()
-        zero, nothing = jnp.int32(0), jnp.zeros(len(search.redundant), search.value.dtype)
-        unknown = jnp.full_like(search.best.criterion, jnp.inf)
-        nil = jnp.zeros_like(unknown)
-        status = first_status((~(self.ceiling >= 0), Status.INVALID_INPUT), otherwise=search.status)
-        return fit, Hunt(
-            search=search.replace(status=status),
-            trial=self._trial(search.slots),
-            agenda=Agenda(
-                fill_by_gain=jnp.array(True), restarts=nothing, exchanges=nothing, n_exchanges=zero
+    def init(self) -> State:
+        (fit, result), zero, no = self.empty(), jnp.int32(0), jnp.array(False)
+        zeros = jnp.zeros(self.candidates.groups.count, self.fitter.dtype)
+        nil, unknown = result.best.criterion, jnp.full_like(result.best.criterion, jnp.inf)
+        status = first_status((~(self.ceiling >= 0), Status.INVALID_INPUT), otherwise=result.status)
+        return State(
+            fit=fit,
+            result=result.replace(status=status),
+            trial=Trial(
+                slots=result.slots,
+                added=zero - 1,
+                forced=zero - 1,
+                barred=zeros > 0,
+                by_gain=no,
+                idle_groups=zero,
+                idle_columns=zero,
+                is_pruning=no,
             ),
-            standings=Standing(value=unknown, bill=unknown, loss=unknown, noise=nil, penalty=nil),
-            verdict=zero + Status.NO_GAIN,
+            pending=PendingTrials(
+                fill_by_gain=~no, restarts=zeros, exchanges=zeros, n_exchanges=zero
+            ),
+            qualities=Quality(value=unknown, bill=unknown, loss=unknown, noise=nil, penalty=nil),
+            stop_reason=zero + Status.NO_GAIN,
             limit_met=zero + Status.RUNNING,
             n_fits=zero,
             replayed=zero - 1,
+            deviance=Deviance.start(self.fitter.dtype),
         )
 
-    def running(self, state: tuple[State, Hunt]) -> jax.Array:
-        return state[1].search.status == Status.RUNNING
+    def running(self, state: State) -> jax.Array:
+        return state.result.status == Status.RUNNING
 
-    def progress(self, state: tuple[State, Hunt]) -> tuple[jax.Array, jax.Array | int]:
-        return jnp.where(self.running(state), state[1].agenda.n_exchanges, _EXCHANGES), _EXCHANGES
+    def progress(self, state: State) -> tuple[jax.Array, jax.Array | int]:
+        return jnp.where(self.running(state), state.pending.n_exchanges, _EXCHANGES), _EXCHANGES
 
-    def finish(self, state: tuple[State, Hunt]) -> tuple[None, Search]:
-        return None, self.foba.with_rounding(state[0], state[1].search)
+    def finish(self, state: State) -> tuple[None, Result]:
+        return None, self.with_rounding(state.fit, state.result)
 
-    def step(self, state: tuple[State, Hunt]) -> tuple[State, Hunt]:
-        fit, before = state
-        slots, searching = before.trial.slots, before.replayed < 0
-        may_add = searching & (_size(slots) < self.foba.n_slots)
-        fit, stats = self.foba.fitter.update(fit, slots, may_add)
-        gains, rises = self._stakes(stats, slots)
-        hunt = self._keep_if_best(before, stats, gains, rises)
-        hunt = select(searching, self._move(hunt, stats, gains, rises), self._replay(hunt, stats))
-        status = first_status(
-            (stats.status >= Status.NON_FINITE, stats.status), otherwise=hunt.search.status
+    def step(self, state: State) -> State:
+        slots, searching = state.trial.slots, state.replayed < 0
+        fit, subset = self.refit(state.fit, slots, searching & (size_of(slots) < self.n_slots))
+        before, quality = state.replace(fit=fit), self._quality(subset, slots)
+        gains, rises = self._gains_and_rises(before, subset)
+        state = self._keep_if_best(before, subset, quality, gains, rises)
+        state = select(
+            searching, self._move(state, subset, gains, rises), self._replay(state, subset, quality)
         )
-        search = hunt.search.replace(slots=slots, value=stats.value, rank=stats.rank, status=status)
-        return fit, select(self.running(state), hunt.replace(search=search), before)
+        refit, status = subset.fit, state.result.status
+        status = first_status((refit.status >= Status.NON_FINITE, refit.status), otherwise=status)
+        result = state.result.replace(
+            slots=slots, value=refit.value, rank=refit.rank, status=status
+        )
+        return select(self.running(before), state.replace(result=result), before)
 
-    def _stakes(self, stats: FitStatistics, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _gains_and_rises(self, state: State, subset: Subset) -> tuple[jax.Array, jax.Array]:
         """Return what each group on offer would gain, and what each held one's loss would cost."""
-        gains, rises = stats.gains * self.foba.retained_share(stats), stats.rises()
-        alone = self.prices.marginal(jnp.zeros(len(gains), bool))
-        on_offer = self.foba.worth_adding(stats) & ~self._mask(slots)
-        gains = jnp.where(on_offer & (alone <= self.ceiling), gains, 0)
-        rises = jnp.nan_to_num(jnp.maximum(rises, 0), nan=jnp.inf)
+        slots, scores = state.trial.slots, subset.scores
+        fits_alone = self.candidates.prices.marginal(jnp.zeros_like(scores.useful)) <= self.ceiling
+        on_offer = subset.worth_adding & ~self.candidates.mask(slots) & fits_alone
+        gains = jnp.where(on_offer, scores.gain * scores.retained, 0)
+        rises = jnp.nan_to_num(self.fitter.removal_costs(state.fit, slots).clip(min=0), nan=jnp.inf)
         return gains, set_padded(jnp.zeros_like(gains), slots, rises)
 
+    def _quality(self, subset: Subset, slots: jax.Array) -> Quality:
+        value, bill = subset.fit.value, self.candidates.prices.bill(self.candidates.mask(slots))
+        zero = jnp.zeros_like(value)
+        quality = Quality(value=value, bill=jnp.asarray(bill), loss=value, noise=zero, penalty=zero)
+        if self.candidates.criterion is None:
+            return quality
+        criterion = self.criterion_at(subset)
+        penalty = criterion.penalty(size_of(slots))
+        return quality.replace(loss=criterion.fit.loss, noise=criterion.fit.noise, penalty=penalty)
+
     def _keep_if_best(
-        self, hunt: Hunt, stats: FitStatistics, gains: jax.Array, rises: jax.Array
-    ) -> Hunt:
+        self, state: State, subset: Subset, quality: Quality, gains: jax.Array, rises: jax.Array
+    ) -> State:
         """Keep the subset for every size at which it is the best, or ties for less money."""
-        slots, best, last = hunt.trial.slots, hunt.search.best, self.most_groups
-        held, sizes = self._mask(slots), jnp.arange(len(best.criterion), dtype=jnp.int32)
-        standing = self._standing(stats, slots)
-        bill, gain = standing.bill, standing.gain_over(hunt.standings)
-        better = (gain > stats.noise) | ((gain >= -stats.noise) & (bill < hunt.standings.bill))
-        better &= (bill <= self.ceiling) & (_size(slots) <= sizes)
-        better &= (hunt.replayed < 0) | (sizes < _size(best.slots[last]))
-        latest = Best(slots=slots, snapshot=stats.snapshot, criterion=jnp.zeros_like(stats.value))
+        slots, best, last = state.trial.slots, state.result.best, self.most_groups
+        held, sizes = self.candidates.mask(slots), jnp.arange(len(best.criterion), dtype=jnp.int32)
+        gain, tie = quality.gain_over(state.qualities), subset.fit.rounding
+        better = (gain > tie) | ((gain >= -tie) & (quality.bill < state.qualities.bill))
+        better &= (quality.bill <= self.ceiling) & (size_of(slots) <= sizes)
+        better &= (state.replayed < 0) | (sizes < size_of(best.slots[last]))
+        latest = Best(slots=slots, snapshot=self.fitter.snapshot(state.fit), criterion=0 * tie)
         best = jax.vmap(select, (0, None, 0))(better, latest, best)
 
         # A new best subset has new neighbours: the weakest members, and the strongest outsiders.
-        weakness = jnp.where(held, fair_shares(self.prices, held) / (rises + stats.noise), 0)
-        strength = _strongest(gains, _SHORTLIST) * (_size(slots) < self.foba.n_slots)
-        exchanges = (_strongest(weakness, _SHORTLIST) + strength) * self.foba.backward
-        agenda = hunt.agenda.replace(
-            restarts=jnp.where(hunt.n_fits == 0, gains, hunt.agenda.restarts),
-            exchanges=jnp.where(better[last], exchanges, hunt.agenda.exchanges),
-        )
-        return hunt.replace(
-            search=hunt.search.replace(best=best),
-            agenda=agenda,
-            standings=select(better, standing, hunt.standings),
-            verdict=jnp.where(better[last], self._verdict(stats, held), hunt.verdict),
+        weakness = jnp.where(held, _fair_shares(self.candidates.prices, held) / (rises + tie), 0)
+        outsiders = _strongest(gains, _NEIGHBOURS) * (size_of(slots) < self.n_slots)
+        exchanges = (_strongest(weakness, _NEIGHBOURS) + outsiders) * self.backward
+        return state.replace(
+            result=state.result.replace(best=best),
+            pending=state.pending.replace(
+                restarts=jnp.where(state.n_fits == 0, gains, state.pending.restarts),
+                exchanges=jnp.where(better[last], exchanges, state.pending.exchanges),
+            ),
+            qualities=select(better, quality, state.qualities),
+            stop_reason=jnp.where(better[last], self._stop_reason(subset, held), state.stop_reason),
         )
 
-    def _standing(self, stats: FitStatistics, slots: jax.Array) -> Standing:
-        zero, bill = jnp.zeros_like(stats.value), jnp.asarray(self.prices.bill(self._mask(slots)))
-        standing = Standing(
-            value=stats.value, bill=bill, loss=stats.value, noise=zero, penalty=zero
-        )
-        if self.foba.criterion is None:
-            return standing
-        fit, penalty = self.foba.evidence(stats), self.foba.penalty(stats, _size(slots))
-        return standing.replace(loss=fit.loss, noise=fit.noise, penalty=penalty)
-
-    def _verdict(self, stats: FitStatistics, held: jax.Array) -> jax.Array:
-        candidates, wanted = self.foba.fitter.candidates, self.foba.worth_adding(stats) & ~held
-        pays = wanted
-        if self.foba.criterion is not None:
-            pays &= stats.gains > self.foba.charges(stats, held.sum()).fair
+    def _stop_reason(self, subset: Subset, held: jax.Array) -> jax.Array:
+        pays = wanted = subset.worth_adding & ~held
+        if self.candidates.criterion is not None:
+            pays &= subset.scores.gain > self.criterion_at(subset).charges(held.sum()).fair
         return first_status(
-            (stats.status != Status.RUNNING, stats.status),
-            (~(candidates.groups.max(candidates.optional) & ~held).any(), Status.COMPLETE),
+            (subset.fit.status != Status.RUNNING, subset.fit.status),
+            (~(self.candidates.choosable & ~held).any(), Status.COMPLETE),
             (pays.any(), Status.SIZE_REACHED),
             (wanted.any(), Status.CRITERION),
-            ((stats.useful & ~held).any(), Status.THRESHOLD),
+            ((subset.fit.scores.useful & ~held).any(), Status.THRESHOLD),
             otherwise=Status.NO_GAIN,
         )
 
-    def _move(self, hunt: Hunt, stats: FitStatistics, gains: jax.Array, rises: jax.Array) -> Hunt:
+    def _move(self, state: State, subset: Subset, gains: jax.Array, rises: jax.Array) -> State:
         """Step backward if over a limit, else forward, else on to the next trial."""
-        trial, before = hunt.trial, hunt.search
+        trial, before, refit, prices = state.trial, state.result, subset.fit, self.candidates.prices
         # A dependent group is put back; any other add that gains nothing ends the trial.
-        redundant = (trial.added >= 0) & (stats.rank <= before.rank)
-        futile = (trial.added >= 0) & ~redundant & ~(before.value - stats.value > stats.least_gain)
-        slots = after_move(trial.slots, jnp.where(redundant, -1, 0), trial.added)
-        held, size = self._mask(slots), _size(slots)
-        room = self.ceiling - self.prices.bill(held)
+        is_redundant = (trial.added >= 0) & (refit.rank <= before.rank)
+        gained = before.value - refit.value > refit.least_gain
+        is_futile = (trial.added >= 0) & ~is_redundant & ~gained
+        slots = after_move(trial.slots, jnp.where(is_redundant, -1, 0), trial.added)
+        held, size = self.candidates.mask(slots), size_of(slots)
+        money = self.ceiling - prices.bill(held)
 
-        burden = jnp.where(room < 0, fair_shares(self.prices, held), 1)
         may_leave = set_padded(held, trial.forced, False)
+        burden = jnp.where(money < 0, _fair_shares(prices, held), 1)
         removal = first_best(-rises / burden, 0, may_leave)
-        eligible = (gains > 0) & ~trial.barred & (self.prices.marginal(held) <= room)
-        pays = eligible
-        if self.foba.criterion is not None:
-            charges, fit = self.foba.charges(stats, size), self.foba.evidence(stats)
-            pays = eligible & (stats.gains > charges.fair)
-            scouts = trial.by_gain & ~has_scouted_enough(fit, trial.idle_groups, trial.idle_columns)
-            eligible = charges.on_offer(stats.gains, eligible & (pays | scouts) & ~trial.is_pruning)
-        addition = jnp.where(
-            trial.by_gain,
-            first_best(gains, 0, eligible),
-            best_buy(gains, eligible, self.prices, held, room),
-        )
-        backward = (room < 0) | (size > self.most_groups)
+        pays = eligible = (gains > 0) & ~trial.barred & (prices.marginal(held) <= money)
+        if self.candidates.criterion is not None:
+            criterion = self.criterion_at(subset)
+            charges = criterion.charges(size)
+            pays = eligible & (subset.scores.gain > charges.fair)
+            is_tired = has_scouted_enough(criterion.fit, trial.idle_groups, trial.idle_columns)
+            eligible &= (pays | (trial.by_gain & ~is_tired)) & ~trial.is_pruning
+            eligible = charges.on_offer(subset.scores.gain, eligible)
+        by_rate = self.candidates.best_buy(gains, eligible, held, money)
+        addition = jnp.where(trial.by_gain, first_best(gains, 0, eligible), by_rate)
+
+        backward = (money < 0) | (size > self.most_groups)
         is_full, wants_more = ~backward & (size == self.most_groups), (eligible & pays).any()
-        group = jnp.where(backward, removal, jnp.where(is_full | futile, -1, addition))
-        if self.foba.criterion is not None:
-            shortfall = self.foba.charges(stats, jnp.maximum(size - 1, 0)).fair - rises
-            weakest = first_best(shortfall, 0, may_leave & (shortfall > 0) & self.foba.backward)
-            prunes, is_idle = ~backward & (group < 0), ~wants_more
+        group = jnp.where(backward, removal, jnp.where(is_full | is_futile, -1, addition))
+        if self.candidates.criterion is not None:
+            shortfall = criterion.charges(jnp.maximum(size - 1, 0)).fair - rises
+            weakest = first_best(shortfall, 0, may_leave & (shortfall > 0) & self.backward)
+            prunes = ~backward & (group < 0)
             group, backward = jnp.where(prunes, weakest, group), backward | prunes
             trial = trial.replace(
-                idle_groups=(trial.idle_groups + 1) * is_idle,
-                idle_columns=(trial.idle_columns + stats.rank - before.rank) * is_idle,
+                idle_groups=(trial.idle_groups + 1) * ~wants_more,
+                idle_columns=(trial.idle_columns + refit.rank - before.rank) * ~wants_more,
                 is_pruning=trial.is_pruning | prunes,
             )
-        goes_on = group >= 0
         moved = trial.replace(
             slots=after_move(slots, jnp.where(backward, -1, 1), group),
             added=jnp.where(backward, -1, group),
             barred=set_padded(trial.barred, group, True),  # no group is added twice in a trial
         )
+        lacks_slots = is_full & wants_more & (self.max_features is None)
+        return self._go_on(state, moved, group >= 0, lacks_slots)
 
-        following, agenda, any_left = self._next_trial(hunt)
-        max_steps = self.foba.max_steps
-        cap = _FITS_PER_SLOT * (self.most_groups + 1) if max_steps is None else max_steps
-        lacks_slots = is_full & wants_more & (self.foba.max_features is None)
-        capped = (hunt.n_fits >= cap) & (goes_on | any_left)
-        over = ~(goes_on | any_left) | capped | (lacks_slots & self.foba.may_grow)
-        empty = self._trial(jnp.full_like(slots, -1))
-        return hunt.replace(
-            trial=select(over, empty, select(goes_on, moved, following)),
-            agenda=select(goes_on, hunt.agenda, agenda),
+    def _go_on(
+        self, state: State, moved: Trial, has_moved: jax.Array, lacks_slots: jax.Array
+    ) -> State:
+        """Go on with a trial that has moved, else with the next; or turn to the replay."""
+        following, pending, any_left = self._next_trial(state)
+        cap = _FITS_PER_SLOT * (self.most_groups + 1) if self.max_steps is None else self.max_steps
+        is_capped = (state.n_fits >= cap) & (has_moved | any_left)
+        is_over = ~(has_moved | any_left) | is_capped | (lacks_slots & self.may_grow)
+        empty = moved.anew(jnp.full_like(moved.slots, -1))
+        return state.replace(
+            trial=select(is_over, empty, select(has_moved, moved, following)),
+            pending=select(has_moved, state.pending, pending),
             limit_met=first_status(
                 (lacks_slots, Status.BUFFER_FULL),
-                (capped, Status.STEP_CAP),
-                otherwise=hunt.limit_met,
+                (is_capped, Status.STEP_CAP),
+                otherwise=state.limit_met,
             ),
-            n_fits=hunt.n_fits + 1,
-            replayed=jnp.where(over, 0, hunt.replayed),
+            n_fits=state.n_fits + 1,
+            replayed=jnp.where(is_over, 0, state.replayed),
         )
 
-    def _next_trial(self, hunt: Hunt) -> tuple[Trial, Agenda, jax.Array]:
-        """Return the next trial, the agenda without it, and whether there was one."""
-        agenda, best = hunt.agenda, hunt.search.best.slots[self.most_groups]
-        held, empty = self._mask(best), jnp.full_like(best, -1)
-        fill = self._trial(empty).replace(by_gain=jnp.array(True))
-        seeds = jnp.where(held, 0, agenda.restarts)
-        after_fill = agenda.replace(
-            fill_by_gain=jnp.array(False), restarts=_strongest(seeds, _RESTARTS)
-        )
+    def _next_trial(self, state: State) -> tuple[Trial, PendingTrials, jax.Array]:
+        """Return the next trial, those that are then left, and whether there was one."""
+        pending, best = state.pending, state.result.best.slots[self.most_groups]
+        held, empty = self.candidates.mask(best), jnp.full_like(best, -1)
 
-        seed = first_best(agenda.restarts, 0, agenda.restarts > 0)
-        restart = self._trial(after_move(empty, 1, seed)).replace(forced=seed)
-        after_restart = agenda.replace(restarts=set_padded(agenda.restarts, seed, 0))
+        fill = state.trial.anew(empty).replace(by_gain=jnp.array(True))
+        seeds = _strongest(jnp.where(held, 0, pending.restarts), _RESTARTS)
+        after_fill = pending.replace(fill_by_gain=jnp.array(False), restarts=seeds)
 
-        group = first_best(agenda.exchanges, 0, agenda.exchanges > 0)
-        exchange = self._trial(after_move(best, jnp.where(held[group], -1, 1), group))
+        seed = first_best(pending.restarts, 0, pending.restarts > 0)
+        restart = state.trial.anew(after_move(empty, 1, seed)).replace(forced=seed)
+        after_restart = pending.replace(restarts=set_padded(pending.restarts, seed, 0))
+
+        group = first_best(pending.exchanges, 0, pending.exchanges > 0)
+        exchange = state.trial.anew(after_move(best, jnp.where(held[group], -1, 1), group))
         exchange = exchange.replace(forced=group, barred=set_padded(exchange.barred, group, True))
-        after_exchange = agenda.replace(
-            exchanges=set_padded(agenda.exchanges, group, 0), n_exchanges=agenda.n_exchanges + 1
+        after_exchange = pending.replace(
+            exchanges=set_padded(pending.exchanges, group, 0), n_exchanges=pending.n_exchanges + 1
         )
 
         later = select(seed >= 0, (restart, after_restart), (exchange, after_exchange))
-        may_exchange = (group >= 0) & (agenda.n_exchanges < _EXCHANGES)
-        any_left = (agenda.fill_by_gain | (seed >= 0) | may_exchange) & (self.most_groups > 0)
-        return *select(agenda.fill_by_gain, (fill, after_fill), later), any_left
+        may_exchange = (group >= 0) & (pending.n_exchanges < _EXCHANGES)
+        any_left = (pending.fill_by_gain | (seed >= 0) | may_exchange) & (self.most_groups > 0)
+        return *select(pending.fill_by_gain, (fill, after_fill), later), any_left
 
-    def _replay(self, hunt: Hunt, stats: FitStatistics) -> Hunt:
-        """Note the loss of a prefix of the best subset, and go on to the next."""
-        search, count = hunt.search, hunt.replayed
-        best = search.best.slots[self.most_groups]
-        done, place = count == _size(best), jnp.arange(len(best), dtype=jnp.int32)
-        value = jnp.where(done, hunt.standings.value[self.most_groups], stats.value)
-        step, was_cut = jnp.where(place < count, place, -1), hunt.limit_met != Status.RUNNING
-        search = search.replace(
-            actions=set_padded(search.actions, step, 1),
-            moved=set_padded(search.moved, step, best),
-            values=jnp.where(jnp.arange(len(search.values)) >= count, value, search.values),
-            n_steps=count,
-            status=first_status(
-                (~done, Status.RUNNING), (was_cut, hunt.limit_met), otherwise=hunt.verdict
-            ),
+    def _replay(self, state: State, subset: Subset, quality: Quality) -> State:
+        """Record a prefix of the best subset, and go on to the next."""
+        count, best = state.replayed, state.result.best.slots[self.most_groups]
+        is_done, deviance = count == size_of(best), state.deviance
+        if subset.evidence is not None and self.candidates.criterion is not None:
+            deviance = deviance.moved_to(subset.evidence)
+        history = state.result.history.after(
+            jnp.sign(count),
+            take_padded(best, count - 1, fill=-1),
+            jnp.where(is_done, state.qualities.value[self.most_groups], quality.value),
+            deviance.total + quality.penalty,
         )
-        trial = self._trial(jnp.where(place <= count, best, -1))
-        return hunt.replace(search=search, trial=trial, replayed=count + 1)
-
-    def _trial(self, slots: jax.Array) -> Trial:
-        none, barred = jnp.int32(-1), jnp.zeros(len(self.prices.costs), bool)
-        zero, no = jnp.int32(0), jnp.array(False)
-        return Trial(
-            slots=slots,
-            added=none,
-            forced=none,
-            barred=barred,
-            by_gain=no,
-            idle_groups=zero,
-            idle_columns=zero,
-            is_pruning=no,
+        was_cut = state.limit_met != Status.RUNNING
+        status = first_status(
+            (~is_done, Status.RUNNING), (was_cut, state.limit_met), otherwise=state.stop_reason
+        )
+        prefix = jnp.where(jnp.arange(len(best), dtype=jnp.int32) <= count, best, -1)
+        return state.replace(
+            result=state.result.replace(history=history, status=status),
+            trial=state.trial.anew(prefix),
+            replayed=count + 1,
+            deviance=deviance,
         )
 
-    def _mask(self, slots: jax.Array) -> jax.Array:
-        return set_padded(jnp.zeros(len(self.prices.costs), bool), slots, True)
 
-
-def _size(slots: jax.Array) -> jax.Array:
-    return jnp.sum(slots >= 0, dtype=jnp.int32)
+def _fair_shares(prices: Prices, bought: jax.Array) -> jax.Array:
+    """Return each bought group's part of the bill, with a set-up split among those that need it."""
+    users = jnp.sum(prices.needs & bought[:, None], axis=0).astype(prices.costs.dtype)
+    each = prices.setup_costs / jnp.maximum(users, 1)
+    return jnp.asarray(prices.costs) + jnp.where(prices.needs, each[None], 0).sum(axis=1)
 
 
 def _strongest(scores: jax.Array, count: int) -> jax.Array:

@@ -9,44 +9,35 @@ import numpy as np
 
 from jaxsel._core.arrays import is_traced
 from jaxsel._core.branching import first_status
-from jaxsel._core.checks import (
-    check_count,
-    check_flag,
-    check_limit,
-    check_option,
-    check_ridge,
-    check_scalar,
-)
+from jaxsel._core.checks import check_count, check_flag, check_limit, check_option, check_scalar
 from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Progress, run
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
-from jaxsel._core.types import Array, ArrayLike, DTypeLike, PyTree, Scalar
-from jaxsel._data.views import DataLike, gram_view, sample_of
+from jaxsel._core.types import Array, ArrayLike, PyTree, Scalar
+from jaxsel._data.views import DataLike
 from jaxsel._data.weighting import Weighting
-from jaxsel._models.prices import Prices, check_budget, check_prices
+from jaxsel._models.prices import check_budget
+from jaxsel.fitters.binding import fitter_for
+from jaxsel.fitters.protocol import Fitter
+from jaxsel.fitters.search import run_search
+from jaxsel.fitters.smooth import SmoothFitter
 from jaxsel.foba.budget import WithinBudget
-from jaxsel.foba.buffers import FIRST_BUFFER, GROWTH, largest_model
 from jaxsel.foba.functions import Function, Layout, check_function
-from jaxsel.foba.least_squares import LeastSquaresFitter
-from jaxsel.foba.loop import Fitter, FoBa, Search
+from jaxsel.foba.loop import FoBa, largest_model
 from jaxsel.foba.path import Path
 from jaxsel.foba.pruning import Pruning
-from jaxsel.foba.smooth import SmoothFitter
+from jaxsel.foba.subsets import Result, SubsetSearch
 from jaxsel.linalg.routes import ROUTES
-from jaxsel.losses.defaults import bind_with_defaults
-from jaxsel.losses.glm import Squared
-from jaxsel.losses.linear import LinearObjective
-from jaxsel.losses.log_det import LogDet
 from jaxsel.losses.named import as_loss
 from jaxsel.losses.objective import Loss
-from jaxsel.selection.candidates import Candidates, check_candidates
+from jaxsel.selection.candidates import check_candidates
 from jaxsel.selection.criteria import CRITERIA
-from jaxsel.selection.evidence import Residuals
 
 RULES = ("auto", "gradient", "objective")
+_FIRST_ROOM, _GROWTH = 48, 4  # slots, where no limit on the size is given
 
 
 class _Options(NamedTuple):
@@ -59,12 +50,6 @@ class _Options(NamedTuple):
     max_steps: int | None
     buffer_size: int | None
     progress: Progress | None
-    costs: ArrayLike | None = None
-    setups: ArrayLike | None = None
-    setup_costs: ArrayLike | None = None
-    budget: Scalar | None = None
-    start: Array | None = None
-    criterion: str | None = None
 
 
 @kernel
@@ -112,14 +97,14 @@ def fit(
         `jaxsel.losses.ChainCRF`.
     y : array of shape (n,) or (n, t)
     loss : str or loss, static
-        "squared", "logistic", "multinomial", "poisson", "log_det", "crf", or an instance of a
+        A name from ``docs/losses.md``, such as "logistic", "log_det" or "crf", or an instance of a
         class of `jaxsel.losses`.
     max_features : int, static, optional
         The run goes on to twice this size, and returns the last model of at most this size.
     rule : {"auto", "gradient", "objective"}, static
         "auto" judges adds and removals by the loss after a refit: exactly for least squares, by
-        an estimate for another `jaxsel.losses.GLM`, and for any other loss it is "gradient". The
-        paper's rules add the feature with the largest gradient, or the one that lowers the loss
+        an estimate for another `jaxsel.losses.Family`, and for any other loss it is "gradient".
+        The paper's rules add the feature with the largest gradient, or the one that lowers the loss
         most when it alone is moved, and judge a removal with no refit.
     criterion : {"auto", "ebic", "fdr", None}, static
         What chooses the model: see `jaxsel.selection.criteria`. None is the least training loss.
@@ -185,55 +170,34 @@ def fit(
     """
     check_option("rule", rule, RULES)
     check_option("route", route, ROUTES)
-    loss = as_loss(loss, y)
-    options = _Options(max_features, backward, tol, removal_share, max_steps, buffer_size, progress)
-    options = options._replace(costs=costs, setups=setups, setup_costs=setup_costs, budget=budget)
     check_option("criterion", criterion, ("auto", *CRITERIA, None))
     if criterion == "auto":
         criterion = "ebic" if max_features is None and tol is None and budget is None else None
-    options = options._replace(criterion=criterion)
-    needs_size = criterion is not None
-    weighs_evidence = needs_size or categories is not None
-    if budget is not None and isinstance(loss, LogDet):
-        raise ValueError("a budget is not available for the log-determinant; use max_features.")
-    if type(loss) is not Squared:
-        objective, sample, tails = bind_with_defaults(
-            loss,
-            X,
-            y,
-            weights,
-            weighting=weighting,
-            needs_size=needs_size,
-            ridge=ridge,
-            fit_intercept=fit_intercept,
-            rule=rule,
-        )
-        groups = objective.default_groups() if groups is None else groups
-        candidates = check_candidates(groups, always, exclude, objective.shape[0], categories)
-        smooth = SmoothFitter(
-            objective=objective,
-            candidates=candidates,
-            rule=rule if isinstance(objective, LinearObjective) else _published(rule),
-            weighs_evidence=weighs_evidence,
-            sample=sample,
-            tails=tails,
-        )
-        return _select(smooth, loss, objective.dtype, route, options)
-
-    view = gram_view(X, y, weights=weights, fit_intercept=fit_intercept)
-    dtype = view.targets.mean.dtype
-    candidates = check_candidates(groups, always, exclude, view.shape[1], categories)
-    ridge = check_ridge(loss.default_ridge if ridge is None else ridge, dtype)
-    sample = sample_of(X, view, weights, weighting, needs_size)
-    fitter = LeastSquaresFitter(
-        view=view,
+    loss = as_loss(loss, y)
+    if budget is not None and not loss.takes_budget:
+        raise ValueError(f"a budget is not available for {loss}; use max_features.")
+    if budget is not None and np.ndim(budget):
+        raise ValueError("budget must be one number; for several, use jax.vmap.")
+    fitter = fitter_for(
+        loss,
+        X,
+        y,
+        rule="stepwise" if rule == "auto" else rule,
+        criterion=criterion,
         ridge=ridge,
-        residuals=Residuals.of(view, sample, weighs_evidence),
-        candidates=candidates,
-        rule=rule,
-        weighs_evidence=weighs_evidence,
+        fit_intercept=fit_intercept,
+        weights=weights,
+        weighting=weighting,
+        groups=groups,
+        categories=categories,
+        always=always,
+        exclude=exclude,
     )
-    return _select(fitter, loss, dtype, route, options)
+    if any(own is not None for own in (costs, setups, setup_costs, budget)):
+        candidates = fitter.candidates.priced(costs, setups, setup_costs, fitter.dtype)
+        fitter = fitter.replace(candidates=candidates)
+    options = _Options(max_features, backward, tol, removal_share, max_steps, buffer_size, progress)
+    return _select(fitter, loss, options, route=route, budget=budget)
 
 
 def minimize(
@@ -301,7 +265,9 @@ def minimize(
     objective, layout, start = check_function(fun, n_params, args)
     labels, *masks = map(layout.vector, ("groups", "always", "exclude"), (groups, always, exclude))
     options = _Options(max_features, backward, tol, removal_share, max_steps, buffer_size, progress)
-    path = _minimize(objective, labels, masks, _published(rule), options._replace(start=start))
+    path = _minimize(
+        objective, start, labels, masks, "gradient" if rule == "auto" else rule, options
+    )
     if layout == Layout.of(objective.zeros):
         return path
     return path.replace(params=layout.tree(path.params), support=layout.tree(path.support))
@@ -309,116 +275,106 @@ def minimize(
 
 @kernel
 def _minimize(
-    objective: Function, groups: PyTree, masks: list[PyTree], rule: str, options: _Options
+    objective: Function,
+    start: Array | None,
+    groups: PyTree,
+    masks: list[PyTree],
+    rule: str,
+    options: _Options,
 ) -> Path:
     candidates = check_candidates(groups, masks[0], masks[1], len(objective.zeros))
     fitter = SmoothFitter(objective=objective, candidates=candidates, rule=rule)
-    return _select(fitter, Loss(), objective.dtype, "auto", options)
+    return _select(fitter, Loss(), options, start=start)
 
 
-def _published(rule: str) -> str:
-    """Return the rule for a loss that has no linear predictor."""
-    return "gradient" if rule == "auto" else rule
-
-
-def _prices(options: _Options, candidates: Candidates, dtype: DTypeLike) -> Prices | None:
-    """Return the price list, if there is one, with the set-ups of ``always`` features paid."""
-    listed = options.costs, options.setups, options.setup_costs
-    if all(own is None for own in (*listed, options.budget)):
-        return None
-    prices = check_prices(*listed, candidates.groups.count, dtype)
-    return _given_always(prices, candidates) if prices.has_setups else prices
-
-
-@compiled()
-def _given_always(prices: Prices, candidates: Candidates) -> Prices:
-    return prices.given(candidates.groups.max(candidates.always))
-
-
-def _select(fitter: Fitter, loss: Loss, dtype: DTypeLike, route: str, options: _Options) -> Path:
-    """Run the loop, and go on with more room if the model outgrows a buffer that may grow."""
-    n_groups, backward = fitter.candidates.groups.count, check_flag("backward", options.backward)
-    tol, buffer_size, cap = options.tol, options.buffer_size, options.max_steps
-    removal_share = check_scalar("removal_share", options.removal_share, dtype)
+def _select(
+    fitter: Fitter,
+    loss: Loss,
+    options: _Options,
+    *,
+    route: str = "auto",
+    budget: Scalar | None = None,
+    start: Array | None = None,
+) -> Path:
+    """Check the options of a search, and run it."""
+    dtype, n_groups = fitter.dtype, fitter.candidates.groups.count
+    max_features, backward, tol, removal_share, max_steps, buffer_size, progress = options
+    backward = check_flag("backward", backward)
+    removal_share = check_scalar("removal_share", removal_share, dtype)
     if not is_traced(removal_share) and removal_share >= 1:
         raise ValueError(f"removal_share must be below 1, not {removal_share}.")
-    prices, budget = _prices(options, fitter.candidates, dtype), None
-    if options.budget is not None:
-        if np.ndim(options.budget):
-            raise ValueError("budget must be one number; for several, use jax.vmap.")
-        budget = check_budget(options.budget, 1, dtype)
-    max_features = None
-    if options.max_features is not None:
-        max_features = check_limit("max_features", options.max_features, n_groups, "features")
-        n_slots = largest_model(max_features.bound, backward)
+    limit = None
+    if max_features is not None:
+        limit = check_limit("max_features", max_features, n_groups, "features")
+        rooms = [largest_model(limit.bound, backward)]
     elif buffer_size is not None:
-        n_slots = check_count("buffer_size", buffer_size, 1)
+        rooms = [check_count("buffer_size", buffer_size, 1)]
     else:
-        n_slots = FIRST_BUFFER
+        rooms = [_FIRST_ROOM]
+        while rooms[-1] < n_groups and not is_traced((fitter, budget)):
+            rooms.append(_GROWTH * rooms[-1])
+    rooms = [min(room, n_groups) for room in rooms]
 
-    tol = None if tol is None else check_scalar("tol", tol, dtype, positive=True)
-    start = None
-    if options.start is not None:
+    shared: PyTree = {
+        "fitter": fitter,
+        "tol": None if tol is None else check_scalar("tol", tol, dtype, positive=True),
+        "removal_share": removal_share,
+        "backward": backward,
+        "max_features": limit,
+        "max_steps": None if max_steps is None else check_count("max_steps", max_steps),
+    }
+    search: SubsetSearch = FoBa(**shared)
+    if budget is not None:
+        search = WithinBudget(**shared, budget=check_budget(budget, 1, dtype))
+    elif start is not None:
         assert isinstance(fitter, SmoothFitter)
-        n_slots = min(n_slots, n_groups)
         pruning = Pruning(
             objective=fitter.objective,
             candidates=fitter.candidates,
-            params=jnp.asarray(options.start),
-            tol=tol if backward else None,
+            params=jnp.asarray(start),
+            tol=search.tol if backward else None,
             rule=fitter.rule,
-            size=n_slots if max_features is None else max_features.bound,
-            n_slots=n_slots,
+            size=rooms[0] if limit is None else limit.bound,
+            n_slots=rooms[0],
         )
-        start = run(pruning, progress=options.progress)
-
-    prepared, earlier, is_open = fitter, None, buffer_size is None and max_features is None
-    while True:
-        n_slots = min(n_slots, n_groups)
-        prepared = prepared.prepared(n_slots, route)
-        method = FoBa(
-            fitter=prepared,
-            tol=tol,
-            removal_share=removal_share,
-            backward=backward,
-            max_features=max_features,
-            max_steps=None if cap is None else check_count("max_steps", cap),
-            n_slots=n_slots,
-            may_grow=is_open and n_slots < n_groups and not is_traced((prepared, prices, budget)),
-            earlier=earlier,
-            start=start if earlier is None else None,
-            prices=prices,
-            budgeted=budget is not None,
-            criterion=options.criterion,
-        )
-        if prices is None or budget is None:
-            _, search = earlier = run(method, progress=options.progress)
-        else:
-            within = WithinBudget(foba=method, prices=prices, budget=budget)
-            _, search = run(within, progress=options.progress)
-        if not method.may_grow or is_traced(search) or int(search.status) != Status.BUFFER_FULL:
-            method = method.replace(fitter=fitter, earlier=None)
-            return _path_of(fitter.reviewed(search, method), method, loss)
-        n_slots *= GROWTH
+        search = FoBa(**shared, start=run(pruning, progress=progress))
+    result, search, is_at_floor = run_search(
+        search, rooms, route=route, remedy="lower max_features", progress=progress
+    )
+    return _path_of(result, search, loss, is_at_floor)
 
 
-@compiled()
-def _path_of(search: Search, method: FoBa, loss: Loss) -> Path:
-    fitter, best, chosen = method.fitter, search.best, method.chosen(search)
+@compiled("is_at_floor")
+def _path_of(result: Result, search: SubsetSearch, loss: Loss, is_at_floor: bool) -> Path:
+    """Report the best model of every size; derivatives hold the choices fixed."""
+    fitter, best, history, chosen = (
+        search.fitter,
+        result.best,
+        result.history,
+        search.chosen(result),
+    )
     models, values = fitter.models(best.snapshot)
-    model = jax.tree.map(lambda leaf: leaf[chosen], models)
+    model, snapshot = jax.tree.map(lambda leaf: leaf[chosen], (models, best.snapshot))
     size, p = jnp.sum(best.slots[chosen] >= 0, dtype=jnp.int32), len(fitter.candidates.always)
+
+    status = result.status
+    if is_at_floor:
+        stopped_itself = status < Status.STEP_CAP
+        if fitter.candidates.criterion is None:
+            stopped_itself = (status == Status.NO_GAIN) & (result.size < chosen)
+        is_hidden = fitter.hides_a_column(snapshot, stopped_itself)
+        status = first_status((is_hidden, Status.ROUNDING), otherwise=status)
     # The search runs on past the chosen model, so its status need not explain that model's size.
-    ended_well = search.status < Status.STEP_CAP
-    unbounded = (search.status == Status.SEPARABLE) | (search.status == Status.SINGULAR)
+    ended_well = status < Status.STEP_CAP
+    unbounded = (status == Status.SEPARABLE) | (status == Status.SINGULAR)
     # A singular edge is never added, and a separating feature is.
-    went_beyond = search.size + (search.status == Status.SINGULAR) > size
-    is_full = method.max_features is not None and (size == chosen) & (size > 0)
+    went_beyond = result.size + (status == Status.SINGULAR) > size
+    is_full = search.max_features is not None and (size == chosen) & (size > 0)
     status = first_status(
-        (ended_well & method.by_criterion, Status.CRITERION),
-        (ended_well & (size < search.size), Status.SIZE_REACHED),
+        (ended_well & search.by_criterion, Status.CRITERION),
+        (ended_well & (size < result.size), Status.SIZE_REACHED),
         (unbounded & went_beyond & is_full, Status.SIZE_REACHED),
-        otherwise=search.status,
+        otherwise=status,
     )
     return Path(
         params=loss.arrange(model.dense(p), model.free),
@@ -427,10 +383,11 @@ def _path_of(search: Search, method: FoBa, loss: Loss) -> Path:
         size=size,
         order=best.slots[chosen],
         status=status,
-        n_steps=search.n_steps,
-        actions=search.actions,
-        moved=search.moved,
-        values=search.values * jax.lax.stop_gradient(fitter.unit) ** 2,
+        n_steps=history.n_steps,
+        actions=history.actions,
+        moved=history.moved,
+        values=history.values * jax.lax.stop_gradient(fitter.unit) ** 2,
+        criteria=history.criteria,
         loss=values,
         criterion=best.criterion,
         models=models,

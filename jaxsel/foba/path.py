@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jaxsel._core.batching import map_in_batches, over_batch
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.meshes import kernel
-from jaxsel._core.numerics import set_padded, weighted_mean
+from jaxsel._core.numerics import set_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width
 from jaxsel._models.linear import Model, linear_predictor
-from jaxsel.losses.glm import GLM
+from jaxsel.losses.family import Family
 from jaxsel.losses.objective import Loss
 
 
@@ -43,6 +43,8 @@ class Path(Record):
         The group of each, padded with -1.
     values : Array of shape (steps + 1,)
         The objective before the first move and after each. It carries no derivative.
+    criteria : Array of shape (steps + 1,), or None
+        The criterion at the same points, up to a constant, if there is one. No derivative.
     loss : Array of shape (sizes + 1,)
         The objective of the model that each ``max_features`` would give.
     criterion : Array of shape (sizes + 1,)
@@ -65,6 +67,7 @@ class Path(Record):
     models: Model
     chosen: jax.Array
     family: Loss
+    criteria: jax.Array | None = None
 
     @over_batch
     def model(self, size: ArrayLike | None = None) -> Model:
@@ -95,7 +98,7 @@ class Path(Record):
         """Return the weighted mean loss of every size on other rows."""
 
         def mean_loss(model: Model) -> jax.Array:
-            return weighted_mean(self.family.row_losses(model, X, y), weights)
+            return self.family.mean_loss(model, X, y, weights)
 
         size = len(weights) * self.models.coef[0].size
         return map_in_batches(mean_loss, self.models, item_size=size)
@@ -114,7 +117,7 @@ def predict(path: Path, X: MatrixLike, *, size: ArrayLike | None = None) -> jax.
     Parameters
     ----------
     path : Path
-        Fitted with least squares or a `jaxsel.losses.GLM`, whose ``mean`` gives probabilities.
+        Fitted with least squares or a `jaxsel.losses.Family`, whose ``mean`` gives probabilities.
     X : array of shape (m, p)
     size : int, optional
         Use the best model of at most this size in place of the chosen one.
@@ -123,7 +126,7 @@ def predict(path: Path, X: MatrixLike, *, size: ArrayLike | None = None) -> jax.
     -------
     Array of shape (m, t)
     """
-    if not isinstance(path.family, GLM):
+    if not isinstance(path.family, Family):
         raise TypeError("predict needs a linear model; for a CRF, see jaxsel.losses.viterbi.")
     return _predict(path, check_width(as_matrix(X), len(path.support)), size)
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import select
 from jaxsel._core.driver import Method
-from jaxsel._core.numerics import set_padded
+from jaxsel._core.numerics import safe_divide, set_padded
 from jaxsel._core.pytree import Record, static
-from jaxsel.foba.steps import gradient_scores, stopping_test
+from jaxsel.foba.subsets import stopping_test
 from jaxsel.losses.objective import Objective
 from jaxsel.selection.candidates import Candidates
 from jaxsel.solvers.lbfgs import lbfgs, no_pairs
@@ -69,7 +69,8 @@ class Pruning(Method[State]):
                 return self._value(zeroed), jnp.zeros((), bool)
             value, gradient = jax.value_and_grad(self._value)(zeroed)
             if self.rule == "gradient":
-                score = gradient_scores(gradient[None], groups, own)[group]
+                peak = jnp.abs(gradient).max()  # keeps the squares in range
+                score = peak * jnp.linalg.norm(jnp.where(own, safe_divide(gradient, peak), 0))
             else:
                 score = jnp.sqrt(jnp.maximum(value - self._value(params), 0))
             return value, stopping_test(score, self.tol, self.rule)

@@ -5,10 +5,9 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.lapack import cholesky, solve_triangular
 from jaxsel._core.numerics import dependence_tolerance, masked_rsqrt, safe_divide
 from jaxsel._core.pytree import Record
-from jaxsel._data.views import GramView, StoredGram
+from jaxsel._data.views import GramView
 from jaxsel.linalg.cholesky import (
     PartialCholesky,
     cholesky_add,
@@ -128,15 +127,6 @@ def with_ridge(blocks: Blocks, ridge: jax.Array | None) -> Blocks:
     return tuple(
         None if b is None else b + ridge * jnp.eye(b.shape[-1], dtype=b.dtype)[None] for b in blocks
     )
-
-
-def factorise(
-    few: StoredGram, present: jax.Array, ridge: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """Return a factor's ``triangle`` and ``solved`` afresh, for independent columns."""
-    diagonal = jnp.where(present, jnp.zeros((), few.gram.dtype) if ridge is None else ridge, 1)
-    lower = cholesky(few.gram + jnp.diag(diagonal))
-    return lower.T, solve_triangular(lower, few.targets.correlation.T, lower=True)
 
 
 def _project_out(blocks: Blocks, rows: jax.Array, groups: Groups, sign: int = 1) -> Blocks:

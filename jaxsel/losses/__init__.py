@@ -1,16 +1,15 @@
-"""Losses, and the solvers that refit them on a few parameters."""
+"""The losses that anytime ordering and FoBa minimise, and inference on a chain of labels."""
 
 from jaxsel.losses.chain import log_partition, marginals, viterbi
 from jaxsel.losses.crf import ChainCRF
-from jaxsel.losses.glm import GLM, Squared
+from jaxsel.losses.distributions import Logistic, Multinomial, Poisson, Squared
+from jaxsel.losses.family import GLM, Family
 from jaxsel.losses.log_det import LogDet
-from jaxsel.losses.logistic import Logistic
-from jaxsel.losses.multinomial import Multinomial
-from jaxsel.losses.poisson import Poisson
 
 __all__ = [
     "GLM",
     "ChainCRF",
+    "Family",
     "LogDet",
     "Logistic",
     "Multinomial",

@@ -19,13 +19,13 @@ from jaxsel._core.types import Array, ArrayLike, Scalar, State
 from jaxsel._data.dense import Dense
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import rows_view
+from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
 from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.batches import Batch, are_batches
 from jaxsel.losses.chain import Pair, log_partition
 from jaxsel.losses.idle import Shortening, find_shortening
 from jaxsel.losses.objective import (
-    Likelihood,
     Limits,
     Loss,
     Objective,
@@ -34,6 +34,7 @@ from jaxsel.losses.objective import (
     join,
 )
 from jaxsel.losses.stretches import transfer_memory
+from jaxsel.selection.evidence import Evidence, likelihood_evidence
 from jaxsel.solvers.descent import Solution
 
 
@@ -96,6 +97,9 @@ class ChainCRF(Loss):
 
     def arrange(self, weights: jax.Array, free: jax.Array) -> jax.Array:
         return weights.reshape(-1, self.n_labels)
+
+    def count_rows(self, X: Any) -> int:
+        return sum(map(len, X)) if are_batches(X) else len(X)
 
     def row_losses(self, model: Model, X: Any, y: Any) -> jax.Array:
         emissions = emission_scores(model, X)
@@ -255,10 +259,6 @@ class CRFObjective(Objective):
         usable = self._by_weight(self.scaling.varies)
         return Limits(usable, len(usable), self.scaling.status, magnitude=1.0)
 
-    def likelihood(self, value: jax.Array, weights: jax.Array, free: jax.Array) -> Likelihood:
-        n = self.scaling.total_weight
-        return Likelihood(2 * n * (value - self.penalty(weights, free)), n, 1, most_columns=n / 2)
-
     @property
     def tuning(self) -> SolverTuning:
         shapes = [(batch.short or batch).inside.shape for batch in self.batches]
@@ -293,6 +293,13 @@ class CRFRestriction(Restriction):
         # A loss of zero gives the true labels probability 1, which no finite weights do.
         certain = (self.objective.ridge == 0) & (solution.value < epsilon(solution.value) ** 0.5)
         return first_status((certain, Status.SEPARABLE), otherwise=super().status_of(solution))
+
+    def evidence(
+        self, theta: jax.Array, value: jax.Array, columns: jax.Array, sample: Sample
+    ) -> Evidence:
+        objective, n_steps = self.objective, self.objective.scaling.total_weight
+        loss, usable = value - objective.penalty(*self.split(theta)), objective.limits.usable
+        return likelihood_evidence(sample, loss, n_steps, n_steps / 2, columns, usable)
 
     def independent(self) -> jax.Array:
         source, label = jnp.divmod(self.columns, self.objective.loss.n_labels)

@@ -1,47 +1,232 @@
-"""What is known of a generalised linear model's distribution, beyond the formula of its loss."""
+"""Losses of a linear predictor: of all rows together (`Family`), or of each apart (`GLM`)."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxsel._core.arrays import is_traced
+from jaxsel._core.checks import check_scalar
+from jaxsel._core.compiling import compiled
+from jaxsel._core.numerics import safe_divide, weighted_mean
 from jaxsel._core.types import Array, Scalar
+from jaxsel._data.matrix import MatrixLike, as_matrix, check_targets
+from jaxsel._data.views import rows_view
+from jaxsel._models.linear import Model, inverse_link, linear_predictor
+from jaxsel.losses.linear import LinearObjective, find_intercept
+from jaxsel.losses.objective import Loss, Objective, PerRow
 
-RowFunction = Callable[[jax.Array, jax.Array], jax.Array]  # of one row's z and y
+# What a class knows from the formula of its loss. A subclass with another formula loses these.
+_CLOSED_FORMS = ["slopes", "curvatures", "hessians", "curvatures_along"]
+_CLOSED_FORMS += ["is_least_squares", "is_self_concordant", "is_canonical"]
 
 
-class Family(NamedTuple):
-    """Facts about a `GLM`; the defaults assume nothing."""
+class Family(Loss):
+    """A loss of the whole linear predictor, in which the rows may depend on one another.
 
-    # The inverse of `GLM.mean`. At the targets' mean it gives the first intercept; without it,
-    # that is searched for.
-    link: Callable[[jax.Array], jax.Array] | None = None
-    accepts: Callable[[Array], Array] = lambda y: y == y  # the mask of valid targets
-    # The size of the terms that cancel in the loss, given the targets' mean.
-    magnitude: Callable[[jax.Array], Scalar] = lambda mean: 0.0
-    # Whether scaling up one row's predictor would lower its loss for ever.
-    separates: RowFunction = lambda z, y: jnp.array(False)
-    flattens: bool = False  # whether the loss can fall for ever as a predictor grows
-    # Whether the third derivative is at most the second, which a user's subclass cannot promise.
-    self_concordant: bool = False
-    # Set for a softmax, which ignores a number added to all the predictors of a row.
-    n_classes: int | None = None
-    # The second derivative at which the default ridge is 1e-4: for classes, that of equal ones.
-    usual_curvature: float = 1.0
-    takes_rates: bool = False  # whether targets that are not whole are counts over their weights
-    # One row's (t,) first and (t, t) second derivatives in z. Without them, JAX derives both.
-    slope: RowFunction | None = None
-    curvature: RowFunction | None = None
-    # That matrix's diagonal, and its form d'Hd along each of (k, t) directions, where both can be
-    # had without it: for hundreds of classes, one matrix a row would fill the memory.
-    variances: RowFunction | None = None
-    bends: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] | None = None
+    Subclass it and write `weighted_loss` and `curvatures`. If the loss is a sum over rows, subclass
+    `GLM` instead, which needs only the loss of one row. Annotated class attributes become keyword
+    arguments, and may be traced.
+
+    Rows run along the last axis. The predictors z have shape (t, n), where t is 1 unless
+    `predictor_shape` says otherwise. The targets y have shape (c, n), with a row for each of the
+    user's columns. The weights w have shape (n,) and sum to 1; a row of no weight must not count.
+
+    Examples
+    --------
+    The multinomial logit of a choice among the rows, whose counts are y:
+
+    >>> import jax
+    >>> class Choice(Family):
+    ...     def weighted_loss(self, z, y, w):
+    ...         return (y[0] @ w) * jax.nn.logsumexp(z[0], b=w) - (y[0] * z[0]) @ w
+    ...
+    ...     def curvatures(self, z, y, w):
+    ...         return (y[0] @ w) * jax.numpy.exp(z - jax.nn.logsumexp(z[0], b=w))
+    >>> from jaxsel import foba
+    >>> X = np.random.default_rng(0).normal(size=(50, 3))
+    >>> counts = np.round(5 * np.exp(X[:, 1]))
+    >>> foba.fit(X, counts, loss=Choice(), max_features=1, fit_intercept=False).support.tolist()
+    [False, True, False]
+    """
+
+    link: ClassVar[str] = "identity"  # which gives `mean`, in kernels and in serving alike
+    valid_targets: ClassVar[str] = "any number"  # in words, what `accepts` tests
+    positive_only: ClassVar[bool] = False  # whether it refuses negative targets
+    flattens: ClassVar[bool] = False  # whether the loss can fall for ever as a predictor grows
+    ignores_shift: ClassVar[bool] = False  # a number added to all predictors of a row, as a softmax
+    is_self_concordant: ClassVar[bool] = False  # whether the third derivative is at most the second
+    is_canonical: ClassVar[bool | None] = None  # whether the slope is mean - y; None to find out
+
+    def weighted_loss(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        """Return the loss for one unit of weight, smooth and convex in z.
+
+        A criterion takes it for a negative log-likelihood, up to a factor that it estimates.
+        """
+        raise NotImplementedError
+
+    def curvatures(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        """Return the (t, n) second derivative in each entry of z, over the weight of its row.
+
+        They weigh the evidence, and guide the search and the solver, so a close bound will do.
+        """
+        raise NotImplementedError
+
+    def slopes(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        """Return the (t, n) derivative in each entry of z, over the weight of its row."""
+        return safe_divide(jax.grad(self.weighted_loss)(z, y, w), w[None])
+
+    def hessians(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array | None:
+        """Return each row's (t, t, n) second derivatives; None if rows depend on one another."""
+        return None
+
+    def curvatures_along(
+        self, z: jax.Array, y: jax.Array, w: jax.Array, directions: jax.Array
+    ) -> jax.Array:
+        """Return each row's (k, n) second derivative along (k, t) directions, or a lower bound.
+
+        Only a self-concordant loss is asked. By default its predictors do not interact.
+        """
+        return jnp.square(directions) @ self.curvatures(z, y, w)
+
+    def mean(self, z: jax.Array) -> jax.Array:
+        """Turn linear predictors into predicted means or probabilities."""
+        return inverse_link(self.link, z)
+
+    def accepts(self, y: Array) -> Array:
+        """Return the mask of valid entries among the user's targets, in NumPy or in JAX."""
+        return y == y
+
+    def predictor_shape(self, y: Array) -> tuple[int, ...]:
+        """Return the shape of one row's prediction, given the user's targets: () or (t,)."""
+        return ()
 
     def encode(self, y: jax.Array) -> jax.Array:
-        """Return y with one column for each linear predictor."""
-        if self.n_classes is not None and y.ndim == 1:
-            return (y[:, None] == jnp.arange(self.n_classes, dtype=y.dtype)[None]).astype(y.dtype)
-        if self.n_classes is not None and y.shape[1] != self.n_classes:
-            raise ValueError(f"y has {y.shape[1]} columns, but n_classes is {self.n_classes}.")
-        return y
+        """Turn the user's targets into those that the loss takes, of shape (c, n)."""
+        return y.reshape(len(y), -1).T
+
+    def best_intercept(self, mean: jax.Array) -> jax.Array:
+        """Return the (t,) intercept of the model without features, given the targets' mean.
+
+        Unless this is overridden, the intercept is found by minimising the loss.
+        """
+        raise NotImplementedError
+
+    def cancelling_size(self, mean: jax.Array) -> Scalar:
+        """Return the size of the terms that cancel in the loss, which sets its rounding error."""
+        return 0.0
+
+    def separates(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        """Return the (n,) mask of rows whose loss would fall for ever, were z scaled up."""
+        return jnp.zeros(z.shape[1], bool)
+
+    @property
+    def usual_curvature(self) -> float:
+        """The second derivative at which the default ridge is 1e-4."""
+        return 1.0
+
+    def mean_loss_of(self, z: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
+        """Return the weighted mean loss of predictors, in the shapes in which users know them."""
+        z = jnp.where(weights[None] > 0, z.reshape(len(z), -1).T, 0)
+        return self.weighted_loss(z, self.encode(y), weights / weights.sum())
+
+    def mean_loss(self, model: Model, X: MatrixLike, y: jax.Array, weights: jax.Array) -> jax.Array:
+        z = linear_predictor(model, as_matrix(X).take(model.columns))
+        return self.mean_loss_of(z, y, weights)
+
+    def bind(
+        self, X: MatrixLike, y: PerRow, weights: PerRow, ridge: Scalar, fit_intercept: bool
+    ) -> Objective:
+        for name, parameters in self._required().items():
+            if self._inherits(name):
+                raise TypeError(f"{type(self).__name__} must define {name}(self, {parameters}).")
+        matrix = as_matrix(X)
+        if not is_traced(y) and not isinstance(y, jax.Array) and y is not None:
+            known = np.asarray(y, float)
+            for value in known[np.isfinite(known) & ~self.accepts(known)][:1]:
+                raise ValueError(
+                    f"y holds {value}, which is no valid target for {self}: "
+                    f"it takes {self.valid_targets}."
+                )
+        y = check_targets(y, matrix)
+        rows = rows_view(matrix, weights=weights, fit_intercept=fit_intercept)
+        ridge = check_scalar("ridge", ridge, y.dtype)
+        objective = LinearObjective(loss=self, rows=rows, given=y, ridge=ridge)
+        if fit_intercept and self._inherits("best_intercept"):
+            return objective.replace(intercept=find_intercept(objective))
+        return objective
+
+    def _required(self) -> dict[str, str]:
+        """Return the methods that a subclass must write, with their parameters."""
+        return {"weighted_loss": "z, y, w", "curvatures": "z, y, w"}
+
+    def _inherits(self, name: str) -> bool:
+        """Tell whether a method is still the stub that first declared it."""
+        return sum(name in vars(base) for base in type(self).__mro__) == 1
+
+
+class GLM(Family):
+    """A loss that depends on a row only through its linear predictor.
+
+    Subclass it and write `row_loss`; derivatives come from JAX. Annotated class attributes
+    become keyword arguments, and may be traced.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp
+    >>> class PseudoHuber(GLM):
+    ...     width: float = 1.0
+    ...
+    ...     def row_loss(self, z, y):
+    ...         return jnp.sum(jnp.hypot(z - y, self.width) - self.width)
+    >>> float(PseudoHuber(width=3.0).row_loss(jnp.array([4.0]), jnp.array([0.0])))
+    2.0
+    """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+
+        def depth(name: str) -> int:
+            return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
+
+        for name in _CLOSED_FORMS:
+            if depth(name) > depth("row_loss"):
+                setattr(cls, name, getattr(GLM, name))
+
+    def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        """Return one row's loss, smooth and convex in z; both arguments have shape (t,).
+
+        A criterion takes it for a negative log-likelihood, up to a factor that it estimates.
+        """
+        raise NotImplementedError
+
+    def weighted_loss(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        return _row_losses(self, z, y) @ w
+
+    def slopes(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        return jax.vmap(jax.grad(self.row_loss), 1, -1)(z, y)
+
+    def hessians(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        return jax.vmap(jax.hessian(self.row_loss), 1, -1)(z, y)
+
+    def curvatures(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        return jnp.diagonal(self.hessians(z, y, w)).T
+
+    def predictor_shape(self, y: Array) -> tuple[int, ...]:
+        return y.shape[1:]
+
+    def row_losses(self, model: Model, X: MatrixLike, y: jax.Array) -> jax.Array:
+        z = linear_predictor(model, as_matrix(X).take(model.columns))
+        return _row_losses(self, z.reshape(len(z), -1).T, self.encode(y))
+
+    def mean_loss_of(self, z: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
+        return weighted_mean(_row_losses(self, z.reshape(len(z), -1).T, self.encode(y)), weights)
+
+    def _required(self) -> dict[str, str]:
+        return {"row_loss": "z, y"}
+
+
+@compiled()  # a step needs the value in many places, and so it is traced once
+def _row_losses(loss: GLM, z: jax.Array, y: jax.Array) -> jax.Array:
+    return jax.vmap(loss.row_loss, in_axes=1)(z, y)

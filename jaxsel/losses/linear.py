@@ -1,16 +1,16 @@
-"""The objective of a generalised linear model, on the rows view of X."""
+"""The objective of a loss of a linear predictor, on the rows view of X."""
 
 import math
-from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import logit
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.branching import first_status, select, when
-from jaxsel._core.compiling import compiled, full_precision
+from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.products import transposed
 from jaxsel._core.pytree import static
@@ -18,11 +18,12 @@ from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.status import Status
 from jaxsel._core.types import Scalar
 from jaxsel._data.views import RowsView
+from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
 from jaxsel.losses.design import Curvature, Design, pairs, standardised
-from jaxsel.losses.family import Family, RowFunction
 from jaxsel.losses.objective import Limits, Objective, Restriction, SolverTuning, join
 from jaxsel.losses.tails import Tails
+from jaxsel.selection.evidence import Evidence, effective_size
 from jaxsel.solvers.descent import Map, Solution
 from jaxsel.solvers.lbfgs import lbfgs, no_pairs
 from jaxsel.solvers.newton import implicit, inverse_root, newton, solve_curvature
@@ -32,64 +33,55 @@ from jaxsel.solvers.newton import implicit, inverse_root, newton, solve_curvatur
 _ESCAPING_STEP = 0.3
 _MOST_DRIFT = 32  # the factor by which an earlier Hessian may be too large
 _MOST_NEWTON_PREDICTORS = 32  # its Hessian takes a (t, t) matrix for each row
+_AMPLE_ROWS = 10  # for each column
+_PRIOR_ROWS = 0.5  # a normal prior of variance 2 on the standardised weights of a logistic model
+_LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
 _TRIALS = 8  # of L-BFGS with such a Hessian, which so needs room for no more pairs
-
-
-@full_precision
-class RowLoss(Protocol):
-    """What the objective needs of a `GLM`."""
-
-    def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array: ...
-
-    def mean(self, z: jax.Array) -> jax.Array: ...
-
-    @property
-    def _family(self) -> Family: ...
 
 
 class LinearObjective(Objective):
     """The weighted mean loss of ``intercept + Z weights``, with a ridge on the weights."""
 
-    loss: RowLoss
+    loss: Any  # a `jaxsel.losses.Family`
     rows: RowsView
-    given: jax.Array
+    given: jax.Array  # the targets, as the user gave them
     ridge: jax.Array
     tails: Tails | None = None  # with them, the ridge acts on the bulk of each column
-    intercept: jax.Array | None = None  # of the model without features, if no link gives it
+    intercept: jax.Array | None = None  # of the model without features, if it was searched for
     ridge_is_default: bool = static(default=False)
 
     @property
     def y(self) -> jax.Array:
-        return self.loss._family.encode(self.given).reshape(len(self.given), -1)
+        """The (c, n) targets that the loss takes."""
+        return self.loss.encode(self.given)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.rows.shape[1], self.loss._family.n_classes or math.prod(self.given.shape[1:])
+        return self.rows.shape[1], math.prod(self.loss.predictor_shape(self.given))
 
     @property
     def dtype(self) -> jnp.dtype:
         return self.given.dtype
 
-    @property
-    def row_slope(self) -> RowFunction:
-        """The first derivative of one row's loss."""
-        return self.loss._family.slope or jax.grad(self.loss.row_loss)
-
-    @property
-    def row_curvature(self) -> RowFunction:
-        """The second derivative of one row's loss."""
-        return self.loss._family.curvature or jax.hessian(self.loss.row_loss)
-
-    @property
-    def row_variances(self) -> RowFunction:
-        """The diagonal of `row_curvature`."""
-        return self.loss._family.variances or (lambda z, y: jnp.diagonal(self.row_curvature(z, y)))
-
     def start(self) -> jax.Array:
-        link = self.loss._family.link
-        if link is not None and self.rows.scaling.fit_intercept:
-            return link(self.rows.weights @ self.y)
-        return jnp.zeros(self.shape[1], self.dtype) if self.intercept is None else self.intercept
+        if not self.rows.scaling.fit_intercept:
+            return jnp.zeros(self.shape[1], self.dtype)
+        if self.intercept is None:
+            return self.loss.best_intercept(self.y @ self.rows.weights)
+        return self.intercept
+
+    def everywhere(self, intercept: jax.Array) -> jax.Array:
+        """Return the (t, n) predictors of a model without features."""
+        return jnp.broadcast_to(intercept[:, None], (len(intercept), len(self.given)))
+
+    def with_default_ridge(self, sample: Sample, tails: Tails | None) -> Self:
+        """Make the ridge relative to the curvature of the model without features.
+
+        It then shrinks alike in any unit of y and at any rarity of events. It acts on the bulk of
+        a heavy-tailed column.
+        """
+        ridge = _default_ridge(self, sample.effective_size)
+        return self.replace(ridge=ridge, tails=tails, ridge_is_default=True)
 
     def on(
         self, columns: jax.Array, kept: Design | None = None, tile: int = 1
@@ -100,10 +92,13 @@ class LinearObjective(Objective):
             design = kept.moved_to(self.rows, columns, tile)
         return LinearRestriction(self, design, tile)
 
+    def as_fitted(self, columns: jax.Array, kept: Design) -> "LinearRestriction":
+        return LinearRestriction(self, kept)
+
     def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:
         scaling = self.rows.scaling.take(columns)
         coef = weights * scaling.inverse_scale[:, None]
-        if self.given.ndim == 1 and self.loss._family.n_classes is None:
+        if not self.loss.predictor_shape(self.given):
             coef, free = coef[:, 0], free[0]
         return Model(columns=columns, coef=coef, centre=scaling.mean, free=free)
 
@@ -113,14 +108,14 @@ class LinearObjective(Objective):
 
     @compiled()  # a step asks many times, and so it is traced once
     def _limits(self) -> Limits:
-        family, scaling = self.loss._family, self.rows.scaling
-        valid = family.accepts(self.given).all() & all_non_negative(self.ridge)
+        scaling = self.rows.scaling
+        valid = self.loss.accepts(self.given).all() & all_non_negative(self.ridge)
         status = first_status(
             (~jnp.isfinite(self.given).all(), Status.NON_FINITE),
             (~valid, Status.INVALID_INPUT),
             otherwise=scaling.status,
         )
-        magnitude = family.magnitude(self.rows.weights @ self.y)
+        magnitude = self.loss.cancelling_size(self.y @ self.rows.weights)
         return Limits(scaling.varies, scaling.max_rank, status, magnitude)
 
     def ridges(self, columns: jax.Array) -> jax.Array:
@@ -140,7 +135,7 @@ class LinearObjective(Objective):
     @property
     def free_predictors(self) -> int:
         """The number of linear predictors, less the one that a softmax ignores."""
-        return self.shape[1] - bool(self.loss._family.n_classes)
+        return self.shape[1] - self.loss.ignores_shift
 
     @property
     def tuning(self) -> SolverTuning:
@@ -150,15 +145,15 @@ class LinearObjective(Objective):
 
 
 @compiled()
-def best_intercept(objective: LinearObjective) -> jax.Array:
-    """Minimise a loss of unknown link over the intercept, from the best of the usual links."""
+def find_intercept(objective: LinearObjective) -> jax.Array:
+    """Minimise a loss over the intercept, starting from the best of the usual links."""
 
     def value_of(objective: LinearObjective) -> Map:
-        losses = jax.vmap(objective.loss.row_loss, (None, 0))
-        return lambda z: losses(z, objective.y) @ objective.rows.weights
+        y, w = objective.y, objective.rows.weights
+        return lambda intercept: objective.loss.weighted_loss(objective.everywhere(intercept), y, w)
 
     frozen = lax.stop_gradient(objective)
-    value, mean = value_of(frozen), frozen.rows.weights @ frozen.y
+    value, mean = value_of(frozen), jnp.resize(frozen.y @ frozen.rows.weights, frozen.shape[1:])
     guesses = jnp.stack([mean, jnp.log(mean), logit(mean), 1 / mean, -1 / mean, 0 * mean])
     values = jax.vmap(value)(guesses)
     usable = jnp.isfinite(values) & jnp.isfinite(guesses).all(axis=1)
@@ -171,9 +166,18 @@ def best_intercept(objective: LinearObjective) -> jax.Array:
     return implicit(value_of(objective), solve, best, moving)
 
 
-@compiled()  # a step needs the value in many places, and so it is traced once
-def _row_losses(loss: RowLoss, z: jax.Array, y: jax.Array) -> jax.Array:
-    return jax.vmap(loss.row_loss, in_axes=(1, 0))(z, y)
+@compiled()
+def _default_ridge(objective: LinearObjective, n: jax.Array) -> jax.Array:
+    # With few rows for each column, some columns all but separate any classes by chance (Cover,
+    # 1965). The fit would then be far too sure of itself, so the weights get a prior as well.
+    n_columns = objective.rows.scaling.varies.sum().astype(n.dtype)
+    crowding = jnp.clip(safe_divide(_AMPLE_ROWS * n_columns, n) - 1, 0, 1)
+    prior = safe_divide(_PRIOR_ROWS * crowding, n)
+    z, w = objective.everywhere(objective.start()), objective.rows.weights
+    curvature = objective.loss.curvatures(z, objective.y, w).mean(axis=0) @ w
+    # Unusable data have a status of their own, which a ridge of NaN would hide.
+    curvature = jnp.where(curvature > 0, curvature, 0)
+    return (objective.ridge + prior) * curvature / objective.loss.usual_curvature
 
 
 class LinearRestriction(Restriction):
@@ -185,7 +189,8 @@ class LinearRestriction(Restriction):
     def __init__(self, objective: LinearObjective, design: Design, tile: int = 1) -> None:
         super().__init__(objective, design.columns)
         self.w, self.y, self.tile = objective.rows.weights, objective.y, tile
-        self.kept, self.design, self.family = design, design.values, objective.loss._family
+        self.kept, self.design, self.family = design, design.values, objective.loss
+        self.n_predictors = objective.shape[1]
         # Of the intercept and then of each column. They are gathered here, outside a solver's loop.
         self.variances = jnp.pad(objective.bulk_variances(self.columns), (1, 0), constant_values=1)
         self.ridges = jnp.pad(objective.ridge * self.variances[1:], (1, 0))
@@ -194,18 +199,15 @@ class LinearRestriction(Restriction):
         """Return the (t, n) linear predictors."""
         return transposed(theta.reshape(len(self.design), -1)) @ self.design
 
-    def _by_row(self, function: Callable[..., jax.Array], z: jax.Array) -> jax.Array:
-        return jax.vmap(function, in_axes=(1, 0), out_axes=-1)(z, self.y)
-
     def mean_loss(self, z: jax.Array) -> jax.Array:
         """Return the loss of some linear predictors, without the ridge."""
-        return _row_losses(self.objective.loss, z, self.y) @ self.w
+        return self.family.weighted_loss(z, self.y, self.w)
 
     def _shift_penalty(self, theta: jax.Array, variances: jax.Array) -> jax.Array | float:
         """Penalise the shift that a softmax ignores. This term is zero at every minimiser."""
-        if not self.family.n_classes:
+        if not self.family.ignores_shift:
             return 0.0
-        shifts = theta.reshape(-1, self.y.shape[1]).mean(axis=1)
+        shifts = theta.reshape(-1, self.n_predictors).mean(axis=1)
         # On the scale of a column's bulk, or it would drown the curvature that those rows give.
         return variances @ jnp.square(shifts) / 2
 
@@ -217,7 +219,7 @@ class LinearRestriction(Restriction):
         weights = theta.reshape(len(self.design), -1)
         gradient = self.design @ (self.slopes(theta) * self.w[None]).T
         gradient += self.ridges[:, None] * weights
-        if self.family.n_classes:
+        if self.family.ignores_shift:
             gradient += (self.variances * weights.mean(axis=1))[:, None] / weights.shape[1]
         return self.value(theta), gradient.ravel()
 
@@ -226,47 +228,35 @@ class LinearRestriction(Restriction):
         weights = self.split(theta)[0]
         return jnp.sum(self.ridges[1:, None] * jnp.square(weights)) / 2
 
-    def means(self, theta: jax.Array) -> jax.Array:
-        """Return the (t, n) predicted means."""
-        return jax.vmap(self.objective.loss.mean, in_axes=1, out_axes=1)(self.predictor(theta))
-
     def row_curvatures(self, theta: jax.Array) -> jax.Array:
         """Return the (t, n) second derivatives of the rows' losses; 0 for a row without weight."""
-        return safe_divide(self._variances(theta), self.w[None])
+        return safe_divide(self._weighted_curvatures(theta), self.w[None])
 
     def mean_curvature(self, theta: jax.Array) -> jax.Array:
-        """Return the mean second derivative h. A gradient g promises a gain of ``g^2 / 2h``."""
-        return self._variances(theta).sum() / self.objective.free_predictors
+        return self._weighted_curvatures(theta).sum() / self.objective.free_predictors
 
-    def _variances(self, theta: jax.Array) -> jax.Array:
-        """Return the (t, n) diagonal of `_curvature`."""
-        return self._by_row(self.objective.row_variances, self.predictor(theta)) * self.w[None]
-
-    def _curvature(self, theta: jax.Array) -> jax.Array:
-        """Return each row's (t, t) second derivative, times its weight."""
-        second = self._by_row(self.objective.row_curvature, self.predictor(theta))
-        return second * self.w[None, None]
-
-    def _ridges(self) -> jax.Array:
-        return jnp.diag(self.ridges)
+    def _weighted_curvatures(self, theta: jax.Array) -> jax.Array:
+        return self.family.curvatures(self.predictor(theta), self.y, self.w) * self.w[None]
 
     def hessian(self, theta: jax.Array) -> jax.Array:
-        k, t = len(self.design), self.y.shape[1]
-        curvature = self._curvature(theta)
+        k, t = len(self.design), self.n_predictors
+        if (by_row := self.family.hessians(self.predictor(theta), self.y, self.w)) is None:
+            return super().hessian(theta)
+        curvature = by_row * self.w[None, None]
         if t == 1:
-            return self.kept.products(curvature[0])[0] + self._ridges()
+            return self.kept.products(curvature[0])[0] + jnp.diag(self.ridges)
         first, second, number = pairs(t)
         blocks = self.kept.products(curvature[first, second])[number]
         hessian = blocks.transpose(2, 0, 3, 1).reshape(k * t, k * t)
-        hessian += jnp.kron(self._ridges(), jnp.eye(t, dtype=theta.dtype))
-        if self.family.n_classes:
+        hessian += jnp.kron(jnp.diag(self.ridges), jnp.eye(t, dtype=theta.dtype))
+        if self.family.ignores_shift:
             shift = jnp.full((t, t), t**-2.0, theta.dtype)
             hessian += jnp.kron(jnp.diag(self.variances), shift)
         return hessian
 
     def resumed(
         self, start: jax.Array, moving: jax.Array, magnitude: Scalar
-    ) -> tuple[Solution, "LinearRestriction"] | None:
+    ) -> tuple[Solution, Design] | None:
         """Run L-BFGS, preconditioned by an earlier Hessian that is extended to the new columns.
 
         A column that gains little hardly changes the Hessian, so a few steps of k (n + k)
@@ -287,18 +277,20 @@ class LinearRestriction(Restriction):
         quick = quick.with_last_step().replace(pairs=None)
         # Steps are too short where the Hessian has shrunk, and could then pass for the end. A bound
         # on every row's loss of curvature is one on the Hessian's, in any direction.
-        is_near = jnp.all(earlier.weights <= _MOST_DRIFT * self._curvature(quick.params)[0, 0])
+        is_near = jnp.all(
+            earlier.weights <= _MOST_DRIFT * self._weighted_curvatures(quick.params)[0]
+        )
         is_done = quick.converged & is_near & jnp.all((root.inverse_pivots > 0) | (labels < 0))
 
         def by_newton(known: tuple[Solution, Curvature]) -> tuple[Solution, Curvature]:
             found = self.by_newton(quick.params, moving, magnitude)
             matrix = inverse_root(self.hessian(found.params), labels >= 0).T
-            weights = self._curvature(found.params)[0, 0]
+            weights = self._weighted_curvatures(found.params)[0]
             renewed = Curvature(weights=weights, root=root.replace(matrix=matrix))
             return select(is_done, known, (found, renewed))
 
         solution, curvature = when(~is_done, by_newton, (quick, earlier.replace(root=root)))
-        return solution, LinearRestriction(self.objective, self.kept.replace(curvature=curvature))
+        return solution, self.kept.replace(curvature=curvature)
 
     def hessian_root(self, theta: jax.Array, present: jax.Array) -> jax.Array:
         """Return P with ``P'P`` near one predictor's inverse Hessian, in the present columns."""
@@ -309,18 +301,18 @@ class LinearRestriction(Restriction):
     def root_under(self, curvatures: jax.Array, present: jax.Array) -> jax.Array:
         """Return P with ``P P'`` the inverse Hessian of one predictor, given its rows' weights."""
         moving = jnp.pad(present, (1, 0), constant_values=self.objective.rows.scaling.fit_intercept)
-        return inverse_root(self.kept.products(curvatures[None])[0] + self._ridges(), moving)
+        return inverse_root(self.kept.products(curvatures[None])[0] + jnp.diag(self.ridges), moving)
 
     def _typical_curvature(self, theta: jax.Array) -> jax.Array:
-        return self._variances(theta).sum(axis=0) / self.y.shape[1]
+        return self._weighted_curvatures(theta).sum(axis=0) / self.n_predictors
 
     def preconditioner(self, theta: jax.Array, moving: jax.Array) -> Map:
-        t = self.y.shape[1]
+        t = self.n_predictors
         root = self.root_under(self._typical_curvature(theta), moving[t::t])
 
         def precondition(direction: jax.Array) -> jax.Array:
             change = root @ direction.reshape(-1, t)
-            if self.family.n_classes:
+            if self.family.ignores_shift:
                 change -= change.mean(axis=1, keepdims=True)
             return change.ravel()
 
@@ -353,15 +345,12 @@ class LinearRestriction(Restriction):
     def independent(self) -> jax.Array:
         return self.kept.independent()
 
-    def separates(self, theta: jax.Array) -> jax.Array:
-        """Tell whether every row is predicted perfectly."""
-        return (self._by_row(self.family.separates, self.predictor(theta)) | (self.w == 0)).all()
-
     def status_of(self, solution: Solution) -> jax.Array:
         if self.objective.ridge_is_default:  # it is positive, so there is a minimum
             return super().status_of(solution)
         escaping = jnp.abs(self.predictor(solution.step)).max() > _ESCAPING_STEP
-        unbounded = self.separates(solution.params) | (escaping & self.family.flattens)
+        is_perfect = self.family.separates(self.predictor(solution.params), self.y) | (self.w == 0)
+        unbounded = is_perfect.all() | (escaping & self.family.flattens)
         return first_status(
             ((self.objective.ridge == 0) & unbounded & (self.columns >= 0).any(), Status.SEPARABLE),
             otherwise=super().status_of(solution),
@@ -369,7 +358,7 @@ class LinearRestriction(Restriction):
 
     def slopes(self, theta: jax.Array) -> jax.Array:
         """Return the (t, n) derivatives of the rows' losses."""
-        return self._by_row(self.objective.row_slope, self.predictor(theta))
+        return self.family.slopes(self.predictor(theta), self.y, self.w)
 
     def slope_size(self, theta: jax.Array) -> jax.Array:
         """Return the root mean square of the residuals, which bounds every column's gradient."""
@@ -379,18 +368,15 @@ class LinearRestriction(Restriction):
         return self.objective.rows.correlate(self.slopes(theta).T)
 
     def removal_bounds(self, theta: jax.Array) -> jax.Array:
-        if not self.family.self_concordant:
+        if not self.family.is_self_concordant:
             return super().removal_bounds(theta)
         # Along a move d of the predictors, curvature decays no faster than exp(-range of d). That
         # leaves a rise of at least d'Hd / (2 + range of d) in each row.
         weights, Z = self.split(theta)[0], self.design[1:]
         reach = jnp.maximum(weights.max(axis=1), 0) - jnp.minimum(weights.min(axis=1), 0)
         damped = jnp.square(Z) / (2 + jnp.abs(Z) * reach[:, None])
-        if (bends := self.family.bends) is None:  # the predictors do not interact
-            return jnp.sum(damped @ self._variances(theta).T * jnp.square(weights), axis=1)
-        return (
-            damped * self._by_row(lambda z, y: bends(z, y, weights), self.predictor(theta)) @ self.w
-        )
+        along = self.family.curvatures_along(self.predictor(theta), self.y, self.w, weights)
+        return (damped * along) @ self.w
 
     def along(self, theta: jax.Array, columns: jax.Array) -> Map:
         z, Z = self.predictor(theta), standardised(self.objective.rows, columns)
@@ -402,3 +388,52 @@ class LinearRestriction(Restriction):
             return self.mean_loss(moved) + penalty
 
         return value
+
+    @property
+    def is_binary(self) -> jax.Array:
+        """Whether every target is a yes or a no."""
+        return ((self.y == 0) | (jnp.abs(self.y) == 1) | (self.w == 0)[None]).all()
+
+    def evidence(
+        self, theta: jax.Array, value: jax.Array, columns: jax.Array, sample: Sample
+    ) -> Evidence:
+        """Weigh a fit by its rows' slopes r and curvatures h, as y may vary more than it should.
+
+        The dispersion is ``sum(w r^2) / sum(w h)``, and 1 for yes-or-no targets. A few rows can
+        rule that sum, and be fitted too well; so under a canonical link, where h is the variance,
+        the noise is at least that of Pearson's ``mean(r^2 / h)``.
+        """
+        w, t, rank = (
+            self.w,
+            self.objective.free_predictors,
+            jnp.sum(columns >= 0).astype(value.dtype),
+        )
+        squares = jnp.where(w[None] == 0, 0, jnp.square(self.slopes(theta)))
+        size = effective_size(sample, w, squares.sum(axis=0), rank)
+        curvature = self.mean_curvature(theta)
+        variance = jnp.maximum(self.row_curvatures(theta), _LEAST_VARIANCE * curvature)
+        pearson = safe_divide(squares, variance).mean(axis=0) @ w
+        estimate = jnp.maximum(
+            safe_divide(squares.sum(axis=0) @ w / t, curvature * size),
+            jnp.where(self._is_canonical(theta), safe_divide(pearson, sample.n), 0),
+        )
+        # The residuals are smaller than the errors, by the parameters that were fitted to them.
+        estimate *= sample.n / jnp.maximum(sample.n - rank - 1, 1)
+        return Evidence(
+            loss=value - self.penalty(theta),
+            noise=jnp.where(self.is_binary | (curvature <= 0), safe_divide(1, size), estimate),
+            n=sample.n,
+            effective_size=size,
+            n_predictors=t,
+            most_columns=sample.n / 2,
+            columns=columns,
+            varies=self.objective.rows.scaling.varies,
+        )
+
+    def _is_canonical(self, theta: jax.Array) -> jax.Array | bool:
+        """Tell whether every row's slope is its mean less its target."""
+        if self.family.is_canonical is not None or len(self.y) != self.n_predictors:
+            return bool(self.family.is_canonical)
+        mean = jax.vmap(self.family.mean, in_axes=1, out_axes=1)(self.predictor(theta))
+        slack = epsilon(mean) ** 0.5 * (jnp.abs(mean) + jnp.abs(self.y))
+        return ((jnp.abs(mean - self.y - self.slopes(theta)) <= slack) | (self.w == 0)[None]).all()

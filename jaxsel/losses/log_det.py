@@ -18,9 +18,9 @@ from jaxsel._core.types import Array, DTypeLike, Scalar
 from jaxsel._data.matrix import MatrixLike, as_matrix, map_rows
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import RowsView, rows_view
+from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
 from jaxsel.losses.objective import (
-    Likelihood,
     Limits,
     Loss,
     Objective,
@@ -28,6 +28,7 @@ from jaxsel.losses.objective import (
     Restriction,
     SolverTuning,
 )
+from jaxsel.selection.evidence import Evidence, likelihood_evidence
 from jaxsel.solvers.anderson import anderson
 from jaxsel.solvers.descent import Point, Solution
 
@@ -41,6 +42,8 @@ class LogDet(Loss):
     the precision matrix Theta. The diagonal is always in. It takes no ridge. A column that
     repeats an earlier one, in any unit, gets no edge: the two together have no density.
     """
+
+    takes_budget = False
 
     @property
     def default_ridge(self) -> float:
@@ -175,6 +178,9 @@ class LogDetObjective(Objective):
             kept = jnp.eye(len(self.correlation), dtype=self.dtype)
         return LogDetRestriction(self, columns, kept)
 
+    def as_fitted(self, columns: jax.Array, kept: jax.Array | None) -> "LogDetRestriction":
+        return (LogDetRestriction if kept is None else _Fitted)(self, columns, kept)
+
     def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:
         unit = self.scaling.inverse_scale
         coef = weights[:, 0] * unit[take_padded(self.pairs, columns)].prod(axis=1)
@@ -184,10 +190,6 @@ class LogDetObjective(Objective):
     @property
     def limits(self) -> Limits:
         return Limits(self.usable, len(self.pairs), self.scaling.status)
-
-    def likelihood(self, value: jax.Array, weights: jax.Array, free: jax.Array) -> Likelihood:
-        n = self.scaling.total_weight
-        return Likelihood(n * value, n, parameters_per_column=1, most_columns=jnp.inf)
 
     @property
     def tuning(self) -> SolverTuning:
@@ -214,7 +216,7 @@ class LogDetRestriction(Restriction):
 
     def resumed(
         self, start: jax.Array, moving: jax.Array, magnitude: Scalar
-    ) -> tuple[Solution, "_Fitted"] | None:
+    ) -> tuple[Solution, jax.Array] | None:
         """Repeat ``Theta += F(S) - F(W)``, for F the `_tree_precision`, until W matches S.
 
         On a forest one step is exact, and cycles take several, which `anderson` combines. A step
@@ -246,7 +248,7 @@ class LogDetRestriction(Restriction):
             return select(is_exact, quick, (found, self._value_and_root(found.params)[1]))
 
         solution, root = when(~is_exact, by_newton, quick)
-        return solution, _Fitted(self.objective, self.columns, root @ root.T)
+        return solution, root @ root.T
 
     def _tree_precision(self, variance: jax.Array, w: jax.Array) -> jax.Array:
         """Return ``sum_e inv(W_ee) - sum_v (degree(v) - 1) / W_vv`` as theta, from W on the graph.
@@ -310,6 +312,12 @@ class LogDetRestriction(Restriction):
         unexplained = jnp.minimum(unexplained, 1 / row[worst])
         singular = ~solution.converged | (unexplained < dependence_tolerance(row))
         return first_status((singular, Status.SINGULAR), otherwise=Status.RUNNING)
+
+    def evidence(
+        self, theta: jax.Array, value: jax.Array, columns: jax.Array, sample: Sample
+    ) -> Evidence:
+        n, usable = self.objective.scaling.total_weight, self.objective.usable
+        return likelihood_evidence(sample, value / 2, n, jnp.inf, columns, usable)
 
     def _entries(self, theta: jax.Array, pairs: jax.Array) -> tuple[jax.Array, ...]:
         W, (i, j) = self._covariance(theta), pairs.T

@@ -7,12 +7,9 @@ import numpy as np
 from jaxsel._core.arrays import is_traced
 from jaxsel._core.checks import check_option
 from jaxsel.losses.crf import ChainCRF
-from jaxsel.losses.glm import Squared
+from jaxsel.losses.distributions import Logistic, Multinomial, Poisson, Squared
 from jaxsel.losses.log_det import LogDet
-from jaxsel.losses.logistic import Logistic
-from jaxsel.losses.multinomial import Multinomial
 from jaxsel.losses.objective import Loss
-from jaxsel.losses.poisson import Poisson
 
 _PLAIN = {"squared": Squared, "logistic": Logistic, "poisson": Poisson, "log_det": LogDet}
 

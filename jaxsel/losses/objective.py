@@ -4,18 +4,21 @@ A `Loss` bound to data is an `Objective`, which needs only ``shape`` and ``value
 columns it is a `Restriction`, whose methods all follow from ``value`` unless overridden.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsel._core.batching import map_in_batches
-from jaxsel._core.numerics import set_padded
+from jaxsel._core.numerics import set_padded, weighted_mean
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, Scalar
 from jaxsel._data.matrix import MatrixLike
+from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
+from jaxsel.selection.evidence import Evidence
 from jaxsel.solvers.descent import Map, Solution
 from jaxsel.solvers.newton import newton
 
@@ -25,9 +28,13 @@ PerRow: TypeAlias = ArrayLike | None  # targets or weights, as the user gives th
 class Loss(Record):
     """A kind of loss, before it has met any data."""
 
+    is_least_squares: ClassVar[bool] = False  # whether a Cholesky factor minimises it
+    takes_rates: ClassVar[bool] = False  # whether targets that are not whole are counts per weight
+    takes_budget: ClassVar[bool] = True  # whether FoBa may search its subsets under a budget
+
     @property
     def default_ridge(self) -> float:
-        """The ridge to use when none is given. Unless overridden, a `GLM` adapts it to data."""
+        """The ridge to use when none is given. Unless overridden, a `Family` adapts it to data."""
         return 1e-4
 
     def bind(
@@ -40,18 +47,17 @@ class Loss(Record):
         """Return a model's loss on each row, without the penalty."""
         raise NotImplementedError
 
+    def mean_loss(self, model: Model, X: MatrixLike, y: jax.Array, weights: jax.Array) -> jax.Array:
+        """Return a model's weighted mean loss on some rows, without the penalty."""
+        return weighted_mean(self.row_losses(model, X, y), weights)
+
+    def count_rows(self, X: Any) -> int:
+        """Return the number of rows, each of which has one weight."""
+        return int(np.shape(X)[0])
+
     def arrange(self, weights: jax.Array, free: jax.Array) -> jax.Array:
         """Give the weights of all columns the shape in which users know them."""
         return weights
-
-
-class Likelihood(NamedTuple):
-    """What an information criterion needs to know of a fit."""
-
-    deviance: jax.Array  # minus twice the log-likelihood, up to a constant
-    n_observations: jax.Array
-    parameters_per_column: int
-    most_columns: Scalar  # beyond this size of model, a criterion means nothing
 
 
 class Limits(NamedTuple):
@@ -102,6 +108,10 @@ class Objective(Record):
         """Hold all other columns at zero. At most ``tile`` are read at once to update ``kept``."""
         return Restriction(self, columns)
 
+    def as_fitted(self, columns: jax.Array, kept: Any) -> "Restriction":
+        """Return the restriction of a finished refit, from what that has ``kept``."""
+        return self.on(columns)
+
     def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:
         """Put a solution into the user's units."""
         coef = weights[:, 0]
@@ -109,12 +119,6 @@ class Objective(Record):
 
     def default_groups(self) -> Array | None:
         """Return the group labels of the columns, where the loss implies some."""
-        return None
-
-    def likelihood(
-        self, value: jax.Array, weights: jax.Array, free: jax.Array
-    ) -> Likelihood | None:
-        """Return the terms of an information criterion, if the value is a log-likelihood."""
         return None
 
     @property
@@ -167,9 +171,15 @@ class Restriction:
         """Return a linear map P for which ``P P'`` is roughly the inverse Hessian."""
         return lambda direction: direction
 
-    def likelihood(self, value: jax.Array, theta: jax.Array) -> Likelihood | None:
-        """Return the terms of an information criterion, if the value is a log-likelihood."""
-        return self.objective.likelihood(value, *self.split(theta))
+    def evidence(
+        self, theta: jax.Array, value: jax.Array, columns: jax.Array, sample: Sample
+    ) -> Evidence:
+        """Weigh a minimiser, which has that value and whose independent columns are those."""
+        raise ValueError("this loss has no likelihood to choose by: give max_features or tol.")
+
+    def mean_curvature(self, theta: jax.Array) -> jax.Array:
+        """Return a typical second derivative h, or 1. A gradient g promises ``g^2 / 2h``."""
+        return jnp.ones((), theta.dtype)
 
     def better_start(self, theta: jax.Array, moving: jax.Array) -> jax.Array:
         """Return where a refit should start, given the last fit with zeros for new columns."""
@@ -184,8 +194,8 @@ class Restriction:
 
     def resumed(
         self, start: jax.Array, moving: jax.Array, magnitude: Scalar
-    ) -> tuple[Solution, "Restriction"] | None:
-        """Minimise with the help of what is ``kept``; also return what then keeps its successor.
+    ) -> tuple[Solution, Any] | None:
+        """Minimise with the help of what is ``kept``; also return what to keep for the next.
 
         None leaves it to Newton's method or L-BFGS.
         """

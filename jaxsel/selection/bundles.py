@@ -1,4 +1,16 @@
-"""Looking past a dear set-up, by weighing the bundle of features that would share it."""
+"""Looking past an expensive set-up, by weighing the bundle of features that would share it.
+
+Charged with a whole set-up, no single feature may look worth its price, although several together
+are. So the features behind an unpaid set-up are ranked as if it were paid, every prefix of that
+ranking is a bundle, and a bundle's rate is its gain over its bill. `ranked_bundles` does this given
+the gains of the prefixes. `bundled_costs` finds those gains by forward regression, for a caller
+that knows how far its features overlap.
+
+References
+----------
+Sidney (1975), "Decomposition Algorithms for Single-Machine Sequencing with Precedence Relations and
+Deferral Costs": with additive gains, the set of best rate goes first.
+"""
 
 from collections.abc import Callable
 
@@ -17,9 +29,50 @@ from jaxsel._core.pytree import Record
 from jaxsel._models.prices import Prices
 from jaxsel.linalg.groups import Groups
 
-_LONGEST_BUNDLE = 16
+LONGEST_BUNDLE = 16
 _FEWEST_BUNDLES = 8
 _Pair = tuple[jax.Array, jax.Array]
+
+
+# From a ranking of features, padded with -1, to the gain of each of its prefixes.
+PrefixGains = Callable[[jax.Array], jax.Array]
+
+
+def added_up(gain: jax.Array) -> PrefixGains:
+    """Return the gains of prefixes, where those of the (g,) features simply add up."""
+    return lambda ranking: jnp.cumsum(take_padded(gain, ranking))
+
+
+def ranked_bundles(
+    prices: Prices, gain: jax.Array, eligible: jax.Array, prefix_gains: PrefixGains, longest: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Rank the eligible features behind each set-up by their gain per cost once it is paid.
+
+    Parameters
+    ----------
+    prices : Prices
+        Given what is bought, so that a set-up which is paid has the price 0, and no bundle.
+    gain, eligible : arrays of shape (g,)
+    prefix_gains : callable
+    longest : int
+        The most features in a bundle.
+
+    Returns
+    -------
+    rankings, bills, rates : Arrays of shape (s, longest)
+        The features, padded with -1, and each prefix's bill and rate; the padding has the rate 0.
+    """
+    marginal = prices.marginal(jnp.zeros(len(gain), bool))
+
+    def behind(needs: jax.Array, price: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        members = eligible & needs & (price > 0)
+        once_paid = jnp.maximum(marginal - price, prices.costs)
+        best = lax.top_k(jnp.where(members, gain / once_paid, -jnp.inf), min(len(gain), longest))[1]
+        ranking = jnp.where(members[best], best, -1)
+        bills = jnp.cumsum(prices.charges(ranking))
+        return ranking, bills, jnp.where(ranking >= 0, safe_divide(prefix_gains(ranking), bills), 0)
+
+    return jax.vmap(behind, (1, 0))(jnp.asarray(prices.needs), jnp.asarray(prices.setup_costs))
 
 
 class Overlaps(Record):
@@ -79,11 +132,6 @@ def bundled_costs(prices: Prices, gain: jax.Array, overlaps_of: OverlapsOf) -> j
     -------
     Array of shape (g,)
         Differentiable in the prices and gains, with the bundles held fixed.
-
-    References
-    ----------
-    Sidney (1975), "Decomposition Algorithms for Single-Machine Sequencing with Precedence
-    Relations and Deferral Costs": with additive gains, the set of best rate goes first.
     """
     costs, marginal = jnp.asarray(prices.costs), prices.marginal(jnp.zeros(len(gain), bool))
     unpaid = jnp.asarray(prices.needs) & (prices.setup_costs > 0)[None]
@@ -93,7 +141,7 @@ def bundled_costs(prices: Prices, gain: jax.Array, overlaps_of: OverlapsOf) -> j
     is_behind = ~(unpaid[None] & ~setups[:, None]).any(axis=2) & (own_rate > 0)[None]
     rates = jnp.where(is_behind, own_rate[None], 0)
     # float32 is the only dtype with a fast top_k.
-    top, members = lax.top_k(rates.astype(jnp.float32), min(len(gain), _LONGEST_BUNDLE))
+    top, members = lax.top_k(rates.astype(jnp.float32), min(len(gain), LONGEST_BUNDLE))
     members = jnp.where(top > 0, members, -1)
     rate = jax.vmap(_best_prefix_rate)(
         take_padded(gain, members),

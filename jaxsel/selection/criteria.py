@@ -18,7 +18,6 @@ control".
 """
 
 import math
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -26,10 +25,10 @@ from jax.scipy.special import gammaln
 
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.pytree import Record, static
+from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import Blocks
 from jaxsel.linalg.whitening import whiten
-from jaxsel.selection.candidates import Candidates
-from jaxsel.selection.categories import AIC_PRICE, category_penalty
+from jaxsel.selection.categories import AIC_PRICE, Categories, category_penalty
 from jaxsel.selection.evidence import Evidence
 
 CRITERIA = ("ebic", "fdr")
@@ -88,84 +87,81 @@ def clear_deviance(n_parameters: jax.Array, n_groups: jax.Array) -> jax.Array:
 
 
 class Criterion(Record):
-    """A criterion, with the candidates that it has to choose among."""
+    """A criterion, at one fitted model. `Candidates.criterion_at` makes it."""
 
     name: str = static()
-    candidates: Candidates
+    fit: Evidence
+    categories: Categories | None
+    groups: Groups
     counted: jax.Array  # the mask of columns that are up for choice, and not constant
-    shrinkage: jax.Array | None  # the share of a parameter that each column counts for, if not 1
 
-    @classmethod
-    def of(
-        cls,
-        name: str,
-        candidates: Candidates,
-        varies: jax.Array,
-        shrinkage: jax.Array | None = None,
-    ) -> Self:
-        """Count only the columns that could be chosen."""
-        counted = varies & candidates.optional
-        return cls(name=name, candidates=candidates, counted=counted, shrinkage=shrinkage)
+    @property
+    def price(self) -> jax.Array:
+        """The charge for one parameter."""
+        return jnp.log(self.fit.n) if self.name == "ebic" else jnp.full_like(self.fit.n, AIC_PRICE)
 
-    def price(self, fit: Evidence) -> jax.Array:
-        """Return the charge for one parameter."""
-        return jnp.log(fit.n) if self.name == "ebic" else jnp.full_like(fit.n, AIC_PRICE)
-
-    def penalty(self, fit: Evidence, size: jax.Array, columns: jax.Array) -> jax.Array:
-        """Return the charge for a model of ``size`` groups; infinity if it is too large."""
-        categories, most = self.candidates.categories, fit.most_columns
-        parameters = fit.rank * self.price(fit)
+    def penalty(self, size: jax.Array) -> jax.Array:
+        """Return the charge for the model of ``size`` groups; infinity if it is too large."""
+        fit = self.fit
+        parameters, most = fit.rank * self.price, fit.most_columns
         if self.name == "fdr":
-            most = jnp.maximum(fit.n - 2, most)
-            parameters = AIC_PRICE * self._df(fit, columns)
-        elif categories is not None:
-            saved, n_wide = categories.rebate(columns, self.counted, fit.n)
+            parameters, most = AIC_PRICE * self._df, jnp.maximum(fit.n - 2, most)
+        elif self.categories is not None:
+            saved, n_wide = self.categories.rebate(fit.columns, self.counted, fit.n)
             parameters, most = parameters - saved, most + n_wide
         total = fit.n_predictors * parameters + self._for_choice(size.astype(fit.n.dtype))
-        return jnp.where((fit.rank > most) & (size > 0), jnp.inf, total * self._caution(fit))
+        return jnp.where((fit.rank > most) & (size > 0), jnp.inf, total * self._caution)
 
-    def optimism(self, fit: Evidence, columns: jax.Array) -> jax.Array:
+    def optimism(self) -> jax.Array:
         """Return how far least squares' loss on new rows lies above its training loss.
 
         That is the corrected AIC's charge (Hurvich and Tsai, 1989), without any for a choice.
         """
-        df = self._df(fit, columns)
-        return fit.noise * fit.n_predictors * df * fit.n / jnp.maximum(fit.n - fit.rank - 2, 0.5)
+        fit = self.fit
+        n_parameters = fit.n_predictors * self._df
+        return fit.noise * n_parameters * fit.n / jnp.maximum(fit.n - fit.rank - 2, 0.5)
 
-    def charges(self, fit: Evidence, size: jax.Array) -> Charges:
+    def charges(self, size: jax.Array) -> Charges:
         """Return what each group must gain to join a model of ``size`` groups."""
-        size, widths = size.astype(fit.n.dtype), _widths(self.candidates, self.counted, fit.n.dtype)
-        if self.name == "fdr" and self.shrinkage is not None:
-            widths *= self.candidates.groups.max(self.shrinkage)
+        fit, size = self.fit, size.astype(self.fit.n.dtype)
+        widths = _widths(self.groups, self.categories, self.counted, size.dtype)
+        if self.name == "fdr" and fit.shrinkage is not None:
+            widths *= self.groups.max(fit.shrinkage)
         fair = AIC_PRICE * widths
-        clear = clear_deviance(fit.n_predictors * widths, self._n_groups(size.dtype))
+        clear = clear_deviance(fit.n_predictors * widths, self._n_groups)
         if self.name == "ebic":
             fair = category_penalty(widths, fit.n, jnp.log(fit.n))
         fair = fit.n_predictors * fair + self._for_choice(size + 1) - self._for_choice(size)
-        unit = self._caution(fit) * fit.noise / 2
+        unit = self._caution * fit.noise / 2
         return Charges(fair=fair * unit, clear=jnp.maximum(clear, fair) * unit, noise=fit.noise)
 
-    def _df(self, fit: Evidence, columns: jax.Array) -> jax.Array:
-        return fit.rank if self.shrinkage is None else take_padded(self.shrinkage, columns).sum()
+    @property
+    def _df(self) -> jax.Array:
+        fit = self.fit
+        return fit.rank if fit.shrinkage is None else take_padded(fit.shrinkage, fit.columns).sum()
 
-    def _n_groups(self, dtype: jnp.dtype) -> jax.Array:
-        return self.candidates.groups.max(self.counted).sum().astype(dtype)
+    @property
+    def _n_groups(self) -> jax.Array:
+        return self.groups.max(self.counted).sum().astype(self.fit.n.dtype)
 
     def _for_choice(self, k: jax.Array) -> jax.Array:
-        g = jnp.maximum(self._n_groups(k.dtype), k)
+        """Return ``2 log C(g, k)``, the charge for having chosen k of the g groups."""
+        g = jnp.maximum(self._n_groups, k)
         if self.name == "ebic":
             return 2 * _log_subsets(g, k)
         g += _UNSEEN_GROUPS
         above_floor = jnp.minimum(k, jnp.floor((g + 1) / (1 + math.exp(_LEAST_LOG_ODDS))))
         return 2 * (_log_subsets(g, above_floor) + _LEAST_LOG_ODDS * (k - above_floor))
 
-    def _caution(self, fit: Evidence) -> jax.Array | float:
-        """Return the corrected AIC's ``n / (n - rank - 2)``, in full once columns outnumber rows.
+    @property
+    def _caution(self) -> jax.Array | float:
+        """The corrected AIC's factor ``n / (n - rank - 2)``, in full once columns outnumber rows.
 
         Among so many, every step finds fresh noise to fit, and the fit would run away.
         """
         if self.name == "ebic":
             return 1.0
+        fit = self.fit
         crowding = jnp.minimum(safe_divide(self.counted.sum().astype(fit.n.dtype), fit.n), 1)
         return 1 + crowding**2 * (fit.rank + 2) / jnp.maximum(fit.n - fit.rank - 2, 0.5)
 
@@ -177,32 +173,35 @@ def has_scouted_enough(fit: Evidence, n_groups: jax.Array, n_columns: jax.Array)
 
 
 def ridge_shrinkage(
-    candidates: Candidates, varies: jax.Array, blocks: Blocks, ridge: jax.Array
+    groups: Groups,
+    categories: Categories | None,
+    counted: jax.Array,
+    blocks: Blocks,
+    ridge: jax.Array,
 ) -> jax.Array:
     """Return the share of a parameter that a ridge leaves each column: a smooth curve has few.
 
     A group with the Gram block G has ``trace(G inv(G + ridge I))`` degrees of freedom in effect
     (Hastie and Tibshirani, 1990). The ridge is relative to the curvature of the loss.
     """
-    groups, counted = candidates.groups, varies & candidates.optional
 
     def df(block: jax.Array | None, keep: jax.Array) -> jax.Array:
         if block is None:
             return keep[:, 0].astype(ridge.dtype) / (1 + ridge)
         identity = jnp.broadcast_to(jnp.eye(block.shape[-1], dtype=block.dtype), block.shape)
         root, pivots = whiten(block + ridge * identity, identity, keep=keep)
-        return jnp.sum(pivots > 0, axis=1, dtype=ridge.dtype) - ridge * jnp.square(root).sum(
-            axis=(1, 2)
-        )
+        rank = jnp.sum(pivots > 0, axis=1, dtype=ridge.dtype)
+        return rank - ridge * jnp.square(root).sum(axis=(1, 2))
 
     effective = groups.merge([df(*own) for own in zip(blocks, groups.split(counted), strict=True)])
-    shares = safe_divide(effective, _widths(candidates, counted, ridge.dtype))
+    shares = safe_divide(effective, _widths(groups, categories, counted, ridge.dtype))
     return jnp.where(counted, groups.spread(jnp.clip(shares, 0, 1)), 0)
 
 
-def _widths(candidates: Candidates, counted: jax.Array, dtype: jnp.dtype) -> jax.Array:
+def _widths(
+    groups: Groups, categories: Categories | None, counted: jax.Array, dtype: jnp.dtype
+) -> jax.Array:
     """Return the number of independent columns that each group is expected to bring."""
-    groups, categories = candidates.groups, candidates.categories
     widths = groups.sum(counted.astype(dtype))
     if categories is None:
         return widths

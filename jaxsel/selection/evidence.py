@@ -20,14 +20,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.arrays import epsilon
-from jaxsel._core.batching import sum_over_tiles
-from jaxsel._core.numerics import gain_tolerance, safe_divide
+from jaxsel._core.numerics import safe_divide
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Scalar
-from jaxsel._data.views import GramView, LazyGram
 from jaxsel._data.weighting import Sample
-
-_COLUMNS_AT_A_TIME = 32  # so that a sparse X is never dense as a whole
 
 
 class Evidence(Record):
@@ -37,9 +33,16 @@ class Evidence(Record):
     noise: jax.Array
     n: jax.Array  # observations
     effective_size: jax.Array  # so many observations of equal weight would be as precise
-    rank: jax.Array
     n_predictors: int = static()  # the parameters that one column brings
     most_columns: jax.Array  # beyond this rank, the rows cannot tell true features from luck
+    columns: jax.Array  # of the model, padded with -1
+    varies: jax.Array  # the mask of all columns that are not constant
+    shrinkage: jax.Array | None = None  # the share of a parameter that a ridge leaves each column
+
+    @property
+    def rank(self) -> jax.Array:
+        """The number of the model's columns, as a float."""
+        return jnp.sum(self.columns >= 0).astype(self.n.dtype)
 
 
 def effective_size(
@@ -57,56 +60,6 @@ def effective_size(
         size = jnp.where(mean_share > 0, safe_divide(1, mean_share), size)
     excess = safe_divide(1, sample.effective_size) - safe_divide(1, sample.n)
     return size / (1 + rank * jnp.maximum(excess, 0))
-
-
-class Residuals(Record):
-    """What least squares needs to weigh its gains. The rows are read only for unequal shares."""
-
-    sample: Sample
-    view: LazyGram | None
-
-    @classmethod
-    def of(cls, view: GramView, sample: Sample, is_weighed: bool) -> Self:
-        """Keep the rows of a view if they are needed; without them, any number share a program."""
-        if is_weighed and sample.shares is not None and isinstance(view, LazyGram):
-            return cls(sample=sample, view=view)
-        return cls(sample=sample.replace(shares=None), view=None)
-
-    def evidence(self, columns: jax.Array, weights: jax.Array, unexplained: jax.Array) -> Evidence:
-        """Weigh a model of (k, t) standardised weights that leaves a share of y unexplained."""
-        rank, t = jnp.sum(columns >= 0).astype(weights.dtype), weights.shape[1]
-        row_weights = squares = None
-        if self.view is not None:
-            row_weights = self.view.rows.weights
-            squares = jnp.square(residuals_of(self.view, columns, weights)).sum(axis=1)
-        size = effective_size(self.sample, row_weights, squares, rank)
-        # Small residuals on the heavy rows can make them better than equal ones, as in a study of
-        # cases and controls. That is believed only as far as they are too many to fit by heart.
-        kish = self.sample.effective_size
-        size = jnp.minimum(size, jnp.maximum(self.sample.n, kish * (kish / (rank + 1))))
-        left = jnp.maximum(unexplained, 10 * gain_tolerance(unexplained))
-        # A removal rounds the loss anew, and that must not pass for evidence.
-        noise = jnp.maximum(safe_divide(left, size), epsilon(left) / 4)
-        return Evidence(
-            loss=left / 2,
-            noise=noise / t,
-            n=self.sample.n,
-            effective_size=size,
-            rank=rank,
-            n_predictors=t,
-            most_columns=self.sample.n / 2,
-        )
-
-
-def residuals_of(view: LazyGram, columns: jax.Array, weights: jax.Array) -> jax.Array:
-    """Return the (n, t) residuals of a standardised model, taken from the rows."""
-
-    def fitted(once: jax.Array, columns: jax.Array, weights: jax.Array) -> jax.Array:
-        return view.rows.take(columns) @ (once[:, None] * weights)
-
-    once = (columns >= 0).astype(weights.dtype)
-    fit = sum_over_tiles(fitted, once, columns, weights, size=_COLUMNS_AT_A_TIME)
-    return view.standardised_targets()[0] - fit
 
 
 class Deviance(Record):
@@ -143,20 +96,25 @@ def noise_between(first: jax.Array, second: jax.Array) -> jax.Array:
 
 def likelihood_evidence(
     sample: Sample,
-    deviance: jax.Array,
+    loss: jax.Array,
     n_observations: jax.Array,
     most_columns: Scalar,
-    rank: jax.Array,
+    columns: jax.Array,
+    varies: jax.Array,
 ) -> Evidence:
-    """Weigh a true likelihood, whose deviance and observations count each unit of weight as one."""
+    """Weigh a true likelihood, whose ``loss`` is minus its logarithm for each observation.
+
+    ``n_observations`` and ``most_columns`` count each unit of weight as one row.
+    """
     per_row = safe_divide(n_observations, sample.total_weight)  # such as the steps of a sequence
     size = per_row * sample.effective_size
     return Evidence(
-        loss=safe_divide(deviance, 2 * n_observations),
+        loss=loss,
         noise=safe_divide(1, size),
         n=per_row * sample.n,
         effective_size=size,
-        rank=rank.astype(size.dtype),
         n_predictors=1,
         most_columns=jnp.asarray(most_columns) * safe_divide(sample.n, sample.total_weight),
+        columns=columns,
+        varies=varies,
     )

@@ -73,12 +73,12 @@ CLASSES: dict[str, Layout] = {
     "anytime.Path": Layout(
         "anytime:Path",
         """order n_steps status cumulative_cost loss forced columns n_columns coef centre
-        level=centred_intercept n_features family""",
+        level=centred_intercept n_features family criterion""",
     ),
     "foba.Path": Layout(
         "foba:Path",
         """params support value size order status n_steps actions moved values loss criterion
-        models chosen family""",
+        models chosen family criteria""",
     ),
     "boosting.Path": Layout(
         "boosting:Path",

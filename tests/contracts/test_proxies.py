@@ -12,7 +12,7 @@ from sklearn.linear_model import LassoCV
 
 import jaxsel
 from jaxsel import anytime
-from jaxsel.anytime import room
+from jaxsel.anytime import fitting
 from jaxsel.selection.criteria import clear_deviance, discoveries
 from tests.contracts.estimators import Row, over
 
@@ -131,7 +131,7 @@ def test_an_order_takes_only_the_room_that_it_needs_and_is_the_same_in_any(
     loss, width, monkeypatch
 ):
     for name in ("_FIRST_ROOM", "_FIRST_ROOM_FOR_FEW"):  # so that a small problem outgrows it
-        monkeypatch.setattr(room, name, 8)
+        monkeypatch.setattr(fitting, name, 8)
     y = np.arange(N) % (3 if loss == "multinomial" else 2)
     X = proxies_of(0, y)
     options = {"loss": loss, "groups": np.arange(P) // width, "max_steps": 128}
@@ -141,6 +141,8 @@ def test_an_order_takes_only_the_room_that_it_needs_and_is_the_same_in_any(
     assert grown.status == whole.status == jaxsel.Status.CRITERION
     assert grown.order.tolist() == whole.order[: len(grown.order)].tolist()
     np.testing.assert_allclose(grown.coefficients(), whole.coefficients(), rtol=1e-4, atol=1e-7)
+    np.testing.assert_allclose(grown.criterion, whole.criterion[: len(grown.loss)], rtol=1e-4)
+    assert grown.criterion.argmin() == grown.n_steps
 
 
 def test_a_short_order_among_many_candidates_is_stored_short():

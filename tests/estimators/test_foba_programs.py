@@ -8,6 +8,7 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import GridSearchCV
 
 from jaxsel import FoBaClassifier, FoBaCovariance, FoBaCRF, FoBaRegressor, PathCV, Status, foba
+from jaxsel.fitters import search
 from jaxsel.foba import fitting
 
 
@@ -102,14 +103,14 @@ def test_a_full_buffer_grows_and_the_run_goes_on(loss, options, monkeypatch):
     y = y if loss == "squared" else 1.0 * (y > 0)
     roomy = foba.fit(X, y, loss=loss, **options)
 
-    starts, run = [], fitting.run
+    starts, run = [], search.run
 
     def watched(method, progress):
-        starts.append(method.earlier and int(method.earlier[1].size))
+        starts.append(method.earlier and int(method.earlier.result.size))
         return run(method, progress=progress)
 
-    monkeypatch.setattr(fitting, "FIRST_BUFFER", 3)
-    monkeypatch.setattr(fitting, "run", watched)
+    monkeypatch.setattr(fitting, "_FIRST_ROOM", 3)
+    monkeypatch.setattr(search, "run", watched)
     grown = foba.fit(X, y, loss=loss, **options)
     assert starts == [None, 3] and grown.status == Status.CRITERION
     assert_same_path(grown, roomy)

@@ -10,7 +10,7 @@ from scipy.special import comb
 
 from jaxsel import Status, foba
 from jaxsel._data.views import gram_view
-from jaxsel.foba.least_squares import _refit
+from jaxsel.fitters.solutions import refit_each
 from tests.reference import foba as reference
 from tests.toys import H
 
@@ -153,7 +153,7 @@ def test_gradient_after_an_early_stop():
 @pytest.mark.parametrize("columns", [[[0, -1], [1, 0]], [[9, -1], [1, 0]]])
 def test_models_are_refitted_whether_or_not_they_share_their_columns(columns):
     X, y = problem(0)
-    models, _ = jax.jit(_refit)(gram_view(X, y), None, np.array(columns, np.int32))
+    models, _ = jax.jit(refit_each)(gram_view(X, y), None, np.array(columns, np.int32))
     for own, coef in zip(np.array(columns), models.coef, strict=True):
         expected = np.linalg.lstsq((X - X.mean(axis=0))[:, own[own >= 0]], y)[0]
         np.testing.assert_allclose(coef[own >= 0], expected)

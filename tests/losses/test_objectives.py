@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from jaxsel import Status, foba, losses
-from jaxsel.foba.steps import backward_scores, objective_scores
+from jaxsel.fitters.refit import empty_fit, refit
+from jaxsel.fitters.scores import objective_gains, rises_without_refit
 from jaxsel.linalg.groups import group_layout
 from jaxsel.losses.objective import Restriction
-from jaxsel.losses.refit import empty_fit, refit
 from tests.reference import foba as reference
 
 COLUMNS = np.array([9, 0, -1, 2], np.int32)
@@ -27,19 +27,20 @@ def bound(kind):
 def test_closed_forms_equal_the_numerical_route(kind):
     @jax.jit
     def both_ways(objective):
-        fit, own = refit(objective, empty_fit(objective, 4), jnp.asarray(COLUMNS), 1.0)
+        fit = refit(objective, empty_fit(objective, 4), jnp.asarray(COLUMNS), 1.0)
+        own = objective.as_fitted(fit.columns, fit.kept)
         theta, (weights, free) = fit.theta, own.split(fit.theta)
         hessians = own.hessian(theta), jax.hessian(own.value)(theta)
         zeroed = jnp.eye(4, dtype=bool)
         exact = jax.vmap(
             lambda row: own.value(jnp.append(free, jnp.where(row[:, None], 0, weights)))
         )(zeroed)
-        rises = backward_scores(own, theta, fit.value, zeroed, True, jnp.inf), exact - fit.value
+        rises = rises_without_refit(own, theta, fit.value, zeroed, True, jnp.inf), exact - fit.value
         gains = None
         if kind == "log_det":
             arguments = theta, group_layout(None, 10), jnp.ones(10, bool).at[COLUMNS].set(False)
             gains = [
-                objective_scores(Q, *arguments) for Q in (own, Restriction(objective, own.columns))
+                objective_gains(Q, *arguments) for Q in (own, Restriction(objective, own.columns))
             ]
         return hessians, rises, own.removal_bounds(theta), gains, jax.grad(own.value)(theta)
 
@@ -84,19 +85,3 @@ def test_a_crf_whose_input_gives_away_the_label_is_separable_without_a_ridge(rid
     path = foba.fit(X, y, loss="crf", ridge=ridge, max_features=2)
     assert path.status == status
     assert (losses.viterbi(X @ path.params, path.transitions) == y).all()
-
-
-def test_a_glm_without_row_loss_is_refused_by_name():
-    class Misspelt(losses.GLM):
-        def rowloss(self, z, y):
-            return jnp.square(z - y).sum()
-
-    with pytest.raises(TypeError, match=r"Misspelt must define row_loss\(self, z, y\)"):
-        foba.fit(np.eye(3), np.arange(3.0), loss=Misspelt())
-
-
-def test_a_subclass_inherits_no_bound_on_its_curvature():
-    class Changed(losses.Poisson):
-        pass
-
-    assert losses.Poisson()._family.self_concordant and not Changed()._family.self_concordant

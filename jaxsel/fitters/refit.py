@@ -1,4 +1,4 @@
-"""The best fit on a changing set of columns, each one started from the last."""
+"""The minimiser of a smooth objective on some columns, started from that on earlier ones."""
 
 import functools
 from typing import Any, Self
@@ -11,7 +11,6 @@ from jax.scipy.sparse.linalg import cg
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import first_status
-from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import take_padded, with_derivative_of
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
@@ -44,14 +43,6 @@ class Fit(Record):
         return jnp.sum(self.columns >= 0, axis=-1, dtype=jnp.int32)
 
 
-def require_room(objective: Objective, capacity: int, n_models: int, remedy: str) -> None:
-    """Refuse a job whose refits and stored models cannot fit in memory."""
-    n, t = objective.tuning.n_rows, objective.shape[1]
-    n_elements = capacity * (4.0 * capacity + 6.0 * n + 4.0 * n_models * t) + 12.0 * n * t
-    job = f"Refitting {capacity} columns" + (f" for {t} classes or targets" if t > 1 else "")
-    require_memory(n_elements, objective.dtype, job, remedy)
-
-
 def empty_fit(objective: Objective, capacity: int) -> Fit:
     """Return the point from which the first refit starts."""
     free = objective.start()
@@ -70,7 +61,7 @@ def empty_fit(objective: Objective, capacity: int) -> Fit:
 
 def refit(
     objective: Objective, previous: Fit, columns: jax.Array, magnitude: Scalar, tile: int = 1
-) -> tuple[Fit, Restriction]:
+) -> Fit:
     """Minimise over the independent ones of the given columns and the free parameters."""
     limits, tuning = objective.limits, objective.tuning
     usable = take_padded(limits.usable, columns, fill=False)
@@ -80,11 +71,11 @@ def refit(
     columns = jnp.where(independent, columns, -1)
 
     source = _positions_before(objective, previous, columns)
-    start, pairs = take_padded(previous.theta, source), previous.pairs
+    start, pairs, kept = take_padded(previous.theta, source), previous.pairs, restriction.kept
     moving = _moving(objective, columns, len(start))
     start = restriction.better_start(start, moving)
     if (own := restriction.resumed(start, moving, magnitude)) is not None:
-        solution, restriction = own
+        solution, kept = own
     elif len(start) <= tuning.newton_limit:
         solution = restriction.by_newton(start, moving, magnitude)
     else:
@@ -97,7 +88,7 @@ def refit(
         otherwise=restriction.status_of(solution),
     )
     fit = Fit(columns=columns, theta=solution.params, value=solution.value, status=status)
-    return fit.replace(pairs=pairs, kept=restriction.kept), restriction
+    return fit.replace(pairs=pairs, kept=kept)
 
 
 def _positions_before(objective: Objective, previous: Fit, columns: jax.Array) -> jax.Array:

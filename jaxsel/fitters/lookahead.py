@@ -14,12 +14,12 @@ from jaxsel._core.numerics import (
     set_padded,
     take_padded,
 )
+from jaxsel.fitters.refit import Fit
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.surgeon import compensations, rises_after_refit
 from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.design import standardised
 from jaxsel.losses.linear import LinearRestriction
-from jaxsel.losses.refit import Fit
 
 _SHORTLISTED_COLUMNS = 64
 
@@ -37,11 +37,12 @@ def beyond_the_model(
     That gives ``r' inv(T) r``, for r a group's part of the (t, p) gradient and T its Gram matrix
     after projecting out the model: forward regression's gain, were all rows equally curved. Only a
     shortlist is corrected, and other groups keep their squares. It holds the best by those and by
-    the ``earlier`` result, as a rival of the last winner has just lost nearly all its gradient.
+    their ``earlier`` scores, as a rival of the last winner has just lost nearly all its gradient.
     """
     objective, design, dtype = restriction.objective, restriction.kept, gradient.dtype
     room = min(_SHORTLISTED_COLUMNS, gradient.shape[1])
-    priority = jnp.maximum(safe_divide(squares, squares.max()), safe_divide(earlier, earlier.max()))
+    earlier = jnp.square(safe_divide(earlier, earlier.max()))
+    priority = jnp.maximum(safe_divide(squares, squares.max()), earlier)
     listed = groups.best_within(jnp.where(squares > 0, priority, 0), room)
     columns = groups.columns_in(listed, room)
     r = take_padded(gradient, columns, axis=1).T
@@ -73,7 +74,7 @@ def rises_without(
     up for the loss, and the objective is taken there. Only the ``most`` groups of least expected
     rise are tried, and the others get infinity.
     """
-    weights, t = fit.theta.reshape(len(restriction.design), -1), restriction.y.shape[1]
+    weights, t = fit.theta.reshape(len(restriction.design), -1), restriction.n_predictors
     members = jnp.pad(members, ((0, 0), (1, 0)))  # the intercept always stays
     root = restriction.hessian_root(fit.theta, fit.columns >= 0)
     inverse = root.T @ root

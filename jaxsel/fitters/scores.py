@@ -1,7 +1,11 @@
-"""The decisions of FoBa, for an objective Q with minimiser beta on the selected set F.
+"""The scores of the two papers, for any fitter that can give a gradient or an objective.
 
-The paper is Liu, Fujimaki and Ye, "Forward-Backward Greedy Algorithms for General Convex Smooth
-Functions over A Cardinality Constraint", ICML 2014.
+References
+----------
+.. [1] Hu, Grubb, Bagnell and Hebert (2016), "Efficient Feature Group Sequencing for Anytime
+   Linear Prediction".
+.. [2] Liu, Fujimaki and Ye (2014), "Forward-Backward Greedy Algorithms for General Convex Smooth
+   Functions over A Cardinality Constraint".
 """
 
 import jax
@@ -10,36 +14,53 @@ import jax.numpy as jnp
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import repeat_while
-from jaxsel._core.numerics import safe_divide, set_padded
+from jaxsel._core.numerics import set_padded
 from jaxsel._core.tuning import block_sizes
 from jaxsel.linalg.groups import Groups
-from jaxsel.linalg.scores import first_best
+from jaxsel.linalg.scores import Blocks, projection_scores
 from jaxsel.losses.objective import Restriction
+from jaxsel.selection.candidates import Candidates
 from jaxsel.solvers.newton import newton
 
+WHITENING_RULES = ("omp", "shortlist", "stepwise")
 
-def gradient_scores(gradient: jax.Array, groups: Groups, usable: jax.Array) -> jax.Array:
-    """Return ``|dQ / d beta_j|``, or its norm over a group, from the (t, p) gradient.
 
-    References
-    ----------
-    Liu, Fujimaki and Ye (2014), the forward step of FoBa-gdt.
+def squared_gradients(groups: Groups, gradient: jax.Array) -> jax.Array:
+    """Return ``sum(r_g^2)`` for each group's part of the (t, p) gradient.
+
+    That is the square of FoBa-gdt's score [2]_, and the baseline [1]_ without whitening, which
+    overrates a group of similar columns.
     """
-    assert gradient.shape[1:] == (len(usable),)
-    peak = jnp.abs(gradient).max()  # keeps the squares in range
-    squares = jnp.where(usable, jnp.square(safe_divide(gradient, peak)).sum(axis=0), 0)
-    return peak * jnp.sqrt(groups.sum(squares))
+    return groups.sum(jnp.square(gradient).sum(axis=0))
 
 
-def objective_scores(
+def gradient_gains(rule: str, groups: Groups, whiteners: Blocks, gradient: jax.Array) -> jax.Array:
+    """Return the squares of a rule's scores, from the (t, p) gradient alone.
+
+    CS-G-OMP's [1]_ is ``r_g' pinv(X_g'X_g / n) r_g``, and its baseline "single" is ``max(r_g^2)``.
+    """
+    if rule in WHITENING_RULES:
+        return projection_scores(groups, whiteners, gradient)
+    if rule == "single":
+        return groups.max(jnp.square(gradient).sum(axis=0))
+    return squared_gradients(groups, gradient)
+
+
+def explained_by(candidates: Candidates, whiteners: Blocks, gradient: jax.Array) -> jax.Array:
+    """Return the squared projection of the residual on each group, for the charge of a category.
+
+    Indicators are nearly orthogonal. A basis is not: its plain sum of squares would overrate a
+    trend, and miss a wave.
+    """
+    if candidates.have_curves:
+        return projection_scores(candidates.groups, whiteners, gradient)
+    return squared_gradients(candidates.groups, gradient)
+
+
+def objective_gains(
     Q: Restriction, beta: jax.Array, groups: Groups, usable: jax.Array
 ) -> jax.Array:
-    """Return ``Q(beta) - min_a Q(beta + a e_j)`` for each group j: all else is held fixed.
-
-    References
-    ----------
-    Liu, Fujimaki and Ye (2014), the forward step of FoBa-obj.
-    """
+    """Return FoBa-obj's ``Q(beta) - min_a Q(beta + a e_j)`` [2]_ for each group j."""
     if groups.are_columns and (known := Q.column_gains(beta)) is not None:
         return known
     t = Q.objective.shape[1]
@@ -55,7 +76,7 @@ def objective_scores(
     return groups.merge([map_in_batches(gain, b - 1, item_size=size * b.shape[1]) for b in buckets])
 
 
-def backward_scores(
+def rises_without_refit(
     Q: Restriction,
     beta: jax.Array,
     value: jax.Array,
@@ -63,14 +84,10 @@ def backward_scores(
     singly: bool,
     ceiling: jax.Array,
 ) -> jax.Array:
-    """Return ``Q(beta - beta_i e_i) - Q(beta)``, with no refit, for each row i of an (s, k) mask.
+    """Return FoBa's ``Q(beta - beta_i e_i) - Q(beta)`` [2]_ for each row i of an (s, k) mask.
 
     A score that is above the ceiling, or not the least, may be given as infinity: groups are tried
     in order of a lower bound until none can win. ``singly`` promises at most one column a row.
-
-    References
-    ----------
-    Liu, Fujimaki and Ye (2014), the backward step.
     """
     if singly and (known := Q.removal_costs(beta)) is not None:
         return jnp.where(zeroed, known[None], 0).sum(axis=1)
@@ -100,27 +117,3 @@ def backward_scores(
     occupied = zeroed.any(axis=1)
     state = scores, jnp.where(occupied, jnp.nan_to_num(bounds), scores)
     return jnp.where(occupied, repeat_while(may_win, try_lowest, state)[0], 0)
-
-
-def backward_test(scores: jax.Array, threshold: jax.Array, tie: jax.Array) -> jax.Array:
-    """Return the group of least backward score if that is below ``nu delta_k``; else -1.
-
-    The gain ``delta_k`` is that of the last forward step to reach size k. The paper's nu is 1/2.
-
-    References
-    ----------
-    Liu, Fujimaki and Ye (2014), the test that ends the backward loop.
-    """
-    return first_best(-scores, tie, scores < threshold)
-
-
-def stopping_test(score: jax.Array, tol: jax.Array, rule: str) -> jax.Array:
-    """Tell whether the best gradient is below epsilon, or the best gain below delta.
-
-    Under the objective rule the loop hands over the gain's square root as the score.
-
-    References
-    ----------
-    Liu, Fujimaki and Ye (2014), the stopping conditions of FoBa-gdt and FoBa-obj.
-    """
-    return score < (jnp.sqrt(tol) if rule == "objective" else tol)

@@ -18,8 +18,8 @@ from jaxsel import (
     losses,
 )
 from jaxsel._core.numerics import take_padded
+from jaxsel.fitters.refit import empty_fit, refit
 from jaxsel.losses import log_det
-from jaxsel.losses.refit import empty_fit, refit
 from jaxsel.solvers.descent import Point
 from jaxsel.solvers.newton import newton
 from jaxsel.solvers.roots import InverseRoot
@@ -103,7 +103,7 @@ def test_newton_ends_where_unusable_data_leave_no_magnitude():
 def test_a_design_moved_to_other_columns_equals_one_read_anew():
     X, y = synthetic(300, 100, 5, logistic=True)
     objective, rng = losses.Logistic().bind(X, y, None, 1e-2, True), np.random.default_rng(0)
-    fit, step = empty_fit(objective, 64), jax.jit(lambda *a: refit(objective, *a, 1.0, 3)[0])
+    fit, step = empty_fit(objective, 64), jax.jit(lambda *a: refit(objective, *a, 1.0, 3))
     for count in (30, 64, 10):
         columns = np.where(np.arange(64) < count, rng.permutation(100)[:64], -1).astype(np.int32)
         fit = step(fit, columns)

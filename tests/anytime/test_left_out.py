@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
+from jaxsel.anytime.second_pass import optimism
+from jaxsel.fitters.binding import fitter_for
+from jaxsel.fitters.refit import empty_fit, refit
 from jaxsel.losses import Logistic, Multinomial
-from jaxsel.losses.defaults import bind_with_defaults
-from jaxsel.losses.left_out import optimism
-from jaxsel.losses.refit import empty_fit, refit
 
 N, P, RIDGE = 60, 6, 0.01
 
@@ -19,19 +19,21 @@ def test_optimism_is_what_leaving_out_each_observation_shows(n_classes, toleranc
     rng = np.random.default_rng(0)
     X, weights = rng.normal(size=(N, P)), rng.integers(1, 4, N).astype(float)
     y = np.argmax(1.5 * X[:, :n_classes] + rng.gumbel(size=(N, n_classes)), axis=1)
-    objective, sample, _ = bind_with_defaults(
+    fitter = fitter_for(
         Logistic() if n_classes == 2 else Multinomial(n_classes=n_classes),
         X,
         y,
-        weights,
+        weights=weights,
         weighting=weighting,
-        needs_size=True,
+        criterion="fdr",
         ridge=RIDGE,
         fit_intercept=True,
         rule="omp",
     )
     columns = jnp.arange(P, dtype=jnp.int32)
-    fit, restriction = refit(objective, empty_fit(objective, P), columns, 1.0)
+    objective, sample = fitter.objective, fitter.sample
+    fit = refit(objective, empty_fit(objective, P), columns, 1.0)
+    restriction = objective.as_fitted(columns, fit.kept)
 
     Z = X / np.sqrt(np.diag(np.cov(X.T, aweights=weights, ddof=0)))
 

@@ -1,0 +1,149 @@
+"""The built-in generalised linear models. `jaxsel.losses.family` says what each member means."""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import logit, xlogy
+
+from jaxsel._core.arrays import epsilon
+from jaxsel._core.checks import check_count
+from jaxsel._core.pytree import static
+from jaxsel._core.types import Array
+from jaxsel.losses.family import GLM
+
+
+class Squared(GLM):
+    """Least squares, ``|z - y|^2 / 2``. Kernels solve it in closed form, from the Gram matrix."""
+
+    is_least_squares = True
+
+    @property
+    def default_ridge(self) -> float:
+        return 0.0
+
+    def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.square(z - y).sum() / 2
+
+
+class Logistic(GLM):
+    """Binary log-loss, ``log(1 + exp(z)) - y z``, for targets of 0 and 1 or probabilities."""
+
+    link, valid_targets = "logit", "numbers from 0 to 1"
+    positive_only = takes_rates = flattens = is_self_concordant = is_canonical = True
+
+    def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        # Here and in `slopes`, from the side on which a well-fitted row keeps its digits.
+        likelier = y > 0.5
+        return jnp.sum(
+            jax.nn.softplus(jnp.where(likelier, -z, z)) + jnp.where(likelier, 1 - y, -y) * z
+        )
+
+    def slopes(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        return jnp.where(y > 0.5, (1 - y) - jax.nn.sigmoid(-z), jax.nn.sigmoid(z) - y)
+
+    def curvatures(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(z) * jax.nn.sigmoid(-z)
+
+    def hessians(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        return jnp.eye(len(z), dtype=z.dtype)[:, :, None] * self.curvatures(z, y, w)[None]
+
+    def accepts(self, y: Array) -> Array:
+        return (y >= 0) & (y <= 1)
+
+    def best_intercept(self, mean: jax.Array) -> jax.Array:
+        return logit(jnp.clip(mean, epsilon(mean), 1 - epsilon(mean)))
+
+    def separates(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.where(z > 0, y == 1, (z < 0) & (y == 0)).all(axis=0)
+
+    @property
+    def usual_curvature(self) -> float:
+        return 1 / 4  # that of equal classes
+
+
+class Multinomial(GLM):
+    """Multiclass log-loss, ``logsumexp(z) - y'z``, for labels from 0 or rows of probabilities.
+
+    Parameters
+    ----------
+    n_classes : int, static
+    """
+
+    n_classes: int = static()
+
+    link, valid_targets = "softmax", "labels from 0 to n_classes - 1, or rows of probabilities"
+    positive_only = takes_rates = flattens = is_self_concordant = ignores_shift = True
+
+    def __post_init__(self) -> None:
+        check_count("n_classes", self.n_classes, minimum=2)
+
+    def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        return -jnp.sum(y * jax.nn.log_softmax(z))
+
+    def slopes(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        return y.sum(axis=0, keepdims=True) * jax.nn.softmax(z, axis=0) - y
+
+    # For hundreds of classes, a matrix for each row would fill the memory. So the next two do not
+    # take their entries from `hessians`.
+    def curvatures(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        p = jax.nn.softmax(z, axis=0)
+        return y.sum(axis=0, keepdims=True) * p * (1 - p)
+
+    def curvatures_along(
+        self, z: jax.Array, y: jax.Array, w: jax.Array, directions: jax.Array
+    ) -> jax.Array:
+        """Return each direction's variance under the softmax, rounded down."""
+        p = jax.nn.softmax(z, axis=0)
+        second = (1 - 8 * epsilon(z)) * (jnp.square(directions) @ p)
+        return y.sum(axis=0, keepdims=True) * jnp.maximum(second - jnp.square(directions @ p), 0)
+
+    def hessians(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
+        p = jax.nn.softmax(z, axis=0)
+        # The barrier keeps XLA from summing y anew for every entry.
+        scaled = jax.lax.optimization_barrier(y.sum(axis=0, keepdims=True) * p)
+        return (jnp.eye(len(p), dtype=p.dtype)[:, :, None] - p[None]) * scaled[:, None]
+
+    def accepts(self, y: Array) -> Array:
+        if y.ndim == 2:
+            return (y >= 0) & (y <= 1)
+        return (y >= 0) & (y < self.n_classes) & (y == y.round())
+
+    def predictor_shape(self, y: Array) -> tuple[int, ...]:
+        return (self.n_classes,)
+
+    def encode(self, y: jax.Array) -> jax.Array:
+        if y.ndim == 1:
+            return (jnp.arange(self.n_classes, dtype=y.dtype)[:, None] == y[None]).astype(y.dtype)
+        if y.shape[1] != self.n_classes:
+            raise ValueError(f"y has {y.shape[1]} columns, but n_classes is {self.n_classes}.")
+        return y.T
+
+    def best_intercept(self, mean: jax.Array) -> jax.Array:
+        logs = jnp.log(jnp.maximum(mean, epsilon(mean)))
+        return logs - logs.mean()
+
+    def separates(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        own, others = jnp.where(y == 1, z, -jnp.inf), jnp.where(y == 1, -jnp.inf, z)
+        return own.max(axis=0) > others.max(axis=0)
+
+    @property
+    def usual_curvature(self) -> float:
+        return (self.n_classes - 1) / self.n_classes**2  # that of equal classes
+
+
+class Poisson(GLM):
+    """Half the Poisson deviance, ``exp(z) - y z + y log y - y``, for non-negative targets."""
+
+    link, valid_targets = "log", "numbers of at least 0"
+    positive_only = takes_rates = flattens = is_self_concordant = is_canonical = True
+
+    def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.exp(z) - y * z + xlogy(y, jnp.where(y > 0, y, 1)) - y)
+
+    def accepts(self, y: Array) -> Array:
+        return y >= 0
+
+    def best_intercept(self, mean: jax.Array) -> jax.Array:
+        return jnp.log(jnp.where(mean > 0, mean, epsilon(mean)))
+
+    def cancelling_size(self, mean: jax.Array) -> jax.Array:
+        return jnp.sum(mean * (1 + jnp.abs(self.best_intercept(mean))))
