@@ -15,7 +15,7 @@ from jaxsel.__main__ import main
 matplotlib.use("agg")
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-MODULES = ["anytime", "boosting", "etana", "foba", "linalg", "losses", "plot"]
+MODULES = ["anytime", "boosting", "etana", "foba", "linalg", "losses", "plot", "serving"]
 
 
 def examples(page):

@@ -20,7 +20,14 @@ LAYERS = [
     ["linalg"],
     ["solvers"],
 ]
-LAYERS += [["selection"], ["losses"], ["fitters"], FAMILIES, ["graphs", "prefixes"], ["estimators"]]
+LAYERS += [
+    ["selection"],
+    ["losses"],
+    ["fitters"],
+    FAMILIES,
+    ["structured", "prefixes"],
+    ["estimators"],
+]
 LAYERS += [["model_selection"], ["plot"], ["__main__"]]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 FILES = {

@@ -137,7 +137,7 @@ def _logistic_path(dtype, *, n, p, s):
     def kernel():
         data = jax.device_put((X, y))
         return Contender(
-            run=lambda: anytime.fit(*data, loss="logistic", rule=AnytimeClassifier().rule),
+            run=lambda: anytime.fit(*data, loss="logistic", rule="auto", criterion="fdr"),
             answer=lambda path: answer(functools.partial(anytime.predict, path)),
         )
 

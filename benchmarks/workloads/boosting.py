@@ -56,7 +56,7 @@ def mboost(X, y, n_steps):
 def _boost(dtype, method, *, n, p, s, steps):
     X, y = synthetic(n + _TEST_ROWS, p, s, dtype=dtype)
     X, y, X_test, y_test = X[:n], y[:n], X[n:], y[n:]
-    options = {"method": method, "n_steps": steps}
+    options = {"method": method, "n_steps": steps, "criterion": "gmdl"}  # as mboost has it
 
     def answer(step, gmdl, coef):
         residual = y_test - y.mean() - (X_test - X.mean(axis=0)[None]) @ coef

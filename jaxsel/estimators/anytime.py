@@ -10,7 +10,6 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import anytime
 from jaxsel._core.checks import check_count, check_option, check_scalar
@@ -21,8 +20,7 @@ from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.estimators import linear
 from jaxsel.estimators.at_budget import AtBudget
-from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters
-from jaxsel.estimators.conventions import accuracy_score, r2_score
+from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters, score_at_budget
 from jaxsel.estimators.device import kernel_weighting, progress_bar
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
@@ -107,17 +105,8 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
         return linear.class_loss(table.n_classes)
 
     def _table_options(self) -> TableOptions:
-        return TableOptions(
-            groups=self.groups,
-            always=self.always,
-            exclude=self.exclude,
-            missing=self.missing,
-            outliers=self.outliers,
-            weighting=self.weighting,
-            dtype=self.dtype,
-            needs_size=self._criterion is not None,
-            curved=self.model != "linear",
-        )
+        needs_size, curved = self._criterion is not None, self.model != "linear"
+        return dataclasses.replace(super()._table_options(), needs_size=needs_size, curved=curved)
 
     def read_training(
         self, X: TableLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
@@ -269,7 +258,7 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
 
     def at_point(self, point: float) -> Self:
         """Return a copy that acts as if it had been fitted with another budget."""
-        check_is_fitted(self)
+        self._require_fitted()
         one_budget(point)
         other = copy.copy(self).set_params(budget=point)
         other._fix_budget(point)
@@ -293,7 +282,7 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             ``loss`` (half the mean squared error, or the log-loss, with the ridge). With a model
             of your own, that loss is the additive model's.
         """
-        check_is_fitted(self)
+        self._require_fitted()
         count = len(self.cumulative_cost_)
         return {
             "step": np.arange(count),
@@ -394,16 +383,7 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, Anytime
 
     fit_chunks = fit_chunks_by_moments
 
-    def score(
-        self,
-        X: TableLike,
-        y: ArrayLike,
-        sample_weight: ArrayLike | None = None,
-        *,
-        budget: ArrayLike | None = None,
-    ) -> float:
-        """Return the R² of `predict` at a budget."""
-        return r2_score(y, self.predict(X, budget=budget), sample_weight=sample_weight)
+    score = score_at_budget
 
 
 @parameters
@@ -443,21 +423,7 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector, AnytimeClassPredictor)
 
     class_weight: ClassWeight = None
 
-    def _table_options(self) -> TableOptions:
-        return dataclasses.replace(super()._table_options(), class_weight=self.class_weight)
-
-    def score(
-        self,
-        X: TableLike,
-        y: ArrayLike,
-        sample_weight: ArrayLike | None = None,
-        *,
-        budget: ArrayLike | None = None,
-    ) -> float:
-        """Return the accuracy of `predict` at a budget."""
-        answers = self.predict(X, budget=budget)
-        return accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
-
+    score = score_at_budget
     decision_function = available_if(_offers("decision_function"))(
         AnytimeClassPredictor.decision_function
     )

@@ -16,15 +16,16 @@ from sklearn.utils.validation import check_is_fitted
 from jaxsel._core.forks import require_own_runtime
 from jaxsel._core.notices import each_once, warn
 from jaxsel._core.status import Status
-from jaxsel._core.types import ArrayLike
+from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.chunks import Chunk
 from jaxsel._data.moments import moments
 from jaxsel._data.rows import Rows
-from jaxsel.estimators import conventions, digits
+from jaxsel.estimators import conventions
 from jaxsel.estimators._inputs.stream import read_stream
 from jaxsel.estimators._inputs.table import describe_inputs, read_training
-from jaxsel.estimators.device import beside, precision, rows_of, run_kernel
+from jaxsel.estimators.device import beside, can_widen, narrowed, precision, rows_of, run_kernel
 from jaxsel.estimators.plan import FitPlan, Result
+from jaxsel.linalg import audit
 from jaxsel.serving.predictor import Predictor
 from jaxsel.tables.features import label_array
 from jaxsel.tables.training import Data, TableOptions
@@ -153,7 +154,7 @@ class Ordered(Estimator):
 class Selector(Ordered, Generic[Result]):
     """Fits one kernel to a table, as a `jaxsel.model_selection.protocol.PathEstimator`.
 
-    A subclass writes `_table_options`, `plan_fit` and `_unpack`.
+    A subclass writes `plan_fit` and `_unpack`, and may add to `_table_options`.
     """
 
     verbose: bool = False
@@ -195,9 +196,9 @@ class Selector(Ordered, Generic[Result]):
                 result = new._run(data)
             result = new._reviewed(result, data)
             hit_floor = np.any(result.status == Status.ROUNDING)
-            if hit_floor and digits.can_widen(data, new._table_options().dtype):
+            if hit_floor and can_widen(data):
                 with precision(np.float64):
-                    result = digits.narrowed(new._run(digits.widened(data)))
+                    result = narrowed(new._run(data.widened()))
             new._accept(result, data)
         return self
 
@@ -213,19 +214,21 @@ class Selector(Ordered, Generic[Result]):
         if not plan.is_plain_least_squares or plan.budgeted:
             return result
         self._unpack(result)
-        if "coef_" not in vars(self) or not digits.hides_a_feature(self.coef_, data):
+        if "coef_" not in vars(self) or not audit.hides_a_feature(self.coef_, data):
             return result
         marked = np.full_like(result.status, Status.ROUNDING)
         return jax.tree.map(lambda leaf: marked if leaf is result.status else leaf, result)
 
     def _table_options(self) -> TableOptions:
-        raise NotImplementedError
+        """Return how to read the table. A parameter with the name of an option sets that option."""
+        names = {field.name for field in dataclasses.fields(TableOptions)} & vars(self).keys()
+        return TableOptions(**{name: getattr(self, name) for name in names})
 
     def _accept(self, result: Result, data: Data | None = None) -> None:
         self._report(result.status, data)
         self._unpack(result)
         if data is not None and "coef_" in vars(self):
-            digits.warn_of_dependent_columns(self.coef_, data)
+            audit.warn_of_dependent_columns(self.coef_, data)
 
     def _unpack(self, result: Result) -> None:
         """Set the fitted attributes from a kernel's result, whose leaves are NumPy arrays."""
@@ -237,19 +240,30 @@ class Selector(Ordered, Generic[Result]):
         return tags
 
 
-def accuracy(
+def score_of_predict(
     self: Estimator, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None
 ) -> float:
-    """Return the accuracy of `predict`. Labels may differ from the classes in case and spaces."""
-    answers = self.predict(X)
-    return conventions.accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
+    """Return the accuracy of `predict`, or for a regression its R²."""
+    return score_of(self, self.predict(X), y, sample_weight)
 
 
-def r2(
-    self: Estimator, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+def score_at_budget(
+    self: Estimator,
+    X: TableLike,
+    y: ArrayLike,
+    sample_weight: ArrayLike | None = None,
+    *,
+    budget: ArrayLike | None = None,
 ) -> float:
-    """Return the coefficient of determination of `predict`."""
-    return conventions.r2_score(y, self.predict(X), sample_weight=sample_weight)
+    """Return the accuracy of `predict` at a budget, or for a regression its R²."""
+    return score_of(self, self.predict(X, budget=budget), y, sample_weight)
+
+
+def score_of(model: Estimator, answers: Array, y: ArrayLike, weights: ArrayLike | None) -> float:
+    """Score some answers. True labels may differ from the classes in case and spaces."""
+    if model.table_.classes is None:
+        return conventions.r2_score(y, answers, sample_weight=weights)
+    return conventions.accuracy_score(model.table_.respelt(y), answers, sample_weight=weights)
 
 
 Fitted = TypeVar("Fitted", bound=Selector)
@@ -293,7 +307,7 @@ def fit_chunks_by_moments(self: Fitted, chunks: Iterable[Chunk]) -> Fitted:
                     total = (moments if total is None else total.add)(
                         X, rows.y, weights=rows.weights
                     )
-                sample = digits.sample_of(data, sample)
+                sample = data.sample(sample)
         except ValueError as error:
             error.moments = total  # type: ignore[attr-defined]
             raise

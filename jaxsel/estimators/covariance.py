@@ -8,56 +8,26 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxsel import foba
-from jaxsel._core.arrays import epsilon
 from jaxsel._core.checks import check_count
 from jaxsel._core.notices import warn
 from jaxsel._core.sizes import size_class
 from jaxsel._core.tuning import require_time
 from jaxsel._core.types import ArrayLike
-from jaxsel._data.views import rows_view
 from jaxsel._models.gaussian import Gaussian, log_densities
 from jaxsel.estimators.base import Selector, parameters
-from jaxsel.estimators.device import kernel_weighting, rows_of
+from jaxsel.estimators.device import kernel_weighting
 from jaxsel.estimators.foba import FoBaSearch, sizes_reached
 from jaxsel.estimators.plan import FitPlan
-from jaxsel.graphs.gaps import Observed
-from jaxsel.graphs.relations import exact_relations
-from jaxsel.graphs.search import GraphWithGaps
 from jaxsel.losses.log_det import LogDet, covariance_of, pair_of
 from jaxsel.serving.graph import GraphPredictor
 from jaxsel.serving.linear import model_of_size
+from jaxsel.structured.graph import GraphWithGaps, relations_of, rows_with_gaps
 from jaxsel.tables.targets import read_weights
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import Label, TableLike
 
 _MOST_NAMED = 5
 _OPERATIONS_AN_EDGE = 4  # times the cube of the columns
-_ROUNDED = 1e-6  # of a column's variance
-_FEW_GAPS = 0.002  # of the rows; means in place of so few wild values invent no edge
-
-
-def _rows_with_gaps(data: Data) -> Observed | None:
-    """Return the rows as they were observed, if any has a gap."""
-    encoding, wild = data.table.encoding, data.table.outliers().values()
-    n_wild = max((own["gaps"] for own in wild), default=0)
-    if encoding.fill is None and n_wild <= _FEW_GAPS * np.count_nonzero(data.weights):
-        return None
-    codes = encoding.tamed(data.codes, as_nan=True)
-    if not np.isnan(codes if isinstance(codes, np.ndarray) else codes.data).any():
-        return None
-    return Observed.of(codes if isinstance(codes, np.ndarray) else codes.toarray(), data.weights)
-
-
-def _relations(data: Data, rows: Observed | None) -> dict[int, np.ndarray]:
-    """Map each column that gets no edge to the columns that determine it."""
-    # A refit's Hessian has the square of the covariance's condition number, so half the digits are
-    # all that it can spare. This also takes in a total that was rounded for a file.
-    tolerance = max(math.sqrt(epsilon(data.weights)), _ROUNDED)
-    if rows is not None:
-        return exact_relations(rows.filled_correlations(), rows.correlations, tolerance)
-    given, n_rows = rows_of(data), int(np.count_nonzero(data.weights))
-    whole = np.nan_to_num(np.asarray(rows_view(given.X, weights=given.weights).gram(), float))
-    return exact_relations(whole, lambda own: (whole[np.ix_(own, own)], n_rows), tolerance)
 
 
 @parameters
@@ -84,6 +54,8 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
     location_ : ndarray of shape (p,)
     edges_ : ndarray of shape (edges, 2)
         Pairs of column indices, in order of arrival.
+    feature_order_, selected_features_ : ndarray
+        The same pairs by name.
     history_ : list of ("add" or "remove", pair of columns)
     support_ : boolean ndarray of shape (p,)
         The columns that have an edge.
@@ -102,13 +74,11 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
     outliers: str = "auto"
 
     def _table_options(self) -> TableOptions:
-        return TableOptions(
-            missing="mean" if self.missing == "indicator" else self.missing,
-            outliers=self.outliers,
-            weighting=self.weighting,
-            dtype=self.dtype,
-            needs_size=self._uses_criterion,
+        missing, options = (
+            "mean" if self.missing == "indicator" else self.missing,
+            super()._table_options(),
         )
+        return dataclasses.replace(options, missing=missing, needs_size=self._uses_criterion)
 
     def plan_fit(self, data: Data) -> FitPlan[foba.Path]:
         table = data.table
@@ -125,8 +95,8 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
             f"A graph of {'about ' * (self.max_features is None)}{wanted} edges on {p} columns",
             "use fewer columns, or a lower max_features",
         )
-        is_node, rows = np.ones(p, bool), _rows_with_gaps(data)
-        is_node[list(_relations(data, rows))] = False
+        is_node, rows = np.ones(p, bool), rows_with_gaps(data)
+        is_node[list(relations_of(data, rows))] = False
 
         # A refit works on the correlations, whatever the number of rows.
         kernel = functools.partial(self._kernel(n_edges, size_class(p, p)), loss=LogDet())
@@ -173,7 +143,7 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
         if data is None or self.support_.all():
             return
         describe, named = self.table_.encoding.describe, []
-        for column, others in sorted(_relations(data, _rows_with_gaps(data)).items()):
+        for column, others in sorted(relations_of(data, rows_with_gaps(data)).items()):
             verb = "repeats" if len(others) == 1 else "is a weighted sum of"
             named.append(f"{describe(column)} {verb} {', '.join(map(describe, others))}")
         if named:

@@ -8,28 +8,23 @@ from typing import Self
 import numpy as np
 from sklearn.utils import Tags
 
-from jaxsel import foba
-from jaxsel._core.checks import check_flag
-from jaxsel._core.memory import require_memory
 from jaxsel._core.notices import each_once
-from jaxsel._core.sizes import by_length, padded_rows, size_class
 from jaxsel._core.types import ArrayLike
-from jaxsel._data.rows import Rows
 from jaxsel._data.weighting import relative_factors
 from jaxsel.estimators._inputs.table import describe_inputs
 from jaxsel.estimators.base import Estimator, parameters
 from jaxsel.estimators.device import precision, run_kernel
 from jaxsel.estimators.foba import FoBaSearch
 from jaxsel.losses import ChainCRF
+from jaxsel.losses.objective import Loss
 from jaxsel.serving.chain import ChainPredictor
 from jaxsel.serving.linear import model_of_size
+from jaxsel.structured.chain import Chain
 from jaxsel.tables import sequences
 from jaxsel.tables.containers import as_sequences
 from jaxsel.tables.targets import read_weights
 from jaxsel.tables.training import TableOptions
 from jaxsel.tables.types import Columns, Label, PathTable, TableLike
-
-_FREE_PADDING = 2**16  # steps, which cost less than compiling for another length
 
 
 @parameters
@@ -70,6 +65,8 @@ class FoBaCRF(FoBaSearch, ChainPredictor, Estimator, auto_wrap_output_keys=None)
         The inputs with any weight.
     history_ : list of ("add" or "remove", feature)
         A feature is a pair (input, label), or an input.
+    feature_order_, selected_features_ : ndarray
+        The chosen features, in order of arrival.
     path_ : `jaxsel.foba.Path`
     stop_reason_ : str
 
@@ -125,67 +122,40 @@ class FoBaCRF(FoBaSearch, ChainPredictor, Estimator, auto_wrap_output_keys=None)
 
     def _fit(self, inputs: list[np.ndarray], labels: list[np.ndarray], weights: np.ndarray) -> None:
         table, n_labels = self.table_, self.table_.n_classes
-        lengths = np.array([len(own) for own in inputs])
-        buckets = by_length(lengths, allowance=max(int(lengths.sum()), _FREE_PADDING))
-        widths = [padded_rows(lengths[own].max()) for own in buckets]
-        n_steps = sum(len(own) * width for own, width in zip(buckets, widths, strict=True))
-        require_memory(
-            n_steps * (4.0 * len(table.source) + 8 * n_labels),
-            table.dtype,
-            f"A CRF on {lengths.sum()} steps with {n_labels} labels",
-            "use fewer sequences or inputs",
-        )
-        always, exclude, centre = table.features.always, table.features.exclude, None
-        if check_flag("fit_intercept", self.fit_intercept):
-            centre = _mean_step(inputs, weights)
-            inputs = [np.pad(own - centre, ((0, 0), (0, 1)), constant_values=1) for own in inputs]
-            always, exclude = np.append(always, True), np.append(exclude, False)
-        factors = relative_factors(weights, self.weighting, needs_size=self._uses_criterion)
         loss = ChainCRF(n_labels=n_labels, select=self.select)
-        width = n_labels if loss.select == "input" else 1
-        n_groups = len(always) * n_labels // width
+        chain = Chain.of(inputs, labels, weights, n_labels, self.fit_intercept)
+        n_groups = chain.n_inputs * self._groups_per_input(loss)
+        factors = relative_factors(weights, self.weighting, needs_size=self._uses_criterion)
         kernel = functools.partial(
-            self._kernel(n_groups, size_class(n_steps, len(always))),
+            self._kernel(n_groups, chain.sizes),
             loss=loss,
             ridge=self.ridge,
             weighting="counts" if factors is None else "relative",
-            always=always.repeat(n_labels),
-            exclude=exclude.repeat(n_labels),
-        )
-        X, y = (
-            tuple(
-                sequences.padded([steps[i] for i in own], length, fill)
-                for own, length in zip(buckets, widths, strict=True)
-            )
-            for steps, fill in ((inputs, 0), (labels, -1))
+            **chain.fixed(table.features, n_labels),
         )
         with precision(table.dtype):
-            path = run_kernel(
-                self, kernel, Rows(X=X, y=y, weights=weights[np.concatenate(buckets)])
-            )
-        path = self._up_to_limit(path, n_groups)
-        self.path_ = path = path if centre is None else _on_given_inputs(path, centre)
+            path = run_kernel(self, kernel, chain.rows)
+        self.path_ = path = chain.on_given_inputs(self._up_to_limit(path, n_groups))
         self._report(path.status)
         self.coef_, self.transitions_ = path.params.T, model_of_size(path, None).free
         used = np.asarray(path.support).reshape(path.params.shape).any(axis=1)
         self.support_ = used | table.features.always
 
-    @property
-    def _groups_per_input(self) -> int:
-        by_input = isinstance(loss := self.path_.family, ChainCRF) and loss.select == "input"
+    def _groups_per_input(self, loss: Loss) -> int:
+        by_input = isinstance(loss, ChainCRF) and loss.select == "input"
         return 1 if by_input else self.table_.n_classes
 
     def _name(self, group: int) -> Label:
-        source, label = divmod(int(group), self._groups_per_input)
+        source, label = divmod(int(group), count := self._groups_per_input(self.path_.family))
         name = self.table_.features.name(source)
-        return name if self._groups_per_input == 1 else (name, self.classes_.tolist()[label])
+        return name if count == 1 else (name, self.classes_.tolist()[label])
 
     def path_table(self) -> PathTable:
         """Return the columns of `FoBaRegressor.path_table`, and the ``inputs`` then in use."""
         history, path, features = super().path_table(), self.path_, self.table_.features
         uses, inputs = features.always.astype(int), []
         for action, group in [(0, 0), *zip(path.actions[: path.n_steps], path.moved, strict=False)]:
-            uses[group // self._groups_per_input] += action
+            uses[group // self._groups_per_input(path.family)] += action
             inputs.append([features.name(j) for j in np.flatnonzero(uses).tolist()])
         return history | {"inputs": inputs}
 
@@ -215,22 +185,3 @@ class FoBaCRF(FoBaSearch, ChainPredictor, Estimator, auto_wrap_output_keys=None)
         tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
         tags.target_tags.required = True
         return tags
-
-
-def _mean_step(inputs: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
-    """Return the weighted mean of all steps; exactly its value for a constant input."""
-    counted = [(own, float(w)) for own, w in zip(inputs, weights, strict=True) if w and len(own)]
-    anchor = counted[0][0][0]
-    total = sum(w * (own - anchor).sum(axis=0, dtype=float) for own, w in counted)
-    return (anchor + total / sum(w * len(own) for own, w in counted)).astype(anchor.dtype)
-
-
-def _on_given_inputs(path: foba.Path, centre: np.ndarray) -> foba.Path:
-    """Restate a fit to centred inputs and a column of ones; its models keep centres and biases."""
-    n_inputs, n_labels = len(centre), path.params.shape[1]
-    centres = np.pad(centre, (0, 1))[path.models.columns // n_labels]
-    return path.replace(
-        params=path.params[:n_inputs],
-        support=path.support[: n_inputs * n_labels],
-        models=path.models.replace(centre=centres),
-    )

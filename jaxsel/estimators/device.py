@@ -49,6 +49,17 @@ def _warn_of_no_float64() -> None:
     warn("this device has no float64; computing in float32.")
 
 
+def can_widen(data: Data) -> bool:
+    """Tell whether a fit in float32 may be redone in float64, as no dtype was asked for."""
+    return data.options.dtype is None and data.table.dtype == np.float32 and has_float64()
+
+
+def narrowed(result: Tree) -> Tree:
+    """Round a result to float32: it was choosing the features that needed more digits."""
+    with np.errstate(over="ignore"):  # a loss may overflow, as it does when fitted in float32
+        return jax.tree.map(lambda a: a.astype(np.float32) if a.dtype == np.float64 else a, result)
+
+
 def beside(data: Data) -> contextlib.AbstractContextManager[object]:
     """Return the context whose default device is the one that holds the rows, if any does."""
     return on_device_of(data.stored.values if isinstance(data.stored, Resident) else None)

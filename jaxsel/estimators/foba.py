@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Self
+from typing import Self, cast
 
 import jax
 import numpy as np
@@ -15,10 +15,10 @@ from jaxsel import foba
 from jaxsel._core.checks import check_count, check_option, check_scalar, clip_size
 from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded, SizeClass, resize
-from jaxsel._core.types import DTypeLike
+from jaxsel._core.types import Array, DTypeLike
 from jaxsel._models.prices import Prices, check_budget, with_slack
 from jaxsel.estimators import linear
-from jaxsel.estimators.base import Selector, accuracy, fit_chunks_by_moments, parameters, r2
+from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters, score_of_predict
 from jaxsel.estimators.device import kernel_weighting
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
@@ -162,6 +162,8 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
     setup_costs: SetupCosts | None = None
     budget: float | None = None
 
+    _prices = cast(Prices | None, None)  # not annotated, which would make it a parameter
+
     @property
     def _is_priced(self) -> bool:
         given = self.costs, self.setups, self.setup_costs, self.budget
@@ -187,16 +189,7 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
         return linear.class_loss(table.n_classes)
 
     def _table_options(self) -> TableOptions:
-        return TableOptions(
-            groups=self.groups,
-            always=self.always,
-            exclude=self.exclude,
-            missing=self.missing,
-            outliers=self.outliers,
-            weighting=self.weighting,
-            dtype=self.dtype,
-            needs_size=self._uses_criterion,
-        )
+        return dataclasses.replace(super()._table_options(), needs_size=self._uses_criterion)
 
     def plan_fit(self, data: Data) -> FitPlan[foba.Path]:
         table, padding, loss = data.table, Padding(data.table, data.sizes), self._loss(data.table)
@@ -254,23 +247,13 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
         self.coef_, self.intercept_ = linear.coefficients(model_of_size(result, None), self.table_)
         self.support_ = self.table_.features.support_of(chosen)
 
-    def _price_list(self) -> Prices:
-        """Return the fit's prices, by default 1 a feature, with the set-ups of ``always`` paid."""
-        features = self.table_.features
-        prices: Prices = vars(self).get("_prices") or self.table_.prices(None, None, None)
-        return prices.given(self._groups_of(features.always))
-
-    def _groups_of(self, columns: np.ndarray) -> np.ndarray:
-        """Return the mask of groups that hold any of the masked input columns."""
-        features = self.table_.features
-        return np.bincount(features.of_column, columns, len(features.labels)) > 0
-
-    def _bill(self, groups: np.ndarray) -> np.ndarray:
-        bought = np.isin(np.arange(len(self.table_.features.labels)), groups)
-        return np.asarray(self._price_list().bill(bought))
+    def _bill(self, groups: Array) -> float:
+        """Return what some groups cost together; without prices, 1 each."""
+        prices = self._prices or self.table_.prices(None, None, None)
+        return float(prices.bill(np.isin(np.arange(len(prices.costs)), groups)))
 
     def _running_costs(self) -> np.ndarray:
-        if "_prices" not in vars(self):
+        if self._prices is None:
             return super()._running_costs()
         moved = np.asarray(self.path_.moved)[: self.path_.n_steps]
         # A group is in the model after an odd number of its moves.
@@ -278,8 +261,8 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
         return np.array([self._bill(np.flatnonzero(own % 2)) for own in counts])
 
     def _warn_of_empty_model(self, budget: float) -> None:
-        features, prices = self.table_.features, self._price_list()
-        on_offer = self._groups_of(~(features.always | features.exclude))
+        features, prices = self.table_.features, cast(Prices, self._prices)
+        on_offer = features.on_offer
         if not on_offer.any():
             return
         alone = np.where(on_offer, prices.marginal(np.zeros_like(on_offer)), np.inf)
@@ -311,13 +294,13 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
     def mean_cost(self, X: TableLike) -> float:
         """Return the bill for the chosen features, which every row shares."""
         check_is_fitted(self)
-        return float(self._bill(np.asarray(self.path_.order)))
+        return self._bill(self.path_.order)
 
     def frontier(self) -> Iterator[Self]:
         """Yield the model of every size on the path, from the cheapest up."""
         check_is_fitted(self)
         models = map(self.at_point, sizes_reached(self.path_).tolist())
-        return iter(sorted(models, key=lambda own: float(own._bill(np.asarray(own.path_.order)))))
+        return iter(sorted(models, key=lambda own: own._bill(own.path_.order)))
 
 
 @parameters
@@ -400,7 +383,7 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, LinearFoBa
     """
 
     fit_chunks = fit_chunks_by_moments
-    score = r2
+    score = score_of_predict
 
 
 @parameters
@@ -435,7 +418,4 @@ class FoBaClassifier(ClassifierMixin, LinearFoBa, FoBaClassPredictor):
 
     class_weight: ClassWeight = None
 
-    score = accuracy
-
-    def _table_options(self) -> TableOptions:
-        return dataclasses.replace(super()._table_options(), class_weight=self.class_weight)
+    score = score_of_predict

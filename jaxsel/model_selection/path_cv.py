@@ -15,7 +15,6 @@ from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from jaxsel import anytime, boosting, etana, foba
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.checks import check_option
 from jaxsel._core.compiling import compiled
@@ -28,11 +27,12 @@ from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import MatrixLike, as_matrix
 from jaxsel._data.moments import block_moments, pool
 from jaxsel._data.rows import Rows
-from jaxsel.estimators import conventions, digits
+from jaxsel.estimators import conventions
 from jaxsel.estimators.base import Estimator, parameters
 from jaxsel.estimators.device import progress_bar, to_host
 from jaxsel.estimators.plan import FitPlan
 from jaxsel.estimators.threads import one_blas_thread
+from jaxsel.linalg import audit
 from jaxsel.model_selection.protocol import CostedPredictor, Path, PathEstimator
 from jaxsel.model_selection.resampling import Kernel, Resampler, require_few_refits
 from jaxsel.model_selection.scoring import FoldScorer, Scoring, mean_and_error, read_scorer
@@ -49,6 +49,14 @@ _TIE_EPSILONS = 100
 
 def _inner_has(name: str) -> Callable[["PathCV"], bool]:
     return lambda self: hasattr(vars(self).get("best_estimator_", self.estimator), name)
+
+
+def _of_best(name: str) -> property:
+    def get(self: "PathCV") -> object:
+        check_is_fitted(self)
+        return getattr(self.best_estimator_, name)
+
+    return property(get, doc="That of ``best_estimator_``.")
 
 
 @parameters
@@ -85,7 +93,7 @@ class PathCV(Resampler):
     best_params_ : dict
     best_estimator_ : estimator
         Fitted on all rows, at the chosen point. It predicts and transforms.
-    support_, path_ or policy_, stop_reason_
+    support_, path_, policy_, order_, feature_order_, selected_features_, stop_reason_
         Those of ``best_estimator_``.
 
     Examples
@@ -179,7 +187,7 @@ class PathCV(Resampler):
         is_bound = np.any(whole.status == Status.SIZE_REACHED) or plan.budgeted
         is_free = self.best_index_ < len(self.points_) - 1 or not is_bound
         coef = getattr(inner, "coef_", None) if plan.is_plain_least_squares and is_free else None
-        if coef is not None and digits.hides_a_feature(coef, data):
+        if coef is not None and audit.hides_a_feature(coef, data):
             self._review(Status.ROUNDING, data)
 
     def _with_progress(
@@ -287,15 +295,8 @@ class PathCV(Resampler):
         # A held-out loss can overflow, as a Poisson model's may; such a point is never chosen.
         return mean_and_error(np.nan_to_num(self.losses_, nan=np.inf, posinf=np.inf))
 
-    @property
-    def path_(self) -> anytime.Path | foba.Path | boosting.Path:
-        check_is_fitted(self)
-        return self.best_estimator_.path_
-
-    @property
-    def policy_(self) -> etana.Policy:
-        check_is_fitted(self)
-        return self.best_estimator_.policy_
+    path_, policy_, order_ = map(_of_best, ("path_", "policy_", "order_"))
+    feature_order_, selected_features_ = map(_of_best, ("feature_order_", "selected_features_"))
 
     def _best_for(self, X: TableLike) -> Estimator:
         # Which gaps are allowed must not depend on the point that happened to be chosen.
@@ -305,12 +306,14 @@ class PathCV(Resampler):
     def path_table(self) -> dict[str, np.ndarray]:
         """Return each ``point`` with its mean held-out ``loss`` and ``standard_error``.
 
-        With ``scoring``, it also holds the frontier: ``cost``, ``score``, ``score_standard_error``.
+        The best point is marked as ``chosen``. With ``scoring``, it also holds the frontier:
+        ``cost``, ``score``, ``score_standard_error``.
         """
         check_is_fitted(self)
         mean, error = self._mean_and_error()
         steps = np.arange(len(mean))
         table = {"step": steps, "point": self.points_, "loss": mean, "standard_error": error}
+        table["chosen"] = steps == self.best_index_
         if "scores_" in vars(self):
             mean, error = mean_and_error(self.scores_)
             table |= {"cost": self.costs_, "score": mean, "score_standard_error": error}

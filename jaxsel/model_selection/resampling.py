@@ -24,10 +24,10 @@ from jaxsel._core.types import Array, PyTree
 from jaxsel._data.dense import Dense
 from jaxsel._data.matrix import Matrix, as_matrix
 from jaxsel._data.views import DataLike
-from jaxsel.estimators import conventions, digits
+from jaxsel.estimators import conventions
 from jaxsel.estimators._inputs.table import describe_inputs
 from jaxsel.estimators.base import Estimator
-from jaxsel.estimators.device import precision, progress_bar
+from jaxsel.estimators.device import can_widen, precision, progress_bar
 from jaxsel.estimators.plan import FitPlan
 from jaxsel.estimators.threads import one_blas_thread
 from jaxsel.model_selection.protocol import Path, PathEstimator
@@ -147,7 +147,7 @@ class Resampler(MetaEstimatorMixin, Estimator):
                 describe_inputs(new, data.table)
                 fit(new, data)
         except _NeedsFloat64:
-            return self._fit_to(digits.widened(data), fit)
+            return self._fit_to(data.widened(), fit)
         return self
 
     def _resample(
@@ -189,8 +189,7 @@ class Resampler(MetaEstimatorMixin, Estimator):
         """Raise or warn for the gravest status of the refits; reaching a path's end is no fault."""
         if gravest.is_error:
             self._report(gravest, data)
-        asked = getattr(self.estimator, "dtype", None)
-        if gravest == Status.ROUNDING and digits.can_widen(data, asked):
+        if gravest == Status.ROUNDING and can_widen(data):
             raise _NeedsFloat64
         if gravest > Status.STEP_CAP:
             warn(f"in a refit, {self._explain(gravest)}.", ConvergenceWarning)

@@ -134,13 +134,14 @@ class StabilitySelection(Resampler):
         self._report(Status.COMPLETE)
 
     def path_table(self) -> PathTable:
-        """Return each ``feature`` with its ``frequency``, the most frequent first."""
+        """Return each ``feature`` with its ``frequency`` and if ``chosen``, most frequent first."""
         check_is_fitted(self)
         order, names = np.argsort(-self.frequency_, kind="stable"), self.table_.encoding.names
         return {
             "step": np.arange(len(order)),
             "feature": order.tolist() if names is None else [names[j] for j in order],
             "frequency": self.frequency_[order],
+            "chosen": self.support_[order],
         }
 
 

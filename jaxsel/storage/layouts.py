@@ -16,7 +16,7 @@ Fields = dict[str, Any]
 # Where scikit-learn keeps an estimator's `set_output` choice; then its routing requests and a
 # callback's context, which belong to the pipeline around it. A file holds only the first.
 OUTPUT_SETTING = "_sklearn_output_config"
-_PIPELINE_SETTINGS = ("_metadata_request", "_parent_callback_ctx")
+PIPELINE_SETTINGS = ("_metadata_request", "_parent_callback_ctx")
 
 _BY_LABEL = {"costs", "setup_costs", "prior", "misclassification", "class_weight"}
 _WITHOUT_JAX = ("jaxsel._models.", "jaxsel.tables.")
@@ -118,7 +118,7 @@ class EstimatorLayout(Layout):
                 "fitted clones a saved file cannot hold; use pickle for this model."
             )
         state = {stored: held[own] for stored, own in self.fields.items() if own in held}
-        known = {*arguments, *self.fields.values(), *_PIPELINE_SETTINGS, "_fitted_names"}
+        known = {*arguments, *self.fields.values(), *PIPELINE_SETTINGS, "_fitted_names"}
         if extras := {name: own for name, own in held.items() if name not in known}:
             state["extras"] = extras
         return _without_pandas(arguments, held.get("table_")), state

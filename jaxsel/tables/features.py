@@ -78,6 +78,11 @@ class Features:
             grouped=groups is not None,
         )
 
+    @property
+    def on_offer(self) -> np.ndarray:
+        """The mask of the groups that have a column to buy."""
+        return np.bincount(self.of_column, ~(self.always | self.exclude), len(self.labels)) > 0
+
     def columns_of(self, group: int) -> np.ndarray:
         """Return a group's input columns."""
         if not self.grouped:
@@ -143,8 +148,7 @@ class Features:
 
     def costs(self, costs: ByLabel | None, dtype: DTypeLike) -> np.ndarray:
         """Return one cost a group. Groups that cannot be bought need none, and get 1."""
-        count = len(self.labels)
-        optional = np.bincount(self.of_column, ~(self.always | self.exclude), count) > 0
+        count, optional = len(self.labels), self.on_offer
         if isinstance(costs, Keyed):
             costs = self._costs_by_label(as_dict("costs", costs), optional)
         try:

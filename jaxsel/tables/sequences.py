@@ -90,12 +90,3 @@ def number_labels(y: list[list[Label]], weights: np.ndarray) -> tuple[np.ndarray
     require_repeats(classes, weights.repeat([len(own) for own in y]))
     position = {label: code for code, label in enumerate(labels)}
     return classes, [np.array([position.get(label, 0) for label in own], np.int32) for own in y]
-
-
-def padded(sequences: list[np.ndarray], length: int, fill: int) -> np.ndarray:
-    """Stack sequences, each filled up to one length."""
-    first = sequences[0]
-    stack = np.full((len(sequences), length, *first.shape[1:]), fill, first.dtype)
-    for row, sequence in zip(stack, sequences, strict=True):
-        row[: len(sequence)] = sequence
-    return stack

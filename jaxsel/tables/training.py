@@ -13,6 +13,8 @@ from jaxsel.tables.containers import is_resident
 from jaxsel.tables.table import Table
 from jaxsel.tables.types import ClassWeight, Codes, Columns, Grouping, Resident
 
+_SAMPLED_ROWS = 2048
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableOptions:
@@ -97,6 +99,36 @@ class Data:
             weights=self.weights[rows],
             factors=factors,
             sample_weights=given,
+        )
+
+    def sample(self, earlier: "Data | None" = None) -> "Data":
+        """Return a bounded copy of the rows with weight, after an earlier chunk's sample."""
+        room = _SAMPLED_ROWS - (0 if earlier is None else len(earlier.weights))
+        if earlier is not None and not room:
+            return earlier
+        rows = np.flatnonzero(self.weights)
+        new = self.take(rows[np.linspace(0, len(rows) - 1, min(room, len(rows))).astype(int)])
+        if earlier is None:
+            return Data(table=self.table, stored=new.stored, y=new.y, weights=new.weights)
+        import scipy.sparse
+
+        parts = [earlier.codes, new.codes]
+        if any(map(is_sparse, parts)):
+            codes = scipy.sparse.vstack([*map(scipy.sparse.csr_array, parts)])
+        else:
+            codes = np.vstack(parts)
+        y = None if new.y is None or earlier.y is None else np.concatenate([earlier.y, new.y])
+        weights = np.concatenate([earlier.weights, new.weights])
+        return Data(table=self.table, stored=codes, y=y, weights=weights)
+
+    def widened(self) -> "Data":
+        """Return the same rows, to be fitted in float64."""
+        encoding = dataclasses.replace(self.table.encoding, dtype=np.dtype(np.float64))
+        return dataclasses.replace(
+            self.with_table(encoding=encoding),
+            stored=self.stored.astype(np.float64),
+            weights=self.weights.astype(np.float64),
+            factors=None if self.factors is None else self.factors.astype(np.float64),
         )
 
     def with_table(self, **changes: Any) -> "Data":

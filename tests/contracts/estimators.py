@@ -30,18 +30,38 @@ class Row:
     takes_gaps: bool = False
     warns: str | None = None  # words of the one ConvergenceWarning that the sweep's data brings
     takes_sparse: bool = True
+    around: str | None = None  # the estimator of model selection that refits it
+    dtype: type = np.float64  # of the data; float32 runs with JAX's x64 off, as it is by default
 
     @property
     def id(self):
-        return f"{self.name}-{self.options['model']}" if "model" in self.options else self.name
+        parts = self.around, self.name, self.options.get("model"), self.is_narrow and "float32"
+        return "-".join(map(str, filter(None, parts)))
 
     @property
     def classifies(self):
         return self.name.endswith("Classifier")
 
-    def __call__(self, **options):
-        return getattr(jaxsel, self.name)(**self.options | options)
+    @property
+    def predicts(self):
+        return self.around != "StabilitySelection"
 
+    @property
+    def is_narrow(self):
+        return self.dtype == np.float32
+
+    def __call__(self, **options):
+        if self.around is None:
+            return getattr(jaxsel, self.name)(**self.options | options)
+        own = _RESAMPLING[self.around] | {"verbose": options.pop("verbose", False)}
+        inner = getattr(jaxsel, self.name)(**self.options | options)
+        return getattr(jaxsel, self.around)(inner, **own)
+
+
+_RESAMPLING = {
+    "PathCV": {"cv": 3, "choose": "one_se"},
+    "StabilitySelection": {"n_subsamples": 8, "max_features": 2, "random_state": 0},
+}
 
 ESTIMATORS = [
     Row("AnytimeRegressor"),
@@ -57,6 +77,15 @@ ESTIMATORS = [
     Row("ETANAClassifier", {"model": "kernel"}, takes_gaps=True),
     Row("FETANAClassifier", {"random_state": 0}, random=True, takes_gaps=True),
 ]
+RESAMPLERS = [
+    Row("AnytimeRegressor", around="PathCV"),
+    Row("FoBaClassifier", around="PathCV"),
+    Row("FoBaRegressor", around="StabilitySelection"),
+]
+
+
+def in_both_dtypes(rows):
+    return [*rows, *(dataclasses.replace(row, dtype=np.float32) for row in rows)]
 
 
 def over(rows):

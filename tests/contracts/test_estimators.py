@@ -15,11 +15,13 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.estimator_checks import check_estimator
 
-from tests.contracts.estimators import ESTIMATORS, over
+from tests.contracts.estimators import ESTIMATORS, RESAMPLERS, in_both_dtypes, over
 
-every_estimator = over(ESTIMATORS)
-every_classifier = over([row for row in ESTIMATORS if row.classifies])
-every_exact_estimator = over([row for row in ESTIMATORS if not row.random])
+WIDE = ESTIMATORS + RESAMPLERS
+ROWS = in_both_dtypes(WIDE)
+every_estimator, in_float64 = over(ROWS), over(WIDE)
+every_classifier = over([row for row in ROWS if row.classifies])
+every_exact_estimator = over([row for row in ROWS if not row.random])
 NAMES = list("abcde")
 
 
@@ -28,18 +30,23 @@ def problem(make, seed=0):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(60, 5))
     y = 3 * X[:, 0] - 2 * X[:, 2] + rng.normal(size=60)
-    return X, (y > 0).astype(int) if make.classifies else y
+    return X.astype(make.dtype), (y > 0).astype(int) if make.classifies else y
 
 
 def answer(model, X):
+    """Return probabilities or values; of a model that only selects, the frequencies of X's."""
+    if hasattr(model, "frequency_"):
+        model.transform(X)
+        return model.frequency_
     return getattr(model, "predict_proba", model.predict)(X)
 
 
-def assert_same(found, expected, tolerance=1e-6):
+def assert_same(found, expected, tolerance=None):
+    tolerance = tolerance or (1e-3 if expected.dtype == np.float32 else 1e-6)
     np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
 
 
-@every_estimator
+@over(ESTIMATORS)  # model selection has these checks in its own tests
 @pytest.mark.slow
 def test_scikit_learn_conventions(make):
     excused = {
@@ -59,14 +66,17 @@ def test_units_shifts_and_column_order_change_nothing(make, seed):
     X, y = problem(make, seed)
     rng = np.random.default_rng(seed)
     scale, order = 10.0 ** rng.integers(-13, 13, 5), rng.permutation(5)
-    changed = ((X + rng.normal(0, 100, 5)) * scale)[:, order]
+    shift = rng.normal(0, 100, 5)
+    changed = ((X + shift) * scale)[:, order].astype(make.dtype)
+    X = (changed[:, np.argsort(order)] / scale - shift).astype(make.dtype)  # as it was rounded
     factor = 1 if make.classifies else 10.0 ** rng.integers(-6, 6)
     plain, other = make().fit(X, y), make().fit(changed, y * factor)
     assert other.support_.tolist() == plain.support_[order].tolist()
-    assert_same(answer(other, changed) / factor, answer(plain, X))
+    if make.predicts:
+        assert_same(answer(other, changed) / factor, answer(plain, X))
 
 
-@every_estimator
+@over([row for row in WIDE if row.predicts])
 def test_float32_with_large_means(make):
     X, y = problem(make)
     shifted = (np.round(X * 64) / 64 + 10000).astype(np.float32)  # exact in both dtypes
@@ -86,7 +96,7 @@ def test_constant_and_duplicate_columns_get_no_weight(make):
     assert np.isfinite(answer(model, X)).all()
 
 
-@every_exact_estimator
+@over([row for row in ROWS if not (row.random or row.around)])  # a resample draws rows
 def test_integer_weights_repeat_rows(make):
     X, y = problem(make)
     weights = np.tile([0, 1, 2, 0, 3, 0], 10)
@@ -111,7 +121,7 @@ def test_a_failed_fit_names_the_column_and_changes_nothing(make):
             model.fit(broken, y)
     np.testing.assert_array_equal(answer(fitted, frame), before)
     with pytest.raises(NotFittedError):
-        fresh.predict(frame)
+        fresh.transform(frame)
 
 
 @every_estimator
@@ -124,7 +134,7 @@ def test_frames_keep_their_names(make, library):
     assert model.get_feature_names_out().tolist() == ["a", "c"]
     assert model.transform(frame).equals(frame[["a", "c"]])
     with pytest.raises(ValueError, match="feature names"):
-        model.predict(frame[NAMES[::-1]])
+        answer(model, frame[NAMES[::-1]])
 
 
 @every_estimator
@@ -135,7 +145,8 @@ def test_a_category_is_one_feature(make):
     y = (colour == "green").astype(int)
     model = make().fit(frame, y if make.classifies else y + 0.01 * X[:, 1])
     assert model.support_[1] and model.support_.shape == (3,)
-    assert_same(model.predict(frame), y, 0.1)
+    if make.predicts:
+        assert_same(model.predict(frame), y, 0.1)
 
 
 @every_estimator
@@ -153,7 +164,8 @@ def test_always_and_exclude(make):
 def test_one_column_and_one_row(make):
     X, y = problem(make)
     model = make().fit(X[:, :1], y)
-    assert model.predict(X[:1, :1]).shape == (1,) and model.transform(X[:1, :1]).shape == (1, 1)
+    assert model.transform(X[:1, :1]).shape == (1, 1)
+    assert not make.predicts or model.predict(X[:1, :1]).shape == (1,)
 
 
 @every_classifier
@@ -167,14 +179,14 @@ def test_predictions_are_the_users_labels(make, labels):
         make().fit(X, np.full(60, labels[0]))
 
 
-@over([row for row in ESTIMATORS if not row.classifies])
+@over([row for row in ROWS if row.predicts and not row.classifies])
 def test_a_constant_target_is_predicted(make):
     X, _ = problem(make)
     model = make().fit(X, np.full(60, 2.5))
     assert not model.support_.any() and model.predict(X).tolist() == [2.5] * 60
 
 
-@every_estimator
+@in_float64
 @pytest.mark.slow
 def test_very_wide(make):
     X = np.random.default_rng(0).normal(size=(40, 100_000))
@@ -190,7 +202,7 @@ def test_sparse_input_is_refused_with_a_remedy(make):
         make().fit(scipy.sparse.csr_array(X), y)
 
 
-@over([row for row in ESTIMATORS if row.takes_sparse and not row.random])
+@over([row for row in ROWS if row.takes_sparse and not row.random])
 def test_sparse_input_gives_the_dense_answer(make):
     X, y = problem(make)
     X[np.abs(X) < 0.5] = 0
@@ -201,7 +213,7 @@ def test_sparse_input_gives_the_dense_answer(make):
         np.testing.assert_array_equal(model.transform(kind(X)).toarray(), dense.transform(X))
 
 
-@every_estimator
+@in_float64
 def test_float64_survives_pickling_without_the_global_flag(make):
     X, y = problem(make)
     with jax.enable_x64(False):
@@ -213,21 +225,35 @@ def test_float64_survives_pickling_without_the_global_flag(make):
 
 @every_estimator
 def test_nearby_shapes_compile_nothing(make):
-    make().fit(*problem(make)).predict(problem(make)[0])
+    answer(make().fit(*problem(make)), problem(make)[0])
     X, y = problem(make, seed=1)
     with jax.no_tracing(True):
-        make().fit(X[:55], y[:55]).predict(X[:9])
+        answer(make().fit(X[:55], y[:55]), X[:9])
 
 
 @every_estimator
 def test_verbose_changes_nothing_and_the_path_is_a_table(make, capsys):
     X, y = problem(make)
     model = make(verbose=True).fit(X, y)
-    assert make.name in capsys.readouterr().err
+    assert type(model).__name__ in capsys.readouterr().err
     assert_same(answer(model, X), answer(make().fit(X, y), X))
     table = pd.DataFrame(model.path_table())
-    assert table["step"].iloc[0] == 0 and {"feature", "cost"} <= set(table) and len(table) > 2
+    assert table["step"].iloc[0] == 0 and len(table) > 2 and table["chosen"].any()
     assert isinstance(model.stop_reason_, str)
+
+
+@over([row for row in WIDE if row.predicts])
+def test_every_family_names_its_path_its_order_and_its_choice_alike(make):
+    X, y = problem(make)
+    model = make().fit(frame := pd.DataFrame(X, columns=NAMES), y)
+    assert model.path_.status >= 0
+    assert model.feature_order_.tolist() == frame.columns[model.order_].tolist()
+    assert model.selected_features_.tolist() == ["a", "c"] == model.get_feature_names_out().tolist()
+    assert make().fit(X, y).selected_features_.tolist() == [0, 2]
+    table = pd.DataFrame(getattr(model, "best_estimator_", model).path_table())
+    (chosen,) = np.flatnonzero(table["chosen"])
+    assert set(table["feature"][1 : chosen + 1]) == {"a", "c"} and table["cost"][chosen] > 0
+    assert make.around or table["criterion"][chosen] < table["criterion"][0]
 
 
 @over([row for row in ESTIMATORS if row.warns])

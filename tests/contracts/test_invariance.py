@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.contracts.estimators import ESTIMATORS, over
+from tests.contracts.estimators import ESTIMATORS, RESAMPLERS, over
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cap on steps")
 seeds = st.integers(0, 2**16)
@@ -37,7 +37,7 @@ def test_a_noise_category_of_any_width(make, width, seed):
     assert found == selection(make().fit(X, y)) == ["a", "b"]
 
 
-@over(ESTIMATORS)
+@over(ESTIMATORS + RESAMPLERS)
 @settings(max_examples=4)
 @given(seed=seeds, kind=st.sampled_from(["id", "date", "gaps", "y"]))
 def test_an_excluded_column_of_any_kind(make, seed, kind):
@@ -53,11 +53,11 @@ def test_an_excluded_column_of_any_kind(make, seed, kind):
         make().fit(X, y),
     )
     np.testing.assert_array_equal(model.transform(wide), plain.transform(X))
-    if not make.random:
+    if make.predicts and not make.random:
         np.testing.assert_allclose(model.predict(wide) * 1.0, plain.predict(X) * 1.0, atol=1e-8)
 
 
-@over(ESTIMATORS)
+@over(ESTIMATORS + RESAMPLERS)
 @settings(max_examples=4)
 @given(seed=seeds, offset=st.sampled_from([293, -1e4, 1.7e9]), unit=st.sampled_from([1e-6, 1e5]))
 def test_an_offset_and_the_unit_of_y(make, seed, offset, unit):

@@ -21,6 +21,13 @@ every_kernel = over(KERNELS)
 every_differentiable_kernel = over([k for k in KERNELS if k.differentiable])
 
 
+@pytest.fixture(params=["float64", "float32"])
+def tolerance(request):
+    """Run under x64 and under JAX's default, and give the error to allow in each."""
+    with jax.enable_x64(request.param == "float64"):
+        yield 1e-7 if request.param == "float64" else 5e-3
+
+
 @functools.cache
 def jitted(kernel):
     return jax.jit(kernel)
@@ -37,12 +44,13 @@ def gradient(kernel):
 
 
 @every_kernel
-def test_vmap_over_weights_equals_separate_fits(kernel):
+def test_vmap_over_weights_equals_separate_fits(kernel, tolerance):
     X, y, weights = problem(kernel.targets)
     batch = np.stack([weights, np.where(np.arange(48) % 5 == 1, 0, weights[::-1])])
     batched, _ = jax.jit(jax.vmap(kernel, (None, None, 0)))(X, y, batch)
     for found, weights in zip(batched, batch, strict=True):
-        np.testing.assert_allclose(found, jitted(kernel)(X, y, weights)[0], rtol=1e-5, atol=1e-7)
+        expected = jitted(kernel)(X, y, weights)[0]
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=tolerance)
 
 
 @every_kernel
@@ -69,7 +77,7 @@ def test_float32_without_jit_agrees_with_float64_under_jit(kernel):
 
 
 @every_kernel
-def test_infinity_is_reported(kernel):
+def test_infinity_is_reported(kernel, tolerance):
     X, y, weights = problem(kernel.targets)
     X = X.copy()
     X[3, 2] = np.inf
@@ -77,7 +85,7 @@ def test_infinity_is_reported(kernel):
 
 
 @over([k for k in KERNELS if k.checks_weights])
-def test_negative_traced_weight_is_reported(kernel):
+def test_negative_traced_weight_is_reported(kernel, tolerance):
     X, y, weights = problem(kernel.targets)
     assert jitted(kernel)(X, y, np.append(-1.0, weights[1:]))[1] == Status.INVALID_INPUT
 

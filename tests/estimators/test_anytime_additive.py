@@ -98,13 +98,13 @@ def test_straight_effects_are_held_exactly(spread):
         np.testing.assert_allclose(found, y[N:], atol=1e-5 * y.std())
 
 
-@pytest.mark.parametrize("ridge", [0.0, 0.2])
+@pytest.mark.parametrize("ridge", [None, 0.0, 0.2])
 def test_every_prefix_is_the_weighted_ridge_fit_of_its_bases(ridge):
     weights, costs = np.resize([1.0, 3, 0, 2], N), np.array([1.0, 1, 1, 30])
     model = additive(costs=costs, ridge=ridge).fit(X, Y, weights)
     noise = model.table_.curves.noise
     assert noise == pytest.approx(0.3**2 / Y.var(), rel=0.2)
-    ridge = ridge or 4 / 900 * noise / 0.25
+    ridge = 4 / 900 * noise / 0.25 if ridge is None else ridge
     problem = reference.Problem(basis(model, X), Y, weights=weights, ridge=ridge)
     order, prefixes = reference.order(problem, model.table_.source, costs, "fr")
     assert model.order_.tolist() == order and order[0] == 1

@@ -86,22 +86,32 @@ def test_stability_selection_serves_other_shapes(compilations):
     assert compilations == []
 
 
-def test_predictions_share_their_programs(compilations):
+def test_predictions_compile_nothing(compilations):
     X, y = table(600, 30)
     model = AnytimeRegressor().fit(X, y)
     compilations.clear()
-    for rows, most in [((1, 2, 17, 64), 1), ((65, 200, 300, 600), 2)]:
-        for n, budget in zip(rows, (0, 5, 20, 30), strict=True):
-            coef, intercept = model.path_.coef[budget], model.path_.centred_intercept[budget]
-            expected = (X[:n, model.path_.columns] - model.path_.centre) @ coef + intercept
-            np.testing.assert_allclose(model.predict(X[:n], budget=budget), expected, atol=1e-10)
-        assert len(compilations) <= most
+    for n, budget in zip((1, 17, 200, 600), (0, 5, 20, 30), strict=True):
+        coef, intercept = model.path_.coef[budget], model.path_.centred_intercept[budget]
+        expected = (X[:n, model.path_.columns] - model.path_.centre) @ coef + intercept
+        np.testing.assert_allclose(model.predict(X[:n], budget=budget), expected, atol=1e-10)
+    assert compilations == []
 
 
 def assert_same_path(padded, direct):
-    assert jax.tree.structure(padded) == jax.tree.structure(direct)
-    for ours, theirs in zip(jax.tree.leaves(padded), jax.tree.leaves(direct), strict=True):
-        np.testing.assert_allclose(ours, np.asarray(theirs), atol=1e-7, strict=True)
+    count = int(direct.n_steps)
+    assert (padded.n_steps, padded.status) == (count, direct.status)
+    assert padded.order.tolist() == direct.order[:count].tolist() + [-1] * len(padded.order[count:])
+    for step in range(count + 1):
+        found, expected = (
+            np.r_[
+                own.coefficients(step),
+                own.intercept[step],
+                own.loss[step],
+                own.cumulative_cost[step],
+            ]
+            for own in (padded, direct)
+        )
+        np.testing.assert_allclose(found, expected, atol=1e-7, strict=True)
 
 
 RAGGED = np.repeat(np.arange(8), [1, 1, 2, 3, 9, 1, 5, 11])[::-1]

@@ -2,6 +2,7 @@
 
 import sklearn
 
+from jaxsel.storage import layouts
 from jaxsel import AnytimeRegressor
 from jaxsel.estimators import conventions
 from tests.fitted import REAL, X
@@ -13,7 +14,7 @@ def test_settings_live_where_a_fit_keeps_them():
     with sklearn.config_context(enable_metadata_routing=True):
         model.set_output(transform="pandas").set_fit_request(sample_weight=True)
         added = set(vars(model)) - plain
-        assert added == {conventions.OUTPUT_SETTING, conventions.PIPELINE_SETTINGS[0]}
+        assert added == {layouts.OUTPUT_SETTING, layouts.PIPELINE_SETTINGS[0]}
         model.fit(X, REAL)
         assert model.get_metadata_routing().consumes("fit", ["sample_weight"]) == {"sample_weight"}
     assert model.transform(X).columns.tolist() == model.get_feature_names_out().tolist()

@@ -1,6 +1,5 @@
 """FoBa's estimators share their programs, and neither padding nor growth changes an answer."""
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,10 +18,19 @@ def problem(n, p, seed=0):
 
 
 def assert_same_path(found, expected):
-    pairs = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True)
-    for (name, own), other in pairs:
-        assert (own.shape, own.dtype) == (other.shape, other.dtype), name
-        np.testing.assert_allclose(own, other, rtol=1e-6, atol=1e-7, err_msg=str(name))
+    """Compare all that two paths say, whatever room each has to spare."""
+
+    def contents(path):
+        moves, sizes = int(path.n_steps), range(min(len(found.loss), len(expected.loss)))
+        yield from (path.params, path.support, path.value, path.status, path.order[: path.size])
+        yield from (path.actions[:moves], path.moved[:moves], path.values[: moves + 1])
+        for size in sizes:
+            model = path.model(size)
+            yield from (model.dense(len(path.support)), model.free)
+            yield from (path.loss[size], path.criterion[size])
+
+    for own, other in zip(contents(found), contents(expected), strict=True):
+        np.testing.assert_allclose(own, other, rtol=1e-6, atol=1e-7, strict=True)
 
 
 def test_a_grid_search_compiles_one_set_of_programs(compilations):
@@ -59,7 +67,6 @@ def test_edges_and_weights_are_limited_by_data(compilations):
         graph = FoBaCovariance(max_features=count).fit(X)
         chain = FoBaCRF(max_features=count).fit([X[:50], X[50:]], [y[:50] > 0, y[50:] > 0])
         assert graph.path_.loss.shape == chain.path_.loss.shape == (count + 1,)
-        assert chain.path_.models.columns.shape == (count + 1, 2 + 2 * count)
     assert compilations == []
     assert_same_path(graph.path_, foba.fit(X, loss="log_det", max_features=5))
 

@@ -1,67 +1,18 @@
-"""What a linear fit can lose: a feature under rounding, or a forced one."""
+"""Checking a finished linear fit against some of its rows, in float64 on the host.
 
-import dataclasses
+It may have lost a feature to rounding, or given no weight to one that was forced in.
+"""
 
-import jax
 import numpy as np
-import scipy.sparse
 
 from jaxsel._core.notices import warn
 from jaxsel._core.numerics import resolution, rounding_floor
 from jaxsel._core.resident import Resident
-from jaxsel._core.tuning import has_float64
-from jaxsel._core.types import DTypeLike
-from jaxsel.estimators.device import Tree
 from jaxsel.tables.training import Data
 
-_SAMPLED_ROWS = 2048
+_COLUMNS_AT_A_TIME = 2048
 _NEARLY_NOTHING = 1e-3  # of a column's variance
 _MOST_NAMED = 5
-
-
-def can_widen(data: Data, asked: DTypeLike | None) -> bool:
-    """Tell whether a fit in float32, for which that dtype was asked, may be redone in float64."""
-    return asked is None and data.table.dtype == np.float32 and has_float64()
-
-
-def widened(data: Data) -> Data:
-    """Return the same rows, to be fitted in float64."""
-    encoding = dataclasses.replace(data.table.encoding, dtype=np.dtype(np.float64))
-    return dataclasses.replace(
-        data,
-        table=dataclasses.replace(data.table, encoding=encoding),
-        stored=data.stored.astype(np.float64),
-        weights=data.weights.astype(np.float64),
-        factors=None if data.factors is None else data.factors.astype(np.float64),
-    )
-
-
-def narrowed(result: Tree) -> Tree:
-    """Round a result to float32: it was choosing the features that needed more digits."""
-    with np.errstate(over="ignore"):  # a loss may overflow, as it does when fitted in float32
-        return jax.tree.map(lambda a: a.astype(np.float32) if a.dtype == np.float64 else a, result)
-
-
-def sample_of(data: Data, earlier: Data | None = None) -> Data:
-    """Return a bounded copy of the rows with weight, after those of an earlier chunk's sample."""
-    room = _SAMPLED_ROWS - (0 if earlier is None else len(earlier.weights))
-    if earlier is not None and not room:
-        return earlier
-    rows = np.flatnonzero(data.weights)
-    rows = rows[np.linspace(0, len(rows) - 1, min(room, len(rows))).astype(int)]
-    new = data.take(rows)
-    if earlier is None:
-        return Data(table=data.table, stored=new.stored, y=new.y, weights=new.weights)
-    parts = [earlier.codes, new.codes]
-    are_dense = all(isinstance(part, np.ndarray) for part in parts)
-    codes = (
-        np.vstack(parts)
-        if are_dense
-        else scipy.sparse.vstack([*map(scipy.sparse.csr_array, parts)])
-    )
-    y = None if new.y is None or earlier.y is None else np.concatenate([earlier.y, new.y])
-    weights = np.concatenate([earlier.weights, new.weights])
-    return Data(table=data.table, stored=codes, y=y, weights=weights)
 
 
 def hides_a_feature(coef: np.ndarray, data: Data) -> bool:
@@ -72,7 +23,7 @@ def hides_a_feature(coef: np.ndarray, data: Data) -> bool:
     """
     if (table := data.table).dtype != np.float32:
         return False
-    data = sample_of(data)
+    data = data.sample()
     assert data.y is not None
     coef, n = np.atleast_2d(coef).T, len(data.weights)
     used = np.flatnonzero(coef.any(axis=1))
@@ -103,7 +54,7 @@ def hides_a_feature(coef: np.ndarray, data: Data) -> bool:
         return float(np.max(np.square(Z.T @ residual).sum(axis=1) / squares))
 
     allowed = np.flatnonzero(~table.features.exclude[table.source])
-    best = max(map(gain, np.array_split(allowed, -(-len(allowed) // _SAMPLED_ROWS))))
+    best = max(map(gain, np.array_split(allowed, -(-len(allowed) // _COLUMNS_AT_A_TIME))))
     by_luck = 2 * np.log(n * len(allowed)) * np.square(w).sum() * left
     return bool(best > by_luck + resolution(data.weights) ** 2 * total)
 
@@ -117,7 +68,7 @@ def warn_of_dependent_columns(coef: np.ndarray, data: Data) -> None:
     suspects = table.features.always & ~table.support_of(np.flatnonzero(has_weight))
     if not suspects.any():
         return
-    codes = sample_of(data).stored
+    codes = data.sample().stored
     dropped = np.flatnonzero(suspects[table.source])
     kept = np.flatnonzero(has_weight & table.features.always[table.source])
     # A column may also have no weight because it is constant, or because 0 is its best weight.

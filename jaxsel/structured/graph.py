@@ -1,4 +1,4 @@
-"""Choosing a graph's edges from rows with gaps.
+"""Choosing a graph's edges from a table that may have gaps, or columns that others determine.
 
 FoBa works on a covariance. The expected covariance of `gaps` gives it the right gradients, but not
 the right evidence: filled cells always agree with the graph that filled them. So FoBa only proposes
@@ -10,21 +10,55 @@ Friedman (1997), "Learning Belief Networks in the Presence of Missing Values and
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from jaxsel import foba
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.driver import Progress
+from jaxsel._core.sizes import padded_rows
 from jaxsel._core.types import DTypeLike
+from jaxsel._data.rows import Rows
+from jaxsel._data.views import rows_view
 from jaxsel._models.gaussian import Gaussian
-from jaxsel.graphs.gaps import Observed
+from jaxsel.structured.gaps import Observed
+from jaxsel.structured.relations import exact_relations
+from jaxsel.tables.training import Data
 
 _MOST_ROUNDS = 8
 _FEWEST_ROWS = 3  # any two rows lie on a line
 _SURELY_WEAK, _SURELY_STRONG = 0.25, 1.5  # Wald statistics, as multiples of the charge
 _ROUGH, _FINE = 0.1, 1e-13  # gains that end a fit: in deviance, and in the mean loss
+_ROUNDED = 1e-6  # of a column's variance
+_FEW_GAPS = 0.002  # of the rows; means in place of so few wild values invent no edge
+
+
+def rows_with_gaps(data: Data) -> Observed | None:
+    """Return the rows as they were observed, if any has a gap."""
+    encoding, wild = data.table.encoding, data.table.outliers().values()
+    n_wild = max((own["gaps"] for own in wild), default=0)
+    if encoding.fill is None and n_wild <= _FEW_GAPS * np.count_nonzero(data.weights):
+        return None
+    codes = encoding.tamed(data.codes, as_nan=True)
+    if not np.isnan(codes if isinstance(codes, np.ndarray) else codes.data).any():
+        return None
+    return Observed.of(codes if isinstance(codes, np.ndarray) else codes.toarray(), data.weights)
+
+
+def relations_of(data: Data, rows: Observed | None) -> dict[int, np.ndarray]:
+    """Map each column that gets no edge to the columns that determine it."""
+    # A refit's Hessian has the square of the covariance's condition number, so half the digits are
+    # all that it can spare. This also takes in a total that was rounded for a file.
+    tolerance = max(math.sqrt(epsilon(data.weights)), _ROUNDED)
+    if rows is not None:
+        return exact_relations(rows.filled_correlations(), rows.correlations, tolerance)
+    given = Rows(X=data.table.matrix(data.stored), y=None, weights=data.weights)
+    given, n_rows = given.resize(padded_rows(len(data.weights))), len(np.flatnonzero(data.weights))
+    whole = np.nan_to_num(np.asarray(rows_view(given.X, weights=given.weights).gram(), float))
+    return exact_relations(whole, lambda own: (whole[np.ix_(own, own)], n_rows), tolerance)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
