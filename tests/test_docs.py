@@ -1,6 +1,7 @@
-"""The README and the docs: examples run, links lead somewhere, and the API page is complete."""
+"""The README and the docs: examples run, links and names lead somewhere, and none is left out."""
 
 import importlib
+import inspect
 import pathlib
 import pkgutil
 import re
@@ -16,6 +17,9 @@ matplotlib.use("agg")
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODULES = ["anytime", "boosting", "etana", "foba", "linalg", "losses", "plot", "serving"]
+# Names from scikit-learn, JAX and the environment.
+OF_OTHERS = {"Pipeline", "cross_val_score", "CI"}
+OF_OTHERS |= {"num_processes", "process_id", "coordinator_bind_address"}
 
 
 def examples(page):
@@ -34,10 +38,47 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
 
 
-def test_links_lead_somewhere():
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors(page):
+    titles = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_links_lead_to_pages_and_to_their_headings():
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
+
+
+def test_the_names_and_files_that_the_pages_mention_exist():
+    files = [
+        file for top in ("jaxsel", "tests", "benchmarks") for file in ROOT.glob(f"{top}/**/*.py")
+    ]
+    code = [file.read_text() for file in files if "tests" not in file.parts[len(ROOT.parts) :]]
+    code += [example for page in PAGES for example in examples(page)]
+    words, stale = set(re.findall(r"\w+", " ".join(code))) | OF_OTHERS, []
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+        for name in re.findall(r"`([\w./]+)(?:\(\))?`", prose(page)):
+            if name.endswith(".py"):
+                exists = any(file.as_posix().endswith(f"/{name}") for file in files)
+            elif re.fullmatch(r"jaxsel(\.\w+)+", name):
+                exists = resolves(name)
+            else:
+                exists = not re.fullmatch(r"[A-Z]\w+|\w+_\w*", name) or name in words
+            stale += [] if exists else [(page.name, name)]
+    assert not stale, str(stale)
+
+
+def resolves(name):
+    try:
+        return pkgutil.resolve_name(name) is not None
+    except (AttributeError, ImportError):
+        return False
 
 
 def test_every_public_name_is_documented():
@@ -47,17 +88,18 @@ def test_every_public_name_is_documented():
         assert all(getattr(module, name).__doc__ for name in module.__all__)
 
 
-def test_the_demo_shows_all_four_families(capsys):
+@pytest.mark.parametrize("module", ["anytime", "boosting", "etana", "foba"])
+def test_a_kernels_docstring_names_every_parameter(module):
+    module = importlib.import_module(f"jaxsel.{module}")
+    for function in filter(inspect.isfunction, (getattr(module, name) for name in module.__all__)):
+        words = set(re.findall(r"\w+", function.__doc__))
+        assert set(inspect.signature(function).parameters) - words == set(), function.__name__
+
+
+def test_the_demo_shows_four_models_that_have_learnt(capsys):
     main()
     shown = capsys.readouterr().out
-    assert all(word in shown for word in ("illustrative", "Anytime", "FoBa", "boosting", "ETANA"))
-
-
-def test_the_paths_in_the_map_of_the_papers_exist():
-    page = ROOT / "docs/papers.md"
-    if not page.exists():
-        pytest.skip("there is no docs/papers.md")
-    paths = set(re.findall(r"`(jaxsel(?:\.\w+)+)", page.read_text()))
-    assert paths
-    for path in sorted(paths):
-        pkgutil.resolve_name(path)
+    by_budget = [float(score) for score in re.findall(r"(?m) \d+ +(-?\d\.\d+)$", shown)]
+    assert by_budget[0] < 0.01 and by_budget[-1] > 0.35
+    foba, boosting, etana = map(float, re.findall(r"held-out \w+ (\d\.\d+)", shown))
+    assert min(foba, boosting) > 0.35 and etana > 0.9

@@ -4,42 +4,28 @@ import copy
 import dataclasses
 import functools
 import operator
+from typing import Self
 
 import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+
 from jaxsel import boosting
-from jaxsel._core.checks import check_count
-from jaxsel._core.checks import check_scalar
+from jaxsel._core.checks import check_count, check_scalar
 from jaxsel._core.pytree import map_arrays
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
-from jaxsel._core.types import ArrayLike
-from jaxsel._core.types import DTypeLike
-from jaxsel.boosting.fitting import check_learner
-from jaxsel.boosting.fitting import check_rate
-from jaxsel.boosting.fitting import size_class_for
+from jaxsel._core.types import ArrayLike, DTypeLike
+from jaxsel.boosting.fitting import check_learner, check_rate, size_class_for
 from jaxsel.boosting.learner import Learner
 from jaxsel.boosting.link import fit_links
-from jaxsel.boosting.stopping import FIRST_STEPS
-from jaxsel.boosting.stopping import MOST_STEPS
-from jaxsel.estimators.base import Selector
-from jaxsel.estimators.base import fit_chunks_by_moments
-from jaxsel.estimators.base import parameters
-from jaxsel.estimators.base import score_of_predict
+from jaxsel.boosting.stopping import FIRST_STEPS, MOST_STEPS
+from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters, score_of_predict
 from jaxsel.estimators.device import kernel_weighting
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
-from jaxsel.serving.boosted import BoostedClassPredictor
-from jaxsel.serving.boosted import BoostedPredictor
-from jaxsel.serving.boosted import check_step
-from jaxsel.tables.training import Data
-from jaxsel.tables.training import TableOptions
-from jaxsel.tables.types import ClassWeight
-from jaxsel.tables.types import Columns
-from jaxsel.tables.types import PathTable
-from jaxsel.tables.types import TableLike
-from sklearn.base import ClassifierMixin
-from sklearn.base import RegressorMixin
-from typing import Self
+from jaxsel.serving.boosted import BoostedClassPredictor, BoostedPredictor, check_step
+from jaxsel.tables.training import Data, TableOptions
+from jaxsel.tables.types import ClassWeight, Columns, PathTable, TableLike
 
 _LATER_POINTS = 100  # that are compared past the first steps of an open-ended run
 

@@ -2,9 +2,8 @@
 
 import sklearn
 
-from jaxsel.storage import layouts
 from jaxsel import AnytimeRegressor
-from jaxsel.estimators import conventions
+from jaxsel.storage import layouts
 from tests.fitted import REAL, X
 
 
