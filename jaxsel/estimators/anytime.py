@@ -289,6 +289,7 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             "feature": [None, *map(self.table_.features.name, self.path_.order[: count - 1])],
             "cost": self.cumulative_cost_,
             "loss": self.path_.loss[:count],
+            "chosen": np.arange(count) == self._steps_at(None, 1),
         }
 
     def __sklearn_tags__(self) -> Tags:

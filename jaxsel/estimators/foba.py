@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+import operator
+from collections.abc import Collection, Iterator
 from typing import Self, cast
 
 import jax
@@ -117,9 +119,14 @@ class FoBaSearch(FoBaOptions):
         moves = zip(path.actions[: path.n_steps], path.moved, strict=False)
         return [("add" if action > 0 else "remove", self._name(group)) for action, group in moves]
 
-    def _running_costs(self) -> np.ndarray:
-        """Return the cost of the model before the first move and after each."""
-        return np.cumsum(np.append(0, self.path_.actions))[: self.path_.n_steps + 1]
+    def _visited(self) -> list[frozenset[int]]:
+        """Return the groups in the model before the first move, and after each."""
+        moves = ({group} for group in self.path_.moved[: self.path_.n_steps].tolist())
+        return list(itertools.accumulate(moves, operator.xor, initial=frozenset[int]()))
+
+    def _bill(self, groups: Collection[int]) -> float:
+        """Return what some groups cost together."""
+        return len(groups)
 
     def path_table(self) -> PathTable:
         """Return the history as columns for a data frame. It runs on past the chosen model.
@@ -134,13 +141,15 @@ class FoBaSearch(FoBaOptions):
         """
         check_is_fitted(self)
         actions, features = zip((None, None), *self.history_, strict=True)
-        count = len(actions)
+        path, count, models = self.path_, len(actions), self._visited()
+        is_chosen = np.array([own == set(path.order[: path.size].tolist()) for own in models])
         return {
             "step": np.arange(count),
             "action": list(actions),
             "feature": list(features),
-            "cost": self._running_costs(),
-            "loss": self.path_.values[:count],
+            "cost": np.array([*map(self._bill, models)]),
+            "loss": path.values[:count],
+            "chosen": is_chosen & (is_chosen.cumsum() == 1),  # a search may come back to it
         }
 
 
@@ -247,18 +256,10 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
         self.coef_, self.intercept_ = linear.coefficients(model_of_size(result, None), self.table_)
         self.support_ = self.table_.features.support_of(chosen)
 
-    def _bill(self, groups: Array) -> float:
-        """Return what some groups cost together; without prices, 1 each."""
-        prices = self._prices or self.table_.prices(None, None, None)
-        return float(prices.bill(np.isin(np.arange(len(prices.costs)), groups)))
-
-    def _running_costs(self) -> np.ndarray:
+    def _bill(self, groups: Collection[int]) -> float:
         if self._prices is None:
-            return super()._running_costs()
-        moved = np.asarray(self.path_.moved)[: self.path_.n_steps]
-        # A group is in the model after an odd number of its moves.
-        counts = (np.bincount(moved[:step]) for step in range(len(moved) + 1))
-        return np.array([self._bill(np.flatnonzero(own % 2)) for own in counts])
+            return len(groups)
+        return float(self._prices.bill(np.isin(np.arange(len(self._prices.costs)), [*groups])))
 
     def _warn_of_empty_model(self, budget: float) -> None:
         features, prices = self.table_.features, cast(Prices, self._prices)
@@ -294,13 +295,13 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
     def mean_cost(self, X: TableLike) -> float:
         """Return the bill for the chosen features, which every row shares."""
         check_is_fitted(self)
-        return self._bill(self.path_.order)
+        return float(self._bill(self.path_.order[: self.path_.size].tolist()))
 
     def frontier(self) -> Iterator[Self]:
         """Yield the model of every size on the path, from the cheapest up."""
         check_is_fitted(self)
         models = map(self.at_point, sizes_reached(self.path_).tolist())
-        return iter(sorted(models, key=lambda own: own._bill(own.path_.order)))
+        return iter(sorted(models, key=lambda own: own.mean_cost(())))
 
 
 @parameters
