@@ -17,7 +17,7 @@ from jaxsel import foba
 from jaxsel._core.checks import check_count, check_option, check_scalar, clip_size
 from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded, SizeClass, resize
-from jaxsel._core.types import Array, DTypeLike
+from jaxsel._core.types import DTypeLike
 from jaxsel._models.prices import Prices, check_budget, with_slack
 from jaxsel.estimators import linear
 from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters, score_of_predict
