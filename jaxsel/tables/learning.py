@@ -6,14 +6,14 @@ import numpy as np
 
 from jaxsel._core.checks import check_option
 from jaxsel.tables import wild
+from jaxsel.tables.bases import learn_curves
 from jaxsel.tables.encoding import Encoding, check_dtype
-from jaxsel.tables.evidence import Sample
 from jaxsel.tables.features import (
     Features,
 )
 from jaxsel.tables.levels import Differ
 from jaxsel.tables.limits import Limits
-from jaxsel.tables.shapes import learn_curves
+from jaxsel.tables.screening import Subsample
 from jaxsel.tables.table import Table
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import (
@@ -68,14 +68,14 @@ def with_means(data: Data, encoding: Encoding) -> Data:
     return data.with_table(encoding=encoding)
 
 
-def _as_sample(data: Data) -> Sample:
+def _as_sample(data: Data) -> Subsample:
     y, weights, counted = data.y, data.weights, data.weights > 0
     if y is not None and data.options.fits_indicators:
         y = (y[:, None] == np.arange(data.table.n_classes))[:, int(data.table.n_classes == 2) :]
     elif y is not None and not data.table.n_classes:
         y = y.reshape(len(y), -1)
     counts = weights[counted] / (1 if data.factors is None else data.factors[counted])
-    return Sample(
+    return Subsample(
         codes=data.stored,
         weights=weights,
         y=y,

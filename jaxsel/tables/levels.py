@@ -19,7 +19,7 @@ from jaxsel.tables.types import Label
 
 UNSEEN = -1  # the code of a level that training did not meet
 
-# So many values can each have a weight of their own, which is right whatever they mean.
+# Up to this many distinct values, one coefficient for each fits well whatever they stand for.
 _FEW_VALUES = 20
 _MOST_LEVELS = 1024
 _MOST_POOLED = 0.2  # of the rows, in levels that recur but are beyond the most
@@ -78,7 +78,7 @@ def learn_levels(
     if series.dtype.is_numeric() or series.dtype == nw.Boolean:
         return None
     counts: dict[Label, int] = collections.defaultdict(int)
-    # Rows are counted, not weights: a heavy row's own id is still one that no new row will have.
+    # Count rows, not weights: an identifier occurs in one row, however much that row weighs.
     entries = series.to_list()
     for entry, has_weight in zip(entries, (weights > 0).tolist(), strict=True):
         if not is_gap(entry):
@@ -158,7 +158,7 @@ def spelt_alike(
     codes[weights == 0] = -1
     sets = [np.unique([number[_stripped(entry)] for entry in own]) for own in alike]
     sizes = np.bincount(codes + 1, minlength=len(number) + 1)[1:]
-    # The commonest speak for the column: each further test would be one more chance to err.
+    # Test only the commonest spellings: each further test is one more chance of a false alarm.
     for own in sorted(sets, key=lambda own: sizes[own].max() - sizes[own].sum())[:3]:
         among, seen = np.isin(codes, own), own[sizes[own] > 0]
         if len(seen) > 1 and any(differ(codes == code, among) for code in seen[:4]):

@@ -13,9 +13,9 @@ from jaxsel.tables.containers import (
     shape_of,
     unmasked,
 )
-from jaxsel.tables.evidence import Sample, differ_in
 from jaxsel.tables.learning import learn_table
 from jaxsel.tables.levels import in_order
+from jaxsel.tables.screening import Subsample, differ_in
 from jaxsel.tables.table import Table
 from jaxsel.tables.targets import require_one_spelling, require_repeats
 from jaxsel.tables.training import TableOptions
@@ -46,7 +46,7 @@ def with_limits(
     """Choose the treatment of wild values, taking each step for a row."""
     by_step = weights.repeat([len(sequence) for sequence in inputs])
     n = float(np.count_nonzero(by_step))
-    rows = Sample(
+    rows = Subsample(
         codes=np.concatenate(inputs),
         weights=by_step,
         y=np.concatenate(labels),

@@ -8,9 +8,9 @@ import re
 
 import numpy as np
 
-from jaxsel.tables.evidence import Sample, known_mean, separation
+from jaxsel.tables.fences import REPEATS, are_a_population, strays_of
 from jaxsel.tables.limits import in_blocks
-from jaxsel.tables.wild import REPEATS, are_a_population, strays_of
+from jaxsel.tables.screening import Subsample, known_mean, separation
 
 _DETERMINED = 0.9  # the purity from which a feature all but names the rows
 _CODE = re.compile(r"9*[6-9]|(\d)\1+")  # such as 9, 98, 997 and 8888
@@ -18,7 +18,7 @@ _MOST_TIERS = 20
 _MOST_NAMED = 5
 
 
-def wild_targets(rows: Sample, levels: np.ndarray, offered: np.ndarray) -> np.ndarray:
+def wild_targets(rows: Subsample, levels: np.ndarray, offered: np.ndarray) -> np.ndarray:
     """Return the rows to leave out. The masks are of the categories, and of the usable columns."""
     assert rows.y is not None
     is_wild = np.zeros(len(rows.y), bool)
@@ -30,7 +30,7 @@ def wild_targets(rows: Sample, levels: np.ndarray, offered: np.ndarray) -> np.nd
 
 
 def _are_real(
-    y: np.ndarray, is_stray: np.ndarray, rows: Sample, levels: np.ndarray, offered: np.ndarray
+    y: np.ndarray, is_stray: np.ndarray, rows: Subsample, levels: np.ndarray, offered: np.ndarray
 ) -> bool:
     strays, values = np.flatnonzero(is_stray), np.unique(y[is_stray])
     if np.any(rows.take(strays[:1]).columns(np.flatnonzero(offered)) == y[strays[0]]):
@@ -64,7 +64,9 @@ def _looks_like_a_code(value: float, rest: np.ndarray) -> bool:
     return bool(value < 0 <= rest.min() or _CODE.fullmatch(digits))
 
 
-def _follow_a_line(y: np.ndarray, is_stray: np.ndarray, rows: Sample, numeric: np.ndarray) -> bool:
+def _follow_a_line(
+    y: np.ndarray, is_stray: np.ndarray, rows: Subsample, numeric: np.ndarray
+) -> bool:
     """Tell whether some column's line through the other rows foretells half of the strays' size."""
     drawn = np.union1d(rows.draw(), np.flatnonzero(is_stray))
     rows, y, is_stray = rows.take(drawn), y[drawn], is_stray[drawn]

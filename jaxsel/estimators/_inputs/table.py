@@ -14,12 +14,12 @@ from jaxsel._data.weighting import relative_factors
 from jaxsel.estimators.conventions import check_array, column_or_1d, type_of_target
 from jaxsel.tables import targets
 from jaxsel.tables.containers import as_frame, as_table, is_gap, shape_of, unmasked
-from jaxsel.tables.evidence import differ_in
 from jaxsel.tables.learning import (
     learn_table,
     learn_values,
     without_wild_targets,
 )
+from jaxsel.tables.screening import differ_in
 from jaxsel.tables.table import Table
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import (

@@ -19,11 +19,12 @@ import numpy as np
 from jaxsel._core.memory import require_memory
 from jaxsel.tables.curves import POSITIONS, Curves, along, splines
 from jaxsel.tables.encoding import Encoding
-from jaxsel.tables.evidence import MARGIN, Sample, deviances, standardised
 from jaxsel.tables.limits import in_blocks
+from jaxsel.tables.screening import MARGIN, Subsample, deviances, standardised
 
 _BEND, _USUAL, _FINE = 3, 8, (12, 16, 24, 32, 48, 64)  # numbers of basis functions
-# A model holds no more columns than there are rows, so wide bases would end a small table's order.
+# A model holds no more columns than there are rows, so on a small table a few wide bases would
+# leave no room for the other features.
 _ROWS_A_FUNCTION, _ROWS_A_FINE_FUNCTION = 12, 5
 # A value that many rows share, such as 0, must leave room on the curve for the others.
 _LARGEST_SHARE = 1 / 16
@@ -44,7 +45,7 @@ class _Shape(NamedTuple):
 _LINE = _Shape(1, is_even=True, has_line=True)
 
 
-def learn_curves(encoding: Encoding, rows: Sample) -> Curves:
+def learn_curves(encoding: Encoding, rows: Subsample) -> Curves:
     """Lay a basis over each numeric column. One with d values gets at most d - 1 functions."""
     codes, p = rows.codes, encoding.n_columns
     if not isinstance(codes, np.ndarray):
@@ -104,7 +105,7 @@ class _Column:
     values: np.ndarray
     quantiles: np.ndarray
     n_values: int
-    sample: Sample
+    sample: Subsample
     sample_size: float  # of all the rows
     repeats: float  # see `_repeats`
 
@@ -134,7 +135,8 @@ class _Column:
         w, x = self.sample.shares * known, np.where(known, self.values, self.quantiles[0])
         Y = Y - w @ Y / max(w.sum(), np.finfo(float).tiny)
         line, total = along(x, self.quantiles), self.sample.shares @ Y**2
-        # A sample shows its part of a gain, so a usual basis pays just that part of its charge.
+        # A subsample shows only its share of the gain on all rows, so up to the usual width a basis
+        # pays only that share of the AIC's charge.
         part = n / self.sample_size
 
         @functools.cache
@@ -176,14 +178,14 @@ def _on_bins(width: int, has_line: bool) -> np.ndarray:
 
 
 def _backfit(
-    columns: dict[int, _Column], encoding: Encoding, rows: Sample
+    columns: dict[int, _Column], encoding: Encoding, rows: Subsample
 ) -> tuple[dict[int, _Shape], float]:
     """Return each column's basis, and the share of a real target that they leave unexplained."""
     assert isinstance(rows.codes, np.ndarray) and rows.y is not None
     Y, root = rows.outcomes(), np.sqrt(rows.shares)[:, None]
     lines, source = _best_lines(encoding, rows, Y)
     alone = {j: column.best(Y / root) for j, column in columns.items()}
-    # Only a bend that luck would not give to any of the columns is taken out of the residual.
+    # A curve leaves the residual only if it gains more than the best of all columns would by luck.
     clear = 2 * np.log(max(len(columns), 1)) + MARGIN / 2
     order = sorted(columns, key=lambda j: -alone[j][1])
     bends: dict[int, np.ndarray] = {}  # what each such curve adds to the lines
@@ -201,7 +203,8 @@ def _backfit(
         if is_settled:
             break
     for j, (shape, gain, _) in alone.items():
-        # A bend that other columns stand in for is still needed by a budget that leaves them out.
+        # Other columns may explain this one's curve. Keep it all the same: a small budget may buy
+        # this column without them.
         if shapes[j] == _LINE and gain > clear and (bends or shape.width <= _USUAL):
             shapes[j] = shape._replace(has_line=True)
     spent = lines.shape[1] + sum(shapes[j].width for j in bends)
@@ -209,7 +212,7 @@ def _backfit(
     return shapes, float(np.clip(noise, _LEAST_NOISE, 1)) if rows.y.ndim == 2 else 1.0
 
 
-def _repeats(rows: Sample) -> float:
+def _repeats(rows: Subsample) -> float:
     """Return how often a row occurs, on average. A fine basis would learn copies by heart."""
     assert isinstance(rows.codes, np.ndarray) and rows.y is not None
     cells = np.ascontiguousarray(np.column_stack([rows.codes, rows.y]), float)
@@ -218,7 +221,9 @@ def _repeats(rows: Sample) -> float:
     return float(np.clip(rows.sample_size * squares, 1, _MOST_REPEATS))
 
 
-def _best_lines(encoding: Encoding, rows: Sample, Y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _best_lines(
+    encoding: Encoding, rows: Subsample, Y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Return as many of the expanded columns as the rows can fit together, and their sources."""
     offered = np.flatnonzero(~np.isin(encoding.source, encoding.ignored))
 

@@ -11,15 +11,15 @@ from jaxsel.tables.containers import take_columns
 from jaxsel.tables.limits import in_blocks
 from jaxsel.tables.types import Codes, Resident
 
-# By which the data must speak against a presumption. It is in units of deviance, which by chance
-# is chi-squared, and passes this once in 600 times.
+# The gain in deviance that it takes to overrule a default. By chance the gain is chi-squared with
+# one degree of freedom, and exceeds this once in 600 times.
 MARGIN = 10.0
 _FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 128, 4096, 2**22
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sample:
-    """Training rows, as far as these tests need them."""
+class Subsample:
+    """Some or all of the training rows, with as much as these tests need to know of them."""
 
     codes: Codes | Resident
     weights: np.ndarray
@@ -87,7 +87,7 @@ def standardised(Z: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return Z / np.maximum(np.linalg.norm(Z, axis=0), tiny)
 
 
-def deviances(Z: np.ndarray, Y: np.ndarray, rows: Sample) -> np.ndarray:
+def deviances(Z: np.ndarray, Y: np.ndarray, rows: Subsample) -> np.ndarray:
     """Return what each column gains alone: -n log(1 - r^2), summed over the outcomes."""
     squares = np.square(Y.T @ standardised(Z, rows.shares)).clip(max=1 - 1e-12)
     return -rows.sample_size * np.log1p(-squares).sum(axis=0)
@@ -101,7 +101,7 @@ class Separation(NamedTuple):
 
 
 def separation(
-    rows: Sample, marked: np.ndarray, levels: np.ndarray, offered: np.ndarray
+    rows: Subsample, marked: np.ndarray, levels: np.ndarray, offered: np.ndarray
 ) -> Separation:
     """Set marked rows against the others. Each row counts once.
 
@@ -151,7 +151,9 @@ def differ_in(
     def differ(marked: np.ndarray, among: np.ndarray) -> bool:
         counted = among & (weights > 0)
         n = float(counted.sum())
-        rows = Sample(codes=codes, weights=1.0 * counted, y=None, n_observations=n, sample_size=n)
+        rows = Subsample(
+            codes=codes, weights=1.0 * counted, y=None, n_observations=n, sample_size=n
+        )
         return any(separation(rows, own, *masks).is_clear for own in (marked, ~marked))
 
     return differ
