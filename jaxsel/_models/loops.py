@@ -56,7 +56,7 @@ def fold_where(mask: AnyArray, body: Callable[[Any, State], State], state: State
     Under ``vmap`` it runs for those of any batch element, and must be harmless to the others.
     """
     if not is_jax_array(mask):
-        for index in np.flatnonzero(mask):
+        for index in mask.nonzero()[0]:
             state = body(index, state)
         return state
 
@@ -91,7 +91,10 @@ def segment_sum(values: AnyArray, segments: AnyArray, count: int) -> AnyArray:
     """Sum the (n, m) rows that share a segment number into (count, m); -1 is in no segment."""
     if is_jax_array(values):
         return loaded("jax.ops").segment_sum(values, segments, count)  # type: ignore[union-attr]
-    return (np.arange(count)[:, None] == segments[None]).astype(values.dtype) @ values
+    width = values.shape[1]
+    cells = (segments.astype(np.intp)[:, None] + 1) * width + np.arange(width)
+    totals = np.bincount(cells.ravel(), values.ravel(), (count + 1) * width)
+    return totals[width:].reshape(count, width).astype(values.dtype, copy=False)
 
 
 def select_rows(mask: AnyArray, if_true: State, if_false: State) -> State:

@@ -83,17 +83,18 @@ class HostPolicy:
         given = take_columns(codes, places)
         values, has_infinity = self.values(given, columns), np.isinf(given).any()
         rows, reading, place = np.arange(len(limit)), self.start, np.zeros(len(limit), np.intp)
-        whole = _at(reading, place)
+        whole, has_budget = _at(reading, place), limit.min() < np.inf
         while True:  # the rows that are left have their states at some places of the reading
-            bills = reading.cost + plan.charge(reading.stage, reading.bought_at)
-            bills /= 1 + reading.n_features.astype(bills.dtype) * epsilon(bills)
-            goes_on = reading.undecided[place] & (bills[place] <= limit[rows])
+            stage = reading.stage[place]
+            goes_on = stage >= 0
+            if has_budget:
+                bills = reading.cost + plan.charge(reading.stage, reading.bought_at)
+                goes_on &= _rounded_down(bills, reading.n_features)[place] <= limit[rows]
             if not goes_on.all():
                 _put(whole, rows[~goes_on], _at(reading, place[~goes_on]))
-                rows, place = rows[goes_on], place[goes_on]
+                rows, place, stage = rows[goes_on], place[goes_on], stage[goes_on]
             if not len(rows):
                 return whole
-            stage = reading.stage[place]
             if has_infinity:
                 is_read = stage[:, None] == np.arange(len(columns))
                 self.table.require_finite(np.where(is_read, given[rows], 0), columns)
@@ -153,7 +154,7 @@ class HostPolicy:
         return Reading(
             stage=np.full(n_rows, -1),
             state=final,
-            n_features=counts.astype(np.int32)[n_read],
+            n_features=counts[n_read],
             cost=bills[n_read],
             bought_at=np.empty((n_rows, 0), np.int32),
         )
@@ -167,6 +168,11 @@ class HostPolicy:
         pairs = zip(self.reader.features_read(reading).tolist(), counts, strict=True)
         read = (tuple(map(names.get, own[:count])) for own, count in pairs)
         return np.fromiter(read, object, len(counts))
+
+
+def _rounded_down(bills: np.ndarray, n_features: np.ndarray) -> np.ndarray:
+    """Allow for a budget that is a sum of these very prices, rounded in another order."""
+    return bills / (1 + n_features.astype(bills.dtype) * epsilon(bills))
 
 
 def _cells(codes: Codes, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

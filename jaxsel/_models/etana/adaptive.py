@@ -133,20 +133,19 @@ def _expected_information(model: KernelModel, weights: AnyArray, state: Evidence
 
     Each of those rows is judged without itself, as if it had their typical weight.
     """
-    xp, mass, belief = namespace(weights), weights * model.weights[:, None], state.belief.T[None]
+    xp, mass = namespace(weights), weights * model.weights[:, None]
     total = mass.sum(axis=0)
     total = xp.where(total > 0, total, 1)
-    own = ((mass * weights).sum(axis=0) / total)[None, None]
+    own, belief = with_rank((mass * weights).sum(axis=0) / total, 4), with_rank(state.belief.T, 4)
 
     def log_likelihood(judged: AnyArray, near: AnyArray) -> AnyArray:
-        others, rest = xp.maximum(near - own, 0), near.sum(axis=1, keepdims=True) - near
+        others, rest = xp.maximum(near - own, 0), near.sum(axis=2, keepdims=True) - near
         chance = (others + SMOOTHING * belief) / (others + rest + SMOOTHING)
-        return (judged * xp.log(xp.maximum(chance, np.finfo(np.float32).tiny))).sum(axis=(0, 1))
+        return (judged * xp.log(xp.maximum(chance, np.finfo(np.float32).tiny))).sum(axis=(1, 2))
 
-    def of_stage(stage: AnyArray) -> AnyArray:
-        by_slot = model.mass_by_slot(mass, stage)
-        near = xp.tensordot(xp.exp(model.log_kernels[stage]), by_slot, 1)
-        pooled = by_slot.sum(axis=0, keepdims=True)
-        return log_likelihood(by_slot, near) - log_likelihood(pooled, pooled)
-
-    return (stack_over(of_stage, xp.arange(len(model.stored), dtype=np.int32)) / total[None]).T
+    stages = xp.arange(len(model.stored), dtype=np.int32)
+    by_slot = stack_over(functools.partial(model.mass_by_slot, mass), stages)  # (K, B + 1, N, m)
+    near = xp.exp(model.log_kernels) @ by_slot.reshape(*by_slot.shape[:2], -1)
+    pooled = by_slot.sum(axis=1, keepdims=True)
+    gains = log_likelihood(by_slot, near.reshape(by_slot.shape)) - log_likelihood(pooled, pooled)
+    return (gains / total[None]).T
