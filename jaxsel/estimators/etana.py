@@ -17,11 +17,11 @@ from jaxsel._core.notices import each_once, warn
 from jaxsel._core.sizes import padded_rows
 from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._data.chunks import Chunk
-from jaxsel._data.sampling import Block, first_rows, reservoir_sample
+from jaxsel._data.sampling import Block
 from jaxsel._models.etana.adaptive import AdaptiveRule
 from jaxsel._models.etana.kernel import KernelModel
 from jaxsel._models.etana.rules import GridRule, PointRule
-from jaxsel.estimators._inputs.stream import read_stream
+from jaxsel.estimators._inputs.stream import sample_stream
 from jaxsel.estimators.at_budget import AtBudget
 from jaxsel.estimators.base import Selector, parameters
 from jaxsel.estimators.conventions import accuracy_score
@@ -37,6 +37,7 @@ from jaxsel.etana.stopping.recursion import check_solver
 from jaxsel.etana.stopping.thresholds import check_training
 from jaxsel.prefixes.beliefs import fit_clone_beliefs
 from jaxsel.prefixes.models import check_model
+from jaxsel.serving.anytime import one_budget
 from jaxsel.serving.policy import PolicyPredictor
 from jaxsel.tables.targets import by_class
 from jaxsel.tables.training import Data, TableOptions
@@ -135,7 +136,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
                 self._kernel(real),
                 **options,
                 **padding.prices(real.prices, options),
-                **real.other_arguments(sizes, padding.n_groups(options), self._fewest_steps),
+                **real.padded_arguments(sizes, padding.n_groups(options), self._fewest_steps),
                 mean_features=target,
                 weighting=kernel_weighting(data, sizes),
             ),
@@ -164,7 +165,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         if self.mean_features is not None and self.mean_features >= 1:
             return "no rule was found that saves errors within mean_features; raise it"
         plan = self.policy_.plan
-        risk = np.min(np.asarray(plan.prior) @ np.asarray(plan.misclassification))
+        risk = np.min(plan.prior @ plan.misclassification)
         return (
             f"answering at once costs {risk:.2g} a row in the units of misclassification (by "
             "default, 1 for an error), and no feature saves its own cost; lower the costs, raise "
@@ -180,8 +181,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
 
     def _at_budget(self, budget: float) -> Self:
         self._require_fitted()
-        if np.ndim(budget):
-            raise ValueError("budget must be one number; predict takes one a row.")
+        one_budget(budget)
         other = copy.copy(self)
         other.support_, other._budgeted = self._within_reach(budget), True
         return other
@@ -254,25 +254,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         """
         size = check_count("sample_size", sample_size, 2)
         with self._refitted() as new:
-
-            def read() -> Iterator[Block]:
-                for data in read_stream(new, new._table_options(), chunks, classes):
-                    X, y = data.table.matrix(data.codes), np.asarray(data.y)
-                    ones = np.ones_like(data.weights)
-                    yield X, y, data.weights, ones if data.factors is None else data.factors
-
-            if isinstance(chunks, Iterator):
-                (X, y, weights, factors), stream = first_rows(read(), size)
-            else:
-                (X, y, weights, factors), stream = reservoir_sample(read(), size), read()
-            if len(np.unique(y[weights > 0])) < 2:
-                raise ValueError(
-                    f"the sample of {len(y)} rows holds only one class; raise sample_size, "
-                    "shuffle the chunks, or pass a list, which is sampled throughout."
-                )
-            sample = Data(
-                table=new.table_, stored=X, y=y, weights=weights, factors=factors, is_chunk=True
-            )
+            sample, stream = sample_stream(new, new._table_options(), chunks, classes, size)
             with precision(sample.table.dtype):
                 new._fit_stream(sample, stream)
         return self

@@ -13,8 +13,7 @@ from jaxsel._core.status import Status
 from jaxsel._models.etana.belief import FEW_BINS
 from jaxsel._models.etana.naive_bayes import NaiveBayes
 from jaxsel._models.etana.plan import Plan
-from jaxsel.etana import bins, gaps, ranking
-from jaxsel.etana.naive_bayes import screening
+from jaxsel.etana import bins, gaps, ranking, screening
 from jaxsel.etana.problem import Problem
 from jaxsel.etana.rows import LabelledRows, by_class
 from jaxsel.etana.stopping.sweep import Courses

@@ -101,7 +101,7 @@ class Problem(Record):
     def dtype(self) -> np.dtype:
         return self.prices.costs.dtype
 
-    def other_arguments(
+    def padded_arguments(
         self, sizes: SizeClass | None, n_groups: int, fewest_steps: int
     ) -> dict[str, Any]:
         """Return a kernel's arguments for this problem in a size class, but for prices and groups.

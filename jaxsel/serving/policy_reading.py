@@ -108,30 +108,28 @@ class HostPolicy:
         Returns their new states in the same form. Rows that have seen the same outcomes share one,
         which in the first stages spares nearly all of the work.
         """
-        stage = reading.stage[place[0] if self.reader.rule.follows_order else place]
-        distinct = new_place = np.arange(len(place))
+        new_place = np.arange(len(place))
         if len(place) >= _FEWEST_TO_MERGE and not self.is_own:
-            outcomes = np.where(values == UNKNOWN, -1, self.plan.model.outcome(stage, values))
-            history = place * (outcomes.max() + 2) + outcomes
+            outcomes = self.plan.model.outcome(self._stage_at(reading, place), values)
+            history = place * (outcomes.max() + 2) + np.where(values == UNKNOWN, -1, outcomes)
             _, distinct, new_place = np.unique(history, return_index=True, return_inverse=True)
-            place, values, stage = (
-                place[distinct],
-                values[distinct],
-                stage[distinct] if stage.ndim else stage,
-            )
-        is_in_place = len(place) == len(reading.stage) == 1
-        return self.reader.observe(
-            reading if is_in_place else _at(reading, place), stage, values
-        ), new_place
+            place, values = place[distinct], values[distinct]
+        stage = self._stage_at(reading, place)
+        if not np.array_equal(place, np.arange(len(reading.stage))):
+            reading = _at(reading, place)
+        return self.reader.observe(reading, stage, values), new_place
+
+    def _stage_at(self, reading: Reading, place: np.ndarray) -> np.ndarray:
+        """Return the stage that each row wants, or along one order, the one that all do."""
+        return reading.stage[place[0] if self.reader.rule.follows_order else place]
 
     def _read_stretches(self, codes: Codes, places: np.ndarray, limit: np.ndarray) -> Reading:
         """Under naive Bayes along one order, judge the beliefs of a stretch of stages at once."""
         plan, n_rows, n_stages = self.plan, len(limit), len(self.plan.columns)
-        counts, bills = np.zeros((2, n_stages + 1), plan.costs.dtype)  # after each number of stages
-        counts[1:], bills[1:] = plan.opens.cumsum(), plan.costs.cumsum()
-        rounded_down = bills[1:] / (1 + counts[:-1] * epsilon(bills))
-        affordable = np.maximum.accumulate(rounded_down).searchsorted(limit, side="right")
-        affordable *= self.start.undecided
+        counts, bills = np.zeros(n_stages + 1, np.int32), np.zeros(n_stages + 1, plan.costs.dtype)
+        counts[1:], bills[1:] = plan.opens.cumsum(), plan.costs.cumsum()  # after so many stages
+        needed = np.maximum.accumulate(_rounded_down(bills[1:], counts[:-1]))
+        affordable = needed.searchsorted(limit, side="right") * self.start.undecided  # in stages
         n_read, final = np.zeros(n_rows, np.intp), self.start.state.repeat(n_rows, axis=0)
         rows, state, end = np.flatnonzero(affordable), self.start.state, 0
         while len(rows):
@@ -140,7 +138,7 @@ class HostPolicy:
             columns, following = plan.columns[stages], stages + 1
             given = _cells(codes, rows, places[stages])
             states = plan.model.states_along(state, stages, self.values(given, columns).T)
-            at = following % n_stages
+            at = plan.clipped(following)
             stops = self.reader.rule.stops(plan, at, plan.model.probabilities(states))
             stops = (stops & plan.opens[at, None]) | (following[:, None] >= affordable[rows])
             decides = stops.any(axis=0)
@@ -200,7 +198,7 @@ class PolicyReader:
         self._policy, self._prices, columns = policy, prices, policy.plan.columns
         self._stage_of = {column: stage for stage, column in enumerate(columns.tolist())}
         self._reading = _at(policy.start, np.zeros(n_rows, np.intp))
-        self._twin = np.zeros(n_rows, np.intp)  # a row that has the same state
+        self._twin = np.zeros(n_rows, np.intp)  # one row, of all that share each one's state
         self._given = np.zeros(len(columns), bool)  # the stages that all rows have been given
         self._unread: dict[int, np.ndarray] = {}  # the values of some of those, by stage
         self._in_hand = np.zeros(len(prices.costs), bool)
@@ -216,13 +214,15 @@ class PolicyReader:
         is_paid = ~(table.features.always[columns] | table.features.exclude[columns])
         self._in_hand[table.features.of_column[columns[is_paid]]] = True
         while (stage := int(self._reading.stage[rows[0]])) in unread:
-            twins = self._twin[rows]
-            with np.errstate(all="ignore"):
-                new, spots = self._policy.observe(self._reading, twins, unread.pop(stage))
-            _put(self._reading, rows, _at(new, spots))
-            one_of_each = np.empty(len(new.stage), np.intp)
-            one_of_each[spots] = rows
-            self._twin[rows] = one_of_each[spots]
+            self._read(rows, unread.pop(stage))
+
+    def _read(self, rows: np.ndarray, values: np.ndarray) -> None:
+        with np.errstate(all="ignore"):
+            new, place = self._policy.observe(self._reading, self._twin[rows], values)
+        _put(self._reading, rows, _at(new, place))
+        one_of_each = np.empty(len(new.stage), np.intp)
+        one_of_each[place] = rows
+        self._twin[rows] = one_of_each[place]
 
     def wanted(self, rows: np.ndarray) -> np.ndarray:
         stage = self._reading.stage[rows]
@@ -275,7 +275,7 @@ class PolicyReader:
         if isinstance(rule, KernelAdaptiveRule):
             # Its thresholds count the features that it chose. Were others counted, a weak one in
             # hand would use up the only read that is worth making.
-            stops = rule.stops_after(plan, reading.n_features % len(plan.order), belief)[0]
+            stops = rule.stops_after(plan, reading.n_features, belief)[0]
             return -1 if stops else reading.stage[0]
         if plan.price_list is not None:
             unpaid = self._prices.unpaid(in_hand)[: len(plan.price_list.setup_costs)]

@@ -8,7 +8,7 @@ import scipy.sparse
 import scipy.stats
 
 from jaxsel import ETANAClassifier, PathCV, Status, etana
-from jaxsel.etana.naive_bayes.screening import p_value
+from jaxsel.etana.screening import p_value
 from tests.contracts.estimators import ESTIMATORS, Row, over
 
 POLICIES = [row for row in ESTIMATORS if "ETANA" in row.name]

@@ -124,7 +124,7 @@ class KernelAdaptiveRule(RiskRule):
         best, _ = _best_buy(plan, share.clip(1e-6, 1), bought, len(plan.order))
 
         count = bought.sum(axis=1)
-        stops = self.stops_after(plan, count % len(plan.order), state.belief)
+        stops = self.stops_after(plan, count, state.belief)
         return xp.where((count < (plan.order >= 0).sum()) & ~stops, plan.first_stage[best], -1)
 
 

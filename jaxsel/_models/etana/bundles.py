@@ -50,13 +50,16 @@ def best_bundle(
         members = eligible & needs[:, setup][None] & (unpaid[:, setup] > 0)[:, None]
         others = xp.where(setups[None] == setup, 0, unpaid)
         once_paid = costs[None] + others @ needs.T.astype(costs.dtype)
-        ranked = xp.argsort(xp.where(members, -gain / once_paid, np.inf), axis=1, stable=True)
+        rank = xp.where(members, -gain / once_paid, np.inf)
+        ranked = xp.argsort(rank, axis=1, stable=True)
         is_listed = has_room & (places[None] < members.sum(axis=1, keepdims=True))
         is_needed = needs[ranked].cumsum(axis=1, dtype=np.int32) > 0
         bills = costs[ranked].cumsum(axis=1) + (is_needed * unpaid[:, None]).sum(axis=2)
         rates = xp.where(is_listed, prefix_gains(xp.where(is_listed, ranked, -1)) / bills, 0)
-        is_in = is_listed & (places[None] <= rates.argmax(axis=1, keepdims=True))
-        return xp.take_along_axis(is_in, xp.argsort(ranked, axis=1), axis=1), rates.max(axis=1)
+        last = along(ranked, rates.argmax(axis=1, keepdims=True))  # member of the best prefix
+        worst = along(rank, last)
+        is_in = (rank < worst) | ((rank == worst) & (places[None] <= last))
+        return is_in & is_listed[:, :1], rates.max(axis=1)
 
     masks, rates = stack_over(behind, setups)
     return masks[rates.argmax(axis=0), xp.arange(len(gain))], rates.max(axis=0)

@@ -95,14 +95,18 @@ class Plan(Record, Generic[Model]):
         """Return the `bayes_answer` of (..., N) beliefs."""
         return bayes_answer(belief, self.misclassification)
 
+    def clipped(self, stage: AnyArray) -> AnyArray:
+        """Return the last stage for one that is past the end, so that it can be looked up."""
+        return namespace(stage).minimum(stage, len(self.columns) - 1)
+
     def continues(self, stage: AnyArray) -> AnyArray:
         """Tell whether a stage is read without a choice, being free or already paid for."""
-        own = stage % len(self.columns)
+        own = self.clipped(stage)
         return (stage == own) & (self.columns[own] >= 0) & ~self.opens[own]
 
     def offers(self, stage: AnyArray) -> AnyArray:
         """Tell whether a feature can be bought at a stage, which may be past the last."""
-        own = stage % len(self.columns)
+        own = self.clipped(stage)
         return (stage == own) & self.opens[own]
 
     def without_padding(self) -> Self:

@@ -38,7 +38,7 @@ class StoppingRule(Record):
         only for a rule that does not follow the order.
         """
         belief = plan.model.probabilities(state)
-        stops = self.stops(plan, stage % len(plan.columns), belief)
+        stops = self.stops(plan, plan.clipped(stage), belief)
         return namespace(belief).where(plan.offers(stage) & ~stops, stage, -1)
 
 
@@ -138,7 +138,7 @@ class RiskRule(StoppingRule):
 
     def stops_after(self, plan: Plan, count: AnyArray, belief: AnyArray) -> AnyArray:
         """Tell which of (m, N) beliefs stop, after one number of features or a number each."""
-        return plan.risk(belief) <= self.thresholds[count]
+        return plan.risk(belief) <= self.thresholds.take(count, mode="clip")
 
     def stops(self, plan: Plan, stage: AnyArray, belief: AnyArray) -> AnyArray:
         return self.stops_after(plan, plan.step[stage], belief)

@@ -9,6 +9,7 @@ from sklearn.base import BaseEstimator
 
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.chunks import Chunk, read_chunks
+from jaxsel._data.sampling import Block, first_rows, reservoir_sample
 from jaxsel._data.weighting import Tally
 from jaxsel.estimators._inputs.table import (
     as_data,
@@ -19,17 +20,11 @@ from jaxsel.estimators._inputs.table import (
 )
 from jaxsel.tables import targets, wild
 from jaxsel.tables.containers import shape_of
-from jaxsel.tables.learning import (
-    limits_of,
-    with_means,
-    without_wild_targets,
-)
+from jaxsel.tables.learning import limits_of, with_means, without_wild_targets
 from jaxsel.tables.levels import UNSEEN
 from jaxsel.tables.table import Table
 from jaxsel.tables.training import Data, TableOptions
-from jaxsel.tables.types import (
-    TableLike,
-)
+from jaxsel.tables.types import TableLike
 
 _MOST_UNSEEN = 0.05  # of a stream's rows, whose level is read as a gap because it came late
 
@@ -108,3 +103,33 @@ def read_stream(
     if limits is not None:
         encoding = dataclasses.replace(table.encoding, limits=limits.joined())
         estimator.table_ = dataclasses.replace(table, encoding=encoding, dropped_rows=(*dropped,))
+
+
+def sample_stream(
+    estimator: BaseEstimator,
+    options: TableOptions,
+    chunks: Iterable[Chunk],
+    classes: ArrayLike | None,
+    size: int,
+) -> tuple[Data, Iterator[Block]]:
+    """Return a sample of a classifier's chunks, and all of them as X, y, weights and factors.
+
+    An iterator can be read only once, so its first rows are the sample.
+    """
+
+    def read() -> Iterator[Block]:
+        for data in read_stream(estimator, options, chunks, classes):
+            factors = np.ones_like(data.weights) if data.factors is None else data.factors
+            yield data.table.matrix(data.codes), np.asarray(data.y), data.weights, factors
+
+    if isinstance(chunks, Iterator):
+        (X, y, weights, factors), stream = first_rows(read(), size)
+    else:
+        (X, y, weights, factors), stream = reservoir_sample(read(), size), read()
+    if len(np.unique(y[weights > 0])) < 2:
+        raise ValueError(
+            f"the sample of {len(y)} rows holds only one class; raise sample_size, "
+            "shuffle the chunks, or pass a list, which is sampled throughout."
+        )
+    table = estimator.table_
+    return Data(table=table, stored=X, y=y, weights=weights, factors=factors, is_chunk=True), stream
