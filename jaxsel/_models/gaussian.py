@@ -19,9 +19,14 @@ class Gaussian(NamedTuple):
     precision: np.ndarray
 
 
+def _counts(gaps: np.ndarray) -> np.ndarray:
+    """Return the number of gaps in each row, in a time that follows the gaps."""
+    return np.bincount(np.flatnonzero(gaps) // max(gaps.shape[1], 1), minlength=len(gaps))
+
+
 def conditionals(precision: np.ndarray, gaps: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
     """Yield blocks of rows with equally many gaps: the rows, their (r, m) gaps, and each C."""
-    counts = gaps.sum(axis=1)
+    counts = _counts(gaps)
     for count in np.unique(counts[counts > 0]):
         rows = np.flatnonzero(counts == count)
         for block in np.array_split(rows, -(-len(rows) * count**2 // _BLOCK_ELEMENTS)):
@@ -32,7 +37,8 @@ def conditionals(precision: np.ndarray, gaps: np.ndarray) -> Iterator[tuple[np.n
 def filled(model: Gaussian, X: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return each row's log-density, the centred and filled rows, and the weighted sum of C."""
     gaps, precision, p = np.isnan(X), model.precision, X.shape[1]
-    Z = np.where(gaps, 0, X - model.mean)
+    Z = X - model.mean
+    Z[gaps] = 0
     pull, unknown = Z @ precision, np.zeros(p * p)
     log_det = np.full(len(X), 2 * np.log(np.diag(np.linalg.cholesky(precision))).sum())
     for rows, M, C in conditionals(precision, gaps):
@@ -40,14 +46,13 @@ def filled(model: Gaussian, X: np.ndarray, weights: np.ndarray) -> tuple[np.ndar
         log_det[rows] += np.linalg.slogdet(C)[1]
         cells = (M[:, :, None] * p + M[:, None]).ravel()
         unknown += np.bincount(cells, (C * weights[rows, None, None]).ravel(), p * p)
-    constant = (~gaps).sum(axis=1) * math.log(2 * math.pi)
-    return (log_det - np.sum(Z * pull, axis=1) - constant) / 2, Z, unknown.reshape(p, p)
+    constant = (p - _counts(gaps)) * math.log(2 * math.pi)
+    return (log_det - np.einsum("ij,ij->i", Z, pull) - constant) / 2, Z, unknown.reshape(p, p)
 
 
 def log_densities(model: Gaussian, X: np.ndarray) -> np.ndarray:
     """Return the log-density of each row's observed cells, in the columns that have a precision."""
     (live,) = np.nonzero(np.diag(model.precision))
     precision = model.precision[np.ix_(live, live)].astype(float)
-    return filled(
-        Gaussian(model.mean[live], precision), X[:, live].astype(float), np.zeros(len(X))
-    )[0]
+    X = X if len(live) == X.shape[1] else X[:, live]
+    return filled(Gaussian(model.mean[live].astype(float), precision), X, np.zeros(len(X)))[0]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Given (N, L) emissions, (L, L) transitions, and the mask of the steps that begin a sequence.
 Inference = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
-_SAME_STATE = 1e-13  # for messages that are normalised
+_SAME_STATE = 1e-12  # as a relative difference
 
 
 class ChainPredictor(Predictor):
@@ -97,7 +97,7 @@ class ChainPredictor(Predictor):
         (used,) = np.nonzero(weights.any(axis=1))
         values = np.concatenate([own[:, used] for own in inputs])
         emissions = (self.table_.encoding.tamed_some(values, used) - centre[used]) @ weights[used]
-        begins = np.isin(np.arange(ends[-1]), [0, *ends])
+        begins = np.bincount([0, *ends])[:-1] > 0
         found = method((emissions + bias).astype(float), np.asarray(model.free, float), begins)
         return np.split(found, ends[:-1])
 
@@ -106,17 +106,16 @@ def _viterbi(emissions: np.ndarray, transitions: np.ndarray, begins: np.ndarray)
     """Return the labels of highest score, by the max-product recursion and a backtrack."""
 
     def forward(earlier: np.ndarray, at: np.ndarray) -> np.ndarray:
-        best = earlier[:, :1] + transitions[0]
-        for label in range(1, len(transitions)):
-            np.maximum(best, earlier[:, label, None] + transitions[label], out=best)
-        best = np.where(begins[at, None], 0, best) + emissions[at]
-        return best - best.max(axis=1, keepdims=True)
+        best = np.max(earlier.T[:, :, None] + transitions[:, None], axis=0)
+        best = best * continues[at] + emissions[at]
+        return best - best[:, :1]  # only differences matter
 
     def backward(later: np.ndarray, at: np.ndarray) -> np.ndarray:
-        onward = np.where(ends[at, None], 0, transitions.T[later[:, 0]])
-        return np.argmax(scores[at] + onward, axis=1, keepdims=True)
+        onward = transitions.T[later[:, 0]] * has_next[at]
+        return (scores[at] + onward).argmax(axis=1, keepdims=True)
 
-    scores, ends = _scan(forward, np.zeros_like(emissions))[::-1], np.roll(begins, -1)[::-1]
+    continues = ~begins[:, None]
+    scores, has_next = _scan(forward, np.zeros_like(emissions))[::-1], np.roll(continues, -1)[::-1]
     return _scan(backward, np.zeros((len(emissions), 1), int))[::-1, 0]
 
 
@@ -126,18 +125,19 @@ def _marginals(emissions: np.ndarray, transitions: np.ndarray, begins: np.ndarra
     phi = np.maximum(inverse_link("softmax", emissions), tiny)
     psi = np.maximum(np.exp(transitions - transitions.max()), tiny)
 
-    def filtered(phi: np.ndarray, psi: np.ndarray, begins: np.ndarray) -> np.ndarray:
-        """Return the logarithm of each step's belief, given the steps up to it."""
+    # The two directions run side by side, each as a belief given the steps up to the present one.
+    ones, zeros = np.ones_like(psi), np.zeros_like(psi)
+    moves, totals = (np.block([[own, zeros], [zeros, own.T]]) for own in (psi, ones))
+    both = np.hstack([phi, phi[::-1]])
+    starts = np.repeat(np.column_stack([begins, np.roll(begins, -1)[::-1]]), len(psi), axis=1)
 
-        def step(earlier: np.ndarray, at: np.ndarray) -> np.ndarray:
-            joint = np.where(begins[at, None], 1, np.exp(earlier) @ psi) * phi[at]
-            return np.log(joint / joint.sum(axis=1, keepdims=True))
+    def step(earlier: np.ndarray, at: np.ndarray) -> np.ndarray:
+        joint = np.where(starts[at], 1, earlier @ moves) * both[at]
+        return joint / (joint @ totals)
 
-        return _scan(step, np.zeros_like(phi))
-
-    # Both directions count a step's own emission, so it is taken out once.
-    backward = filtered(phi[::-1], psi.T, np.roll(begins, -1)[::-1])[::-1]
-    return inverse_link("softmax", filtered(phi, psi, begins) + backward - np.log(phi))
+    forward, backward = np.hsplit(_scan(step, np.ones_like(both)), 2)
+    joint = forward / phi * backward[::-1]  # both count a step's own emission
+    return joint / (joint @ ones)
 
 
 def _scan(step: Callable[[np.ndarray, np.ndarray], np.ndarray], states: np.ndarray) -> np.ndarray:
@@ -147,7 +147,7 @@ def _scan(step: Callable[[np.ndarray, np.ndarray], np.ndarray], states: np.ndarr
     from a guess. A chain soon forgets its start. So a run goes on into the next one's stretch, and
     corrects it, only until their states agree.
     """
-    length = max(math.isqrt(len(states)), 16)
+    length = max(math.isqrt(len(states)), 1)
     at = np.arange(0, len(states), length)
     state = states[at]
     for count in itertools.count():
@@ -155,7 +155,7 @@ def _scan(step: Callable[[np.ndarray, np.ndarray], np.ndarray], states: np.ndarr
             break
         state, goes_on = step(state, at), at + 1 < len(states)
         if count >= length:
-            goes_on &= (np.abs(state - states[at]) > _SAME_STATE).any(axis=1)
+            goes_on &= (np.abs(state - states[at]) > _SAME_STATE * np.abs(state)).any(axis=1)
         states[at] = state
         at, state = at[goes_on] + 1, state[goes_on]
     return states

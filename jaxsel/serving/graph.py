@@ -26,5 +26,6 @@ class GraphPredictor(Predictor):
         table = self.table_
         if table.encoding.fill is not None:
             return table.take(codes, table.source)
-        table.require_finite(values := take_columns(codes, table.source))
+        values = codes if isinstance(codes, np.ndarray) else take_columns(codes, table.source)
+        table.require_finite(values)
         return table.encoding.tamed_some(values, table.source, as_nan=True)
