@@ -16,8 +16,7 @@ import numpy as np
 
 from jaxsel._core.arrays import is_jax_array
 from jaxsel._core.devices import following_arguments
-from jaxsel._core.jax_internals import cpu_options, default_device, use_disk_cache
-from jaxsel._core.jax_internals import is_outermost as is_outermost
+from jaxsel._core.jax_internals import cpu_options, default_device, is_outermost, use_disk_cache
 from jaxsel._core.pytree import register_records
 from jaxsel._core.tuning import SETTINGS
 from jaxsel._core.types import Arguments, PyTree, Result, Returning

@@ -16,7 +16,7 @@ from jaxsel._core.branching import loop_while, repeat, repeat_while
 from jaxsel._core.compiling import compiled
 from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.pytree import Record
-from jaxsel._core.tuning import block_sizes
+from jaxsel._core.tuning import by_device
 from jaxsel._core.types import PyTree, State
 
 Progress = Callable[[int, int], None]
@@ -68,7 +68,9 @@ class Method(Record, Generic[State]):
     @property
     def chunk_steps(self) -> int:
         """The number of steps in one scan."""
-        return block_sizes().retry_steps if self.may_stall else block_sizes().chunk_steps
+        if self.may_stall:  # a stalled step is wasted, and so are those after it in its scan
+            return by_device(cpu=2, accelerator=16)
+        return by_device(cpu=32, accelerator=64)
 
     @property
     def most_steps(self) -> int | None:

@@ -99,6 +99,19 @@ def first_few(mask: jax.Array, count: int) -> jax.Array:
     return jnp.pad(jnp.where(found > 0, positions, -1), (0, count - len(found)), constant_values=-1)
 
 
+def hash_integers(index: jax.Array) -> jax.Array:
+    """Hash 32-bit integers, with the multipliers of MurmurHash3's finaliser."""
+    bits = index.astype(jnp.uint32) + jnp.uint32(1)
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def hashed_uniform(index: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Return a fixed, patternless number in (0, 1) for each index, the same in every dtype."""
+    return ((hash_integers(index) >> 10).astype(dtype) + 0.5) / 2**22
+
+
 def with_derivative_of(function: Returning[Result], value: Result, *args: PyTree) -> Result:
     """Return ``value``, a known ``function(*args)``, differentiated as that function.
 

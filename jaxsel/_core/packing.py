@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsel._core.tuning import block_sizes
+from jaxsel._core.tuning import by_device
 from jaxsel._core.types import PyTree, State
 
 _PLAIN = [np.dtype(name) for name in ("bool", "int32", "int64", "float32", "float64")]
@@ -23,7 +23,7 @@ def is_small(shape: tuple[int, ...]) -> bool:
 
     A step changes all of a vector, but only one row of a matrix, so that must be far smaller.
     """
-    size, limit = math.prod(shape), block_sizes().packed_elements
+    size, limit = math.prod(shape), by_device(cpu=0, accelerator=2**16)
     return 0 < size <= (limit if size == max(shape, default=1) else limit // 16)
 
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxsel._core.compiling import compiled
 from jaxsel._core.jax_internals import is_outermost
-from jaxsel._core.tuning import block_sizes
+from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel._core.types import Array, DTypeLike
 
 _ALIGNMENT = 64
@@ -25,7 +25,8 @@ def to_device(
     """
     n_rows = len(array) if n_rows is None else n_rows
     row = (*array.shape[1:-1], n_columns or array.shape[-1])
-    size = max(block_sizes().transfer_elements // max(math.prod(row), 1), 1)
+    block_rows = max(block_sizes().tile_elements // 4 // max(math.prod(row), 1), 1)
+    size = by_device(cpu=n_rows, accelerator=block_rows)
     if n_rows <= size or not is_outermost():
         return _send(array, 0, (n_rows, *row), dtype)
     whole = _lengthened(_send(array, 0, (size, *row), dtype), n_rows)

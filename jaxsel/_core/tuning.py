@@ -13,68 +13,50 @@ import jax
 from jaxsel._core.devices import device_bytes
 from jaxsel._core.jax_internals import default_device
 from jaxsel._core.memory import host_bytes
+from jaxsel._core.types import Result
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BlockSizes:
-    """How much work to take at a time. The defaults suit a CPU, whose tiles must stay in cache."""
+    """How much work to take at a time. A method derives any size of its own from these."""
 
-    tile_elements: int = 2**19  # of X, shifted and multiplied in one go
-    squared_tile_elements: int = 2**17  # the same while taking sums of squares
-    gram_tile_elements: int = 2**21  # the same while forming the whole Gram matrix
-    workspace_elements: int = 2**19  # of any other temporary that a loop builds block by block
-    batch_elements: int = 2**19  # of working memory, over the vmap elements that run together
-    prediction_elements: int = 2**19  # of new rows, sent to the device in one go
-    transfer_elements: int = 2**62  # of training rows, copied on the host on their way there
-    longest_chain: int = 2**62  # of terms that a product adds one after another, within a tile
-    fetch_columns: int = 32  # Gram columns that a pass over X yields almost for free
-    shortlist_columns: int = 256  # columns on which the next picks are drafted; 0 for no draft
-    undecided_rows: int = 256  # that ETANA gathers to read further features together
-    signals: int = 128  # the fewest that share a pass over a dictionary
-    chunk_steps: int = 32  # steps between checks for the end of a run
-    retry_steps: int = 2  # steps between checks for a Gram column that was not fetched
-    removals_at_once: int = 2  # that FoBa scores before asking whether another can still win
-    # Whether a branch, which on a GPU waits for the host, is worth the little work that it skips.
-    branches: bool = True
-    longest_scan: int = 2**30  # of cheap steps, past which a scan is cut into parallel stretches
-    packed_elements: int = 0  # of the largest array of a loop's state that shares one buffer
+    tile_elements: int  # of a tile of X, or of any other temporary that a loop builds in parts
+    batch_elements: int  # of working memory, over the vmap elements that run together
+    fetch_columns: int  # Gram columns that a pass over X yields almost for free
+    longest_chain: int  # of terms that a product adds one after another, within a tile
+    longest_scan: int  # of cheap steps, past which a scan is cut into parallel stretches
+    branches: bool  # whether a branch, at which a GPU waits for the host, is worth a small saving
+
+    @property
+    def gram_tile_elements(self) -> int:
+        """The size of a tile for a Gram matrix, which on a CPU is worth leaving the cache for."""
+        return self.tile_elements * by_device(cpu=4, accelerator=1)
 
 
-_CPU = BlockSizes()
-# An accelerator wants few large launches and few predicates sent to the host. Its sizes are
-# reasoned from that, not measured.
-_ACCELERATOR = BlockSizes(
-    tile_elements=2**26,
-    squared_tile_elements=2**26,
-    gram_tile_elements=2**26,
-    workspace_elements=2**26,
-    batch_elements=2**31,  # as many as int32 can index
-    prediction_elements=2**28,
-    transfer_elements=2**24,
-    longest_chain=256,
-    fetch_columns=64,
-    shortlist_columns=0,
-    undecided_rows=2**18,
-    signals=1024,
-    chunk_steps=64,
-    retry_steps=16,
-    removals_at_once=16,
-    branches=False,
-    longest_scan=64,
-    packed_elements=2**16,
-)
-_KINDS = {"cpu": _CPU, "accelerator": _ACCELERATOR}
+# A CPU's tiles must stay in cache. An accelerator wants few large launches, and few predicates
+# sent to the host; its sizes are reasoned from that, not measured.
+_KINDS = {
+    "cpu": BlockSizes(
+        tile_elements=2**19,
+        batch_elements=2**19,
+        fetch_columns=32,
+        longest_chain=2**62,
+        longest_scan=2**30,
+        branches=True,
+    ),
+    "accelerator": BlockSizes(
+        tile_elements=2**26,
+        batch_elements=2**31,  # as many as int32 can index
+        fetch_columns=64,
+        longest_chain=256,
+        longest_scan=64,
+        branches=False,
+    ),
+}
 _MOST_OPERATIONS = {"cpu": 1e13, "accelerator": 1e15}
 # The most of the memory that each size may take. A batch's size is a rough count, and the data may
 # take half; of a tile, several copies are alive at once.
-_SHARES = {
-    "batch_elements": 1 / 6,
-    "prediction_elements": 1 / 32,
-    "tile_elements": 1 / 64,
-    "squared_tile_elements": 1 / 64,
-    "gram_tile_elements": 1 / 64,
-    "workspace_elements": 1 / 64,
-}
+_SHARES = {"batch_elements": 1 / 6, "tile_elements": 1 / 64}
 
 Settings = frozenset[tuple[str, Any]]
 # Unlike a plain thread-local value, this is part of the key of every jit, the user's included.
@@ -136,16 +118,15 @@ def device_settings(
 
 
 def _checked(name: str, size: int) -> int:
-    defaults = dataclasses.asdict(_CPU)
+    defaults = dataclasses.asdict(_KINDS["cpu"])
     if name not in defaults:
         raise TypeError(f"{name!r} is not a block size; these are {list(defaults)}.")
     if isinstance(defaults[name], bool):
         if size not in (True, False):
             raise ValueError(f"{name} must be True or False, not {size!r}.")
         return bool(size)
-    least = 0 if name in ("shortlist_columns", "packed_elements") else 1
-    if not isinstance(size, numbers.Integral) or size < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {size!r}.")
+    if not isinstance(size, numbers.Integral) or size < 1:
+        raise ValueError(f"{name} must be an integer of at least 1, not {size!r}.")
     return int(size)
 
 
@@ -155,14 +136,10 @@ def available_bytes(*, on_host: bool = False) -> int:
     return given or (host_bytes() if on_host else device_bytes(default_device()))
 
 
-def most_operations() -> float:
-    """Return the most arithmetic that a job may be foreseen to need."""
-    return dict(SETTINGS.value).get("most_operations") or _MOST_OPERATIONS[_device_kind()]
-
-
 def require_time(operations: float, job: str, remedy: str) -> None:
     """Raise ``ValueError`` for a job whose arithmetic grows so fast that it would seem to hang."""
-    if operations > (most := most_operations()):
+    most = dict(SETTINGS.value).get("most_operations") or _MOST_OPERATIONS[_device_kind()]
+    if operations > most:
         raise ValueError(
             f"{job} needs about {operations:.1e} operations, over the limit of {most:.1e}; "
             f"{remedy}. To wait for it, raise most_operations in jaxsel.device_settings."
@@ -176,6 +153,11 @@ def _device_kind() -> str:
 def has_float64() -> bool:
     """Tell whether the default device computes in float64."""
     return default_device().platform in ("cpu", "gpu", "cuda", "rocm")
+
+
+def by_device(*, cpu: Result, accelerator: Result) -> Result:
+    """Return the value for the kind of device that the block sizes are for."""
+    return cpu if dict(SETTINGS.value).get("like", _device_kind()) == "cpu" else accelerator
 
 
 def block_sizes() -> BlockSizes:

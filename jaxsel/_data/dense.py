@@ -13,7 +13,7 @@ from jaxsel._core.numerics import take_padded, tied_to_index
 from jaxsel._core.products import is_long, long_product, transposed
 from jaxsel._core.pytree import Record
 from jaxsel._core.shapes import is_half
-from jaxsel._core.tuning import block_sizes
+from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel._core.types import PyTree, Result, Returning
 from jaxsel._data.scaling import Scaling, ranged_root, ranged_squares
 
@@ -93,8 +93,9 @@ class Dense(OneArray):
             sums = [long_product(w, power) for power in (S, *ranged_squares(S))]
             return [long_product(V.T * w[None], S), *sums]
 
-        # Three arrays of a tile's size are alive at once, so these tiles are the smallest.
-        size = block_sizes().squared_tile_elements // max(self.shape[1], _LEAST_BREADTH // 4)
+        # Three arrays of a tile's size are alive at once, so a CPU's cache needs smaller tiles.
+        room = block_sizes().tile_elements // by_device(cpu=4, accelerator=1)
+        size = room // max(self.shape[1], _LEAST_BREADTH // 4)
         return self._reduce(term, weights, vectors, shift, max(size, 16) if size >= 4 else 0)
 
     def mean_deviations(self, weights: jax.Array, centre: jax.Array) -> jax.Array:
@@ -179,7 +180,7 @@ def _tile_rows(n_columns: int) -> int:
 
 def columns_at_a_time(n_values: int, mass: jax.Array, entry_size: int) -> int:
     """Return how many columns of that length `map_columns` has room for."""
-    return max(block_sizes().workspace_elements // (n_values * max(mass.shape[1], entry_size)), 1)
+    return max(block_sizes().tile_elements // (n_values * max(mass.shape[1], entry_size)), 1)
 
 
 def spread_rows(weights: jax.Array) -> jax.Array:

@@ -118,7 +118,7 @@ class Sparse(Record):
 
         # A wide group, such as the levels of a category, is never made dense as a whole.
         size = self.n_rows * index.shape[1]
-        if index.shape[1] > _WIDEST_DENSE_GROUP and size > block_sizes().workspace_elements:
+        if index.shape[1] > _WIDEST_DENSE_GROUP and size > block_sizes().tile_elements:
             return lax.map(wide_block, index)
         return map_in_batches(block, index, item_size=size)
 

@@ -38,7 +38,7 @@ def over_rows(function: Callable[..., AnyArray], *trees: PyTree, row_size: int) 
         from jaxsel._core.batching import slice_tree, stack_over_tiles
         from jaxsel._core.tuning import block_sizes
 
-        most = block_sizes().workspace_elements // row_size
+        most = block_sizes().tile_elements // row_size
         return stack_over_tiles(lambda *at: function(*slice_tree(trees, *at)), n_rows, size=most)
 
     if n_rows <= (size := max(_CACHED_ELEMENTS // row_size, 16)):

@@ -18,7 +18,7 @@ from jaxsel._core.meshes import kernel, on_own_rows
 from jaxsel._core.numerics import set_padded, take_padded, with_derivative_of
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.shapes import as_floats
-from jaxsel._core.tuning import block_sizes
+from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel._core.types import ArrayLike, Returning
 from jaxsel.anytime.pursuit import Dictionary, Fit, Pursuit
 
@@ -172,7 +172,8 @@ def _sparse_code(D: jax.Array, Y: jax.Array, limits: jax.Array, coder: _Coder) -
         has_tol=coder.has_tol,
     )
     # Without a Gram matrix, each step reads all of D, which enough signals must share.
-    most = block_sizes().batch_elements // (1 if coder.with_gram else block_sizes().signals)
+    fewest_signals = 1 if coder.with_gram else by_device(cpu=128, accelerator=1024)
+    most = block_sizes().batch_elements // fewest_signals
     fit, values, residual, status = map_in_batches(
         lambda own: pursuit.code(*own),
         lax.stop_gradient((Y, limits)),

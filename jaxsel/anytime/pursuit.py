@@ -20,7 +20,7 @@ from jaxsel._core.lapack import cho_solve
 from jaxsel._core.numerics import resolution, safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status
-from jaxsel._core.tuning import block_sizes
+from jaxsel._core.tuning import by_device
 from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_remove, cholesky_start
 from jaxsel.linalg.scores import first_best
 
@@ -98,7 +98,7 @@ class Pursuit(Record):
             state = self._add(state, floor)
             return self._checked(self._make_feasible(state) if self.positive else state, tol)
 
-        length = min(self.size, block_sizes().retry_steps)
+        length = min(self.size, by_device(cpu=2, accelerator=16))  # steps between checks
         state = repeat_while(
             lambda state: state.status == Status.RUNNING,
             lambda state: repeat(step, state, length),

@@ -17,8 +17,9 @@ from jaxsel._core.checks import (
     check_option,
     check_scalar,
 )
-from jaxsel._core.compiling import compiled, is_outermost
+from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Progress, run
+from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.sizes import Bounded, SizeClass, padded_rows, power_of_two, round_up

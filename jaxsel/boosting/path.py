@@ -268,7 +268,7 @@ def _terms_at_a_time(path: Ensemble, matrix: Matrix) -> int:
     """Return how many terms to evaluate at a time. Rows are never split: they may be sharded."""
     n_features = path.increments.shape[1]
     fewest = _LONGEST_SUM // 4 if n_features == 1 else 1
-    return max(block_sizes().workspace_elements // (matrix.shape[0] * n_features), fewest)
+    return max(block_sizes().tile_elements // (matrix.shape[0] * n_features), fewest)
 
 
 def _values(path: Ensemble, matrix: Matrix, columns: jax.Array) -> jax.Array:

@@ -16,8 +16,7 @@ from jaxsel._core.checks import check_count, check_scalar
 from jaxsel._core.notices import each_once, warn
 from jaxsel._core.sizes import padded_rows
 from jaxsel._core.types import ArrayLike, DTypeLike
-from jaxsel._data.chunks import Chunk
-from jaxsel._data.sampling import Block
+from jaxsel._data.chunks import Block, Chunk
 from jaxsel._models.etana.adaptive import AdaptiveRule
 from jaxsel._models.etana.kernel import KernelModel
 from jaxsel._models.etana.rules import GridRule, PointRule

@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxsel._core.branching import first_status, select
-from jaxsel._core.compiling import compiled, is_outermost
+from jaxsel._core.compiling import compiled
+from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.numerics import safe_divide, take_padded, weighted_mean
 from jaxsel._core.sizes import padded_rows
 from jaxsel._core.status import Status

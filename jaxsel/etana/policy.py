@@ -198,7 +198,9 @@ def _predict(policy: Policy, matrix: Matrix, trace: bool) -> Decision:
 
 def _read(policy: Policy, reading: Reading, take: Take) -> Reading:
     """Let the undecided rows read a few stages at a time, until there are none."""
-    n_stages, size = len(policy.plan.columns), block_sizes().undecided_rows
+    n_stages = len(policy.plan.columns)
+    # The undecided rows that read together: 256 on a CPU.
+    size = min(max(block_sizes().batch_elements // 2048, 64), 2**18)
     count = min(policy.plan.model.stages_at_a_time, n_stages)
     size = min(size, _COSTLY_ROWS) if policy.plan.model.stages_at_a_time == 1 else size
     offsets = jnp.arange(count, dtype=jnp.int32)

@@ -5,10 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsel._core.arrays import epsilon
-from jaxsel._core.numerics import coarsen, safe_divide, take_padded
+from jaxsel._core.numerics import coarsen, hash_integers, safe_divide, take_padded
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.types import Array
-from jaxsel._data.sampling import hash_integers
 from jaxsel._models.etana.bundles import along, best_bundle
 from jaxsel._models.etana.naive_bayes import with_gaps
 from jaxsel._models.prices import Prices

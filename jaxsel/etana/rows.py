@@ -11,13 +11,12 @@ from jaxsel._core.branching import first_status
 from jaxsel._core.checks import as_array, check_weights
 from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
-from jaxsel._core.numerics import coarsen, safe_divide
+from jaxsel._core.numerics import coarsen, hashed_uniform, safe_divide
 from jaxsel._core.pytree import Record
 from jaxsel._core.shapes import all_non_negative, require_shape
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix
-from jaxsel._data.sampling import hashed_uniform
 from jaxsel._data.weighting import Weighting, check_sample
 from jaxsel._models.etana.belief import normalise
 from jaxsel.etana.devices import everywhere, submatrix

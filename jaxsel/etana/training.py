@@ -10,7 +10,7 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Progress
 from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.types import Scalar
-from jaxsel._data.sampling import Block
+from jaxsel._data.chunks import Block
 from jaxsel._models.etana.plan import Plan
 from jaxsel.etana.candidates import Learnt
 from jaxsel.etana.kernel.learning import learn_kernel_model

@@ -15,7 +15,7 @@ from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import repeat_while
 from jaxsel._core.numerics import set_padded
-from jaxsel._core.tuning import block_sizes
+from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import Blocks, projection_scores
 from jaxsel.losses.objective import Restriction
@@ -94,7 +94,7 @@ def rises_without_refit(
     if not block_sizes().branches and len(zeroed):  # all at once, in place of a loop
         exact = Q.values_without(beta, zeroed) - value
         return jnp.where(zeroed.any(axis=1), jnp.where(jnp.isnan(exact), jnp.inf, exact), 0)
-    batch = min(len(zeroed), Q.objective.tuning.removal_batches * block_sizes().removals_at_once)
+    batch = min(len(zeroed), Q.objective.tuning.removal_batches * by_device(cpu=2, accelerator=16))
 
     def may_win(state: tuple[jax.Array, jax.Array]) -> jax.Array:
         scores, bounds = state

@@ -195,7 +195,7 @@ def cholesky_remove(factor: PartialCholesky, remove: jax.Array) -> PartialCholes
     rows, correlation, remaining = update_over_tiles(
         rotate,
         (factor.rows, factor.correlation, factor.remaining),
-        size=block_sizes().workspace_elements // max(len(stays), 1),
+        size=block_sizes().tile_elements // max(len(stays), 1),
     )
     return factor.replace(
         columns=jnp.where(stays, factor.columns[order], -1),

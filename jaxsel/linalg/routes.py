@@ -13,7 +13,7 @@ from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.products import transposed
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status
-from jaxsel._core.tuning import block_sizes
+from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel._core.types import PyTree
 from jaxsel._data.views import GramView, LazyGram, RowsView
 from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_start
@@ -26,6 +26,7 @@ ROUTES = ("auto", "gram", "blocks")
 # three times the columns that it uses.
 _COLUMNS_PER_USE = 4
 _LARGEST_SHARED_GRAM = 8192
+_DRAFTED_COLUMNS = 256  # the best so many, on which a CPU guesses the next picks
 
 
 def take_route(view: GramView, route: str, n_wanted: int) -> GramView:
@@ -114,7 +115,7 @@ def fetch_for_greedy(
 
     ``value`` turns a column's gain into its score, and is 0 for columns that cannot be picked.
     """
-    is_wide = 0 < 8 * block_sizes().shortlist_columns <= view.shape[1]
+    is_wide = by_device(cpu=view.shape[1] >= 8 * _DRAFTED_COLUMNS, accelerator=False)
     # A draft pays only where one pass yields many columns, which it does not on sparse data.
     if groups.widest == 1 and is_wide and cache.batch >= block_sizes().fetch_columns:
         guesses = _draft(view, span.fit, value, len(cache.columns), refitting=refitting)
@@ -139,7 +140,7 @@ def _draft(
         return score / jnp.maximum(factor.remaining, 1e-4) if refitting else score
 
     first_scores = scores(factor, value).astype(jnp.float32)
-    shortlist = lax.top_k(first_scores, block_sizes().shortlist_columns)[1]
+    shortlist = lax.top_k(first_scores, _DRAFTED_COLUMNS)[1]
     explained = factor.rows[:, shortlist]
     gram = view.blocks(shortlist[None])[0] - transposed(explained) @ explained
 

@@ -203,7 +203,7 @@ def _pairs_by_kind(
 
     n_labels, ones = earlier.shape[1], jnp.ones(kinds.size, earlier.dtype)
     rows = (own.swapaxes(1, 2).reshape(-1, n_labels) for own in (earlier, later))
-    size = block_sizes().workspace_elements // n_labels**2
+    size = block_sizes().tile_elements // n_labels**2
     return sum_over_tiles(of_tile, ones, *rows, kinds.ravel(), size=size)
 
 

@@ -66,7 +66,7 @@ def test_more_near_copies_than_the_screen_keeps_are_scored_exactly():
 
 
 def test_traces_summed_over_tiles_of_a_few_slots():
-    with device_settings(workspace_elements=2**10):
+    with device_settings(tile_elements=2**10):
         path = assert_follows_the_oracle(*problem(30, 40), "gram", criterion="aic", n_steps=80)
     assert len(set(path.order.tolist())) > 8
 

@@ -20,8 +20,8 @@ from jaxsel.estimators import device
 
 @pytest.mark.parametrize("wrap", [jax.jit, compiled()], ids=["jit", "compiled"])
 def test_settings_nest_and_reach_programs_that_were_compiled_before(wrap):
-    read = wrap(lambda: (block_sizes().signals, block_sizes().fetch_columns))
-    with device_settings(signals=3, fetch_columns=5):
+    read = wrap(lambda: (block_sizes().longest_scan, block_sizes().fetch_columns))
+    with device_settings(longest_scan=3, fetch_columns=5):
         assert read() == (3, 5)
         with device_settings(fetch_columns=7):
             assert read() == (3, 7)
@@ -35,8 +35,8 @@ def test_settings_nest_and_reach_programs_that_were_compiled_before(wrap):
         {"memory_bytes": 0},
         {"memory_bytes": np.nan},
         {"memory_bytes": "8GB"},
-        {"signals": 0},
-        {"signals": 2.5},
+        {"fetch_columns": 0},
+        {"fetch_columns": 2.5},
         {"branches": "no"},
         {"signal": 4},
     ],
@@ -88,7 +88,7 @@ def test_the_limits_are_those_of_the_own_cgroup_and_its_ancestors(
 def test_rows_arrive_padded_and_apart_from_the_users_buffer(n_rows, block):
     X = np.asfortranarray(np.random.default_rng(0).normal(size=(23, 5)))
     expected = np.pad(np.vstack([X, *[X[:1]] * (n_rows - 23)]), ((0, 0), (0, 1)))
-    with device_settings(transfer_elements=block):
+    with device_settings(like="accelerator", tile_elements=4 * block):
         found = to_device(X, np.float32, n_rows, 6)
     X[:] = np.nan
     assert_array_equal(found, expected.astype(np.float32), strict=True)
@@ -96,7 +96,7 @@ def test_rows_arrive_padded_and_apart_from_the_users_buffer(n_rows, block):
 
 def test_the_host_holds_only_a_few_blocks_of_the_rows():
     X = np.ones((4001, 500))
-    with device_settings(transfer_elements=2**16):
+    with device_settings(like="accelerator", tile_elements=2**18):
         to_device(X, X.dtype, 4096, 512)  # compiles
         tracemalloc.start()
         try:

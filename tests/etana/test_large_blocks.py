@@ -44,7 +44,7 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("name", RULES)
 def test_the_host_is_asked_only_between_chunks_of_stages_and_blocks_of_rows(name):
     policy = policy_of(RULES[name]())
-    with device_settings(like="accelerator", undecided_rows=64, workspace_elements=100):
+    with device_settings(like="accelerator", batch_elements=2**17, tile_elements=100):
         program = jax.jit(etana.predict).lower(policy, X).compile()
     waits = {
         (each.kind, each.depth)

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.sparse
 
-from jaxsel._data.sampling import first_rows, reservoir_sample
+from jaxsel._data.chunks import first_rows, reservoir_sample
 
 
 def test_the_reservoir_holds_the_rows_with_the_lowest_draws_however_they_are_chunked():

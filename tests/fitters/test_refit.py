@@ -72,7 +72,7 @@ def test_a_large_graph_takes_the_steps_of_plain_newton(monkeypatch):
 
     found = foba.fit(X, loss="log_det", max_features=60)
     monkeypatch.setattr(log_det, "_FEW_PARAMETERS", 10**6)
-    with device_settings(signals=7):  # a setting of its own, so that it is traced again
+    with device_settings(most_operations=7e13):  # a setting of its own, so that it is traced again
         expected = foba.fit(X, loss="log_det", max_features=60)
     assert (expected.actions < 0).any()
     np.testing.assert_array_equal(found.moved, expected.moved)
@@ -85,7 +85,7 @@ def test_a_grid_is_refitted_without_newton(monkeypatch):
 
     monkeypatch.setattr(log_det.LogDetRestriction, "by_newton", fails)
     X = grid_rows(2000, 40, 4)
-    with device_settings(signals=9):  # a setting of its own, so that it is traced again
+    with device_settings(most_operations=9e13):  # a setting of its own, so that it is traced again
         path = foba.fit(X, loss="log_det", max_features=66)
     assert path.status == Status.SIZE_REACHED
     np.testing.assert_array_equal(path.params != 0, grid_precision(40, 4) != 0)

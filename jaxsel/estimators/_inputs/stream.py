@@ -8,8 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from jaxsel._core.types import ArrayLike
-from jaxsel._data.chunks import Chunk, read_chunks
-from jaxsel._data.sampling import Block, first_rows, reservoir_sample
+from jaxsel._data.chunks import Block, Chunk, first_rows, read_chunks, reservoir_sample
 from jaxsel._data.weighting import Tally
 from jaxsel.estimators._inputs.table import (
     as_data,

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsel._core.numerics import safe_divide
-from jaxsel._data.sampling import hash_integers
+from jaxsel._core.numerics import hash_integers, safe_divide
 from jaxsel._models.etana.kernel import Evidence, KernelModel
 from jaxsel.etana.rows import Sample
 

@@ -19,9 +19,8 @@ from jaxsel._core.shapes import require_shape
 from jaxsel._core.sizes import power_of_two, resize
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike
-from jaxsel._data.chunks import Chunk, read_chunks
+from jaxsel._data.chunks import Block, Chunk, read_chunks
 from jaxsel._data.matrix import MatrixLike
-from jaxsel._data.sampling import Block
 from jaxsel._data.weighting import Tally, Weighting, relative_factors
 from jaxsel.etana.bins import count_bins, naive_bayes_of
 from jaxsel.etana.candidates import Learnt

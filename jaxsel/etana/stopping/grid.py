@@ -91,7 +91,7 @@ class GridSolver(Solver):
             return Transitions(chance=sum(joint[1:], joint[0]), successor=successor)
 
         # The transitions do not depend on J, so they are found for a block of stages at once.
-        size = min(max(block_sizes().workspace_elements // (16 * n_bins * len(risk)), 1), n_stages)
+        size = min(max(block_sizes().tile_elements // (16 * n_bins * len(risk)), 1), n_stages)
         # A loop of traced length skips the padding, where every belief stops.
         n_blocks = -(-jnp.sum(plan.columns >= 0, dtype=jnp.int32) // size)
 

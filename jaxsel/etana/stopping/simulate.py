@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsel._data.sampling import hashed_uniform
+from jaxsel._core.numerics import hashed_uniform
 from jaxsel._models.etana.belief import bayes_update, normalise
 from jaxsel._models.etana.plan import Plan
 
