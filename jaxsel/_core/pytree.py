@@ -2,9 +2,7 @@
 
 import collections
 import dataclasses
-import importlib
 import json
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self, dataclass_transform
 
@@ -37,17 +35,6 @@ class Record:
     def replace(self, **changes: object) -> Self:
         """Return a copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
-
-
-def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply a function to every array in nested records, as ``jax.tree.map`` would with JAX."""
-    if isinstance(tree, Record):
-        fields = dataclasses.fields(tree)  # type: ignore[arg-type]
-        names = [field.name for field in fields if not field.metadata.get("static")]
-        return tree.replace(**{name: map_arrays(function, getattr(tree, name)) for name in names})
-    if tree is None or isinstance(tree, np.ndarray | np.generic):
-        return None if tree is None else function(tree)
-    return importlib.import_module("jax").tree.map(function, tree)  # any other pytree of a user's
 
 
 def register_records() -> None:

@@ -1,16 +1,12 @@
 """The models that a run of boosting passes through, and the links that make log-odds of them."""
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 
 from jaxsel._core.arrays import namespace
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.types import Array
+from jaxsel._core.types import AnyArray, Array
+from jaxsel._models.loops import segment_sum
 from jaxsel._models.terms import Lines, Terms
-
-if TYPE_CHECKING:
-    import jax
 
 LEAST_PROBABILITY = 1e-6  # that a least-squares fit of a class indicator is read as
 
@@ -23,55 +19,41 @@ class Ensemble(Record):
     """
 
     terms: Terms
-    slots: "jax.Array"  # padded with -1
-    increments: "jax.Array"
-    centred_intercept: "jax.Array"
+    slots: AnyArray  # padded with -1
+    increments: AnyArray
+    centred_intercept: AnyArray
     always: Lines  # the columns that are fitted by least squares at step 0
-    always_coef: "jax.Array"
+    always_coef: AnyArray
 
-    def coef_at(self, step: Array) -> Any:
+    def coef_at(self, step: Array) -> AnyArray:
         """Return the (k, f) coefficients of the terms' features."""
         return self.coefs_at(step[None])[0]
 
-    def coefs_at(self, steps: Array) -> Any:
+    def coefs_at(self, steps: Array) -> AnyArray:
         """Return the (s, k, f) coefficients at steps that do not fall, in one pass over the run."""
-        xp, (k, f) = (
-            namespace(self.slots, steps),
-            (len(self.terms.columns), self.increments.shape[1]),
-        )
+        xp, k = namespace(self.slots, steps), len(self.terms.columns)
         # Add each increment to the first of the models that holds it, and carry it to the rest.
         first = (steps[:, None] <= xp.arange(len(self.slots))[None]).sum(axis=0, dtype=np.int32)
         place = xp.where((self.slots >= 0) & (first < len(steps)), first * k + self.slots, -1)
-        added = _sum_by_index(self.increments, place, len(steps) * k)
-        return added.reshape(len(steps), k, f).cumsum(axis=0)
+        added = segment_sum(self.increments, place, len(steps) * k)
+        return added.reshape(len(steps), k, -1).cumsum(axis=0)
 
-    def columns_at(self, step: Array) -> Any:
+    def columns_at(self, step: Array) -> AnyArray:
         """Return the columns of each term, with -1 for those that have not arrived yet."""
         xp = namespace(self.slots, step)
         newest = xp.where(xp.arange(len(self.slots)) < step, self.slots, -1).max(initial=-1)
         has_arrived = xp.arange(len(self.terms.columns)) <= newest
         return xp.where(has_arrived[:, None], self.terms.columns, -1)
 
-    def line_at(self, step: Array, n_features: int) -> tuple[Any, Any]:
+    def line_at(self, step: Array, n_features: int) -> tuple[AnyArray, AnyArray]:
         """Return the coefficient of each column of X and the intercept, if all terms are lines."""
         assert isinstance(self.terms, Lines)
         xp = namespace(self.slots, step)
         columns = xp.concatenate([self.always.columns, self.terms.columns])[:, 0]
         centre = xp.concatenate([self.always.centre, self.terms.centre])
         coef = xp.concatenate([self.always_coef[:, None], self.coef_at(step)])
-        dense = _sum_by_index(coef, columns, n_features)
+        dense = segment_sum(coef, columns, n_features)
         return dense[:, 0], self.centred_intercept[0] - centre @ coef[:, 0]
-
-
-def _sum_by_index(rows: Array, index: Array, length: int) -> Any:
-    """Add up the rows that have the same index, skipping the padding -1."""
-    xp, width = namespace(rows, index), rows.shape[1]
-    if xp is not np:
-        sums = xp.zeros((length, width), rows.dtype)
-        return sums.at[index].add(rows, mode="drop", wrap_negative_indices=False)
-    cells = index[index >= 0, None] * width + np.arange(width)
-    sums = np.bincount(cells.ravel(), rows[index >= 0].ravel(), length * width)
-    return sums.reshape(length, width).astype(rows.dtype)
 
 
 class Links(Record):

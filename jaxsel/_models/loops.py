@@ -18,13 +18,15 @@ _CACHED_ELEMENTS = 2**16  # of a NumPy temporary, so that a few of them stay in 
 
 def map_arrays(function: Callable[..., AnyArray], tree: State, *others: State) -> State:
     """Apply a function to each array of a record, or to a lone one, as ``jax.tree.map`` would."""
+    if isinstance(tree, tuple | list | dict):  # only a user's record holds these, and it needs JAX
+        return loaded("jax").tree.map(function, tree, *others)  # type: ignore[union-attr]
     if not isinstance(tree, Record):
-        return function(tree, *others)  # type: ignore[return-value]
-    names = [field.name for field in dataclasses.fields(tree)]  # type: ignore[arg-type]
-    fields = {
-        name: map_arrays(function, *(getattr(own, name) for own in (tree, *others)))
-        for name in names
-    }
+        return tree if tree is None else function(tree, *others)  # type: ignore[return-value]
+    fields = {}
+    for field in dataclasses.fields(tree):  # type: ignore[arg-type]
+        parts = [getattr(own, field.name) for own in (tree, *others)]
+        is_static = field.metadata.get("static")
+        fields[field.name] = parts[0] if is_static else map_arrays(function, *parts)
     return type(tree)(**fields)
 
 

@@ -1,15 +1,12 @@
 """The fitted terms of boosting's base learners: lines, steps and spline surfaces."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from jaxsel._core.arrays import is_jax_array, namespace
 from jaxsel._core.pytree import Record
-from jaxsel._core.types import Array, Held
-
-if TYPE_CHECKING:
-    import jax
+from jaxsel._core.types import AnyArray, Array, Held
 
 
 class Terms(Record):
@@ -17,7 +14,7 @@ class Terms(Record):
 
     takes_numpy: ClassVar[bool] = False  # whether `features` works without JAX
 
-    columns: "jax.Array"  # of shape (k, 1), or (k, 2) for pairs; -1 is padding
+    columns: AnyArray  # of shape (k, 1), or (k, 2) for pairs; -1 is padding
 
     def features(self, x: Held) -> Held:
         """Return the (m, k, f) features of m rows, given their (m, k, 1 or 2) values."""
@@ -32,7 +29,7 @@ class Terms(Record):
         features = self._evaluate(x)
         return namespace(features).tensordot(coef, features, ((1, 2), (1, 2)))
 
-    def _evaluate(self, x: Any) -> Any:
+    def _evaluate(self, x: AnyArray) -> AnyArray:
         """Return `features` in the library and the dtype of x, although a user's may need JAX."""
         if self.takes_numpy or is_jax_array(x):
             return self.features(x)
@@ -47,9 +44,9 @@ class Lines(Terms):
 
     takes_numpy: ClassVar[bool] = True
 
-    centre: "jax.Array"
+    centre: AnyArray
 
-    def features(self, x: Any) -> Any:
+    def features(self, x: AnyArray) -> AnyArray:
         return x - self.centre[None, :, None]
 
 
@@ -58,8 +55,8 @@ class Steps(Terms):
 
     takes_numpy: ClassVar[bool] = True
 
-    cut: "jax.Array"
-    left_share: "jax.Array"
+    cut: AnyArray
+    left_share: AnyArray
 
     def features(self, x: Held) -> Held:
         xp = namespace(x, self.cut)
@@ -76,11 +73,11 @@ class Surfaces(Terms):
 
     takes_numpy: ClassVar[bool] = True
 
-    centre: "jax.Array"
-    inverse_radius: "jax.Array"
-    knots: "jax.Array"
-    nodes: "jax.Array | None" = None
-    places: "jax.Array | None" = None  # of the nodes on the stretched axis; zeros if it is not used
+    centre: AnyArray
+    inverse_radius: AnyArray
+    knots: AnyArray
+    nodes: AnyArray | None = None
+    places: AnyArray | None = None  # of the nodes on the stretched axis; zeros if it is not used
 
     def features(self, x: Held) -> Held:
         points = (x - self.centre[None]) * self.inverse_radius[None]

@@ -215,9 +215,8 @@ def staged_losses(
 
     def advance(fit: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         slots, increments, intercept = block
-        steps = take_terms(path.terms, slots).effects(
-            take_padded(values, slots, axis=1), increments
-        )
+        x = take_padded(values, slots, axis=1)
+        steps = take_terms(path.terms, slots).effects(x, increments)
         fits = fit[:, None] + steps @ np.tri(size, dtype=fit.dtype).T
         losses = loss(fits + intercept[None], y[:, None])
         return fits[:, -1], weights @ jnp.where(weights[:, None] > 0, losses, 0)
@@ -235,13 +234,13 @@ def staged_losses(
 def stacked(paths: list[Path]) -> Path:
     """Give the paths of several targets a leading axis, the shorter ones padded to the longest."""
     longest = max(paths, key=lambda path: len(path.order))
-    return _stack(
-        [path if len(path.order) == len(longest.order) else _like(longest, path) for path in paths]
-    )
+    return _stack([_padded_like(longest, path) for path in paths])
 
 
-def _like(longest: Path, path: Path) -> Path:
+def _padded_like(longest: Path, path: Path) -> Path:
     """Pad a path to the lengths of another, on the host so that nothing compiles."""
+    if len(path.order) == len(longest.order):
+        return path
 
     def padded(values: Array, like: Array, fill: int = 0) -> Array:
         return resize(values, len(like), fill=fill) if values.ndim else values
@@ -311,7 +310,7 @@ def _effects(path: Path, matrix: Matrix, step: jax.Array | None) -> tuple[jax.Ar
         def effect(item: tuple[Terms, jax.Array, jax.Array]) -> jax.Array:
             term, values, coef = item
             terms = jax.tree.map(lambda leaf: leaf[None], term)
-            return terms.features(values[:, None])[:, 0] @ coef
+            return terms.effects(values[:, None], coef[None])[:, 0]
 
         values = _values(path, matrix, columns).swapaxes(0, 1)
         item_size = matrix.shape[0] * coef.shape[1]

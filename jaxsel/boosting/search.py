@@ -13,7 +13,6 @@ References
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import dependence_tolerance, safe_divide, take_padded
@@ -23,7 +22,7 @@ from jaxsel.boosting.criteria import Size
 from jaxsel.boosting.learner import Basis
 from jaxsel.boosting.linear import Start
 from jaxsel.selection.categories import Categories, category_penalty
-from jaxsel.selection.criteria import clear_deviance, discoveries
+from jaxsel.selection.criteria import clear_deviance, discoveries, log_subsets
 
 # A level with fewer rows cannot speak for its category alone: one outlier would be enough.
 _FEWEST_ROWS = 10
@@ -35,8 +34,7 @@ _SEARCH_PRICE = 4
 def choice_charge(searched: jax.Array, count: jax.Array) -> jax.Array:
     """Return ``log C(g, count)``, the deviance charged for choosing among g searched candidates."""
     g = searched.sum().astype(count.dtype)
-    k = jnp.minimum(count, g / 2)  # past half it would fall again
-    return gammaln(g + 1) - gammaln(k + 1) - gammaln(g - k + 1)
+    return log_subsets(g, jnp.minimum(count, g / 2))  # past half it would fall again
 
 
 def choice_shares(

@@ -11,10 +11,10 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 
 from jaxsel import boosting
 from jaxsel._core.checks import check_count, check_scalar
-from jaxsel._core.pytree import map_arrays
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
 from jaxsel._core.types import ArrayLike, DTypeLike
+from jaxsel._models.loops import map_arrays
 from jaxsel.boosting.fitting import check_learner, check_rate, size_class_for
 from jaxsel.boosting.learner import Learner
 from jaxsel.boosting.link import fit_links

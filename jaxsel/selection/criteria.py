@@ -148,10 +148,10 @@ class Criterion(Record):
         """Return ``2 log C(g, k)``, the charge for having chosen k of the g groups."""
         g = jnp.maximum(self._n_groups, k)
         if self.name == "ebic":
-            return 2 * _log_subsets(g, k)
+            return 2 * log_subsets(g, k)
         g += _UNSEEN_GROUPS
         above_floor = jnp.minimum(k, jnp.floor((g + 1) / (1 + math.exp(_LEAST_LOG_ODDS))))
-        return 2 * (_log_subsets(g, above_floor) + _LEAST_LOG_ODDS * (k - above_floor))
+        return 2 * (log_subsets(g, above_floor) + _LEAST_LOG_ODDS * (k - above_floor))
 
     @property
     def _caution(self) -> jax.Array | float:
@@ -209,5 +209,6 @@ def _widths(
     return widths.at[groups.of_column[categories.first_column]].add(-implied)
 
 
-def _log_subsets(g: jax.Array, k: jax.Array) -> jax.Array:
+def log_subsets(g: jax.Array, k: jax.Array) -> jax.Array:
+    """Return ``log C(g, k)``, the logarithm of the number of ways to choose k of g."""
     return gammaln(g + 1) - gammaln(k + 1) - gammaln(g - k + 1)

@@ -2,17 +2,18 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsel._core.arrays import loaded, namespace
+from jaxsel._core.arrays import namespace
 from jaxsel._core.checks import check_count
-from jaxsel._core.pytree import Record, map_arrays
+from jaxsel._core.pytree import Record
 from jaxsel._core.types import Array
 from jaxsel._models.boosted import Ensemble, Links, nearest_probabilities
 from jaxsel._models.linear import likeliest, probabilities
+from jaxsel._models.loops import map_arrays, over_rows
 from jaxsel._models.terms import Lines, Terms
 from jaxsel.serving.predictor import Predictor, beside
 from jaxsel.tables.types import Codes, Label, Resident, TableLike
@@ -20,8 +21,6 @@ from jaxsel.tables.types import Codes, Label, Resident, TableLike
 if TYPE_CHECKING:
     from jaxsel import boosting
 
-# Features that are evaluated together: on the host they stay in cache.
-_HOST_TILE, _DEVICE_TILE = 2**16, 2**22
 _MOST_STAGES, _MOST_FITS = 32, 2**24  # that share one pass over the rows
 
 
@@ -45,6 +44,11 @@ class _Models(Record):
     intercepts: Array  # (s, t)
     links: Array | None  # see `Links`
 
+    @property
+    def widest(self) -> int:
+        """The most features that one of the sums has for a row."""
+        return max((own.coef[0].size for run in self.sums for own in run), default=1)
+
 
 def _scores(models: _Models, values: Array) -> Array:
     """Return the (m, s, t) fits of some rows, or through the links their scores."""
@@ -61,7 +65,7 @@ def _scores(models: _Models, values: Array) -> Array:
             fits = fits @ models.links[:, :-1] + models.links[:, -1:]
         return fits.swapaxes(0, 1)
 
-    return _by_tiles(of_rows, models, values)
+    return over_rows(of_rows, values, row_size=models.widest)
 
 
 def _effects(models: _Models, values: Array) -> Array:
@@ -72,19 +76,7 @@ def _effects(models: _Models, values: Array) -> Array:
         effects = [own.terms.effects(own.inputs(rows), own.coef[0]) for own in sums]
         return namespace(rows).concatenate([rows[:, :0], *effects], axis=1)
 
-    return _by_tiles(of_rows, models, values)
-
-
-def _by_tiles(function: Callable[[Any], Array], models: _Models, values: Array) -> Array:
-    """Apply a function to a few rows at a time, since a spline has dozens of features a term."""
-    width = max((own.coef[0].size for run in models.sums for own in run), default=1)
-    if isinstance(values, np.ndarray):
-        size = max(_HOST_TILE // width, 1)
-        starts = range(0, max(len(values), 1), size)
-        return np.concatenate([function(values[start : start + size]) for start in starts])
-    jax: Any = loaded("jax")
-    size = max(_DEVICE_TILE // width, 1)
-    return jax.lax.map(lambda row: function(row[None])[0], values, batch_size=size)
+    return over_rows(of_rows, values, row_size=models.widest)
 
 
 def check_step(step: int | None, last: int) -> int | None:

@@ -8,6 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from jaxsel import SparseBoostClassifier, SparseBoostRegressor, boosting
+from jaxsel._core.pytree import static
 from jaxsel.boosting.learner import Learner, StoredBasis, Terms, rows_of, weights_of
 from tests.reference.boosting import boost
 
@@ -176,10 +177,12 @@ def test_a_column_arrives_with_the_first_class_that_picks_it():
 
 
 class SineTerms(Terms):
-    mean: jax.Array
+    parts: dict
+    frequency: int = static(default=2)
 
     def features(self, x):
-        return jnp.sin(x.at[:].multiply(2)) - self.mean[None, :, None]  # needs JAX's own arrays
+        waves = jnp.sin(x.at[:].multiply(self.frequency))  # which needs JAX's own arrays
+        return waves - self.parts["mean"][None, :, None]
 
 
 class SineBasis(StoredBasis):
@@ -198,7 +201,7 @@ class Sine(Learner):
             eligible=~exclude,
             weights=weights,
             vectors=scale * centred[:, None],
-            terms=SineTerms(columns=columns[:, None], mean=mean),
+            terms=SineTerms(columns=columns[:, None], parts={"mean": mean}),
             maps=scale,
         )
 
