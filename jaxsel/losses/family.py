@@ -229,4 +229,4 @@ class GLM(Family):
 
 @compiled()  # a step needs the value in many places, and so it is traced once
 def _row_losses(loss: GLM, z: jax.Array, y: jax.Array) -> jax.Array:
-    return jax.vmap(loss.row_loss, in_axes=1)(z, y)
+    return jax.vmap(loss.row_loss, in_axes=(1, 0))(z, y.T)
