@@ -280,7 +280,8 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
         dict
             For each ``step``: the ``feature`` bought, the cumulative ``cost`` and the training
             ``loss`` (half the mean squared error, or the log-loss, with the ridge). With a model
-            of your own, that loss is the additive model's.
+            of your own, that loss is the additive model's. The ``criterion`` is lower where the
+            model is better, and NaN if there is none. The step of the budget is ``chosen``.
         """
         self._require_fitted()
         count = len(self.cumulative_cost_)
@@ -289,6 +290,7 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             "feature": [None, *map(self.table_.features.name, self.path_.order[: count - 1])],
             "cost": self.cumulative_cost_,
             "loss": self.path_.loss[:count],
+            "criterion": linear.criteria(self.path_.criterion, count),
             "chosen": np.arange(count) == self._steps_at(None, 1),
         }
 

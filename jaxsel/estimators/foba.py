@@ -137,7 +137,8 @@ class FoBaSearch(FoBaOptions):
         -------
         dict
             For each ``step``: the ``action``, the ``feature`` moved, the model's bill as its
-            ``cost`` (without prices, 1 a feature), and the training ``loss`` with the ridge.
+            ``cost`` (without prices, 1 a feature), the training ``loss`` with the ridge, the
+            ``criterion`` (lower is better; NaN if there is none), and whether it was ``chosen``.
         """
         check_is_fitted(self)
         actions, features = zip((None, None), *self.history_, strict=True)
@@ -149,6 +150,7 @@ class FoBaSearch(FoBaOptions):
             "feature": list(features),
             "cost": np.array([*map(self._bill, models)]),
             "loss": path.values[:count],
+            "criterion": linear.criteria(path.criteria, count),
             "chosen": is_chosen & (is_chosen.cumsum() == 1),  # a search may come back to it
         }
 

@@ -1,5 +1,6 @@
 """What the estimators of linear models share: their losses, and scikit-learn's coefficients."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -7,9 +8,9 @@ from sklearn.utils import Tags
 
 from jaxsel._core.types import Array
 from jaxsel._models.linear import Model
-from jaxsel.estimators.base import parameters
+from jaxsel.estimators.base import Selector, parameters
 from jaxsel.estimators.device import precision
-from jaxsel.losses import GLM, Logistic, Multinomial, Poisson
+from jaxsel.losses import GLM, Logistic, Multinomial
 from jaxsel.losses.named import as_loss
 from jaxsel.losses.objective import Loss
 from jaxsel.serving.linear import LinearPredictor
@@ -20,7 +21,7 @@ _OWN_MEAN = "own"
 
 
 @parameters
-class AnyLoss(LinearPredictor):
+class AnyLoss(LinearPredictor, Selector):
     """A regressor that takes any generalised linear model's loss."""
 
     loss: str | GLM = "squared"
@@ -38,14 +39,26 @@ class AnyLoss(LinearPredictor):
             means = self.path_.family.mean(scores.reshape(len(scores), -1)).reshape(scores.shape)  # type: ignore[attr-defined]
         return np.array(means) if isinstance(scores, np.ndarray) else means
 
+    def _loss_says(self, fact: str) -> bool:
+        """Return a flag of the loss. A wrong ``loss`` has none, and is refused by the fit."""
+        with contextlib.suppress(ValueError):
+            return getattr(self._loss(), fact)
+        return False
+
     def _table_options(self) -> TableOptions:
-        takes_rates = self.loss == "poisson" or isinstance(self.loss, Poisson)
-        return dataclasses.replace(super()._table_options(), takes_rates=takes_rates)  # type: ignore[misc]
+        return dataclasses.replace(
+            super()._table_options(), takes_rates=self._loss_says("takes_rates")
+        )
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()  # type: ignore[misc]
-        tags.target_tags.positive_only = self.loss == "poisson" or isinstance(self.loss, Poisson)
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self._loss_says("positive_only")
         return tags
+
+
+def criteria(values: Array | None, count: int) -> np.ndarray:
+    """Return the first values of a path's criterion; NaN if none judged it."""
+    return np.full(count, np.nan) if values is None else np.asarray(values)[:count]
 
 
 def link_of(loss: Loss) -> str:

@@ -255,7 +255,9 @@ def test_every_family_names_its_path_its_order_and_its_choice_alike(make):
     table = pd.DataFrame(getattr(model, "best_estimator_", model).path_table())
     (chosen,) = np.flatnonzero(table["chosen"])
     assert set(table["feature"][1 : chosen + 1]) == set(selected) and table["cost"][chosen] > 0
-    assert make.around or table["criterion"][chosen] < table["criterion"][0]
+    if not make.around:  # ETANA's is a gain, and the others' a penalised loss
+        change = table["criterion"][chosen] - table["criterion"][0]
+        assert change > 0 if "ETANA" in make.name else change < 0
 
 
 @over([row for row in ESTIMATORS if row.warns])
