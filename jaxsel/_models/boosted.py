@@ -36,7 +36,7 @@ class Ensemble(Record):
         first = (steps[:, None] <= xp.arange(len(self.slots))[None]).sum(axis=0, dtype=np.int32)
         place = xp.where((self.slots >= 0) & (first < len(steps)), first * k + self.slots, -1)
         added = segment_sum(self.increments, place, len(steps) * k)
-        return added.reshape(len(steps), k, -1).cumsum(axis=0)
+        return added[None] if len(steps) == 1 else added.reshape(len(steps), k, -1).cumsum(axis=0)
 
     def columns_at(self, step: Array) -> AnyArray:
         """Return the columns of each term, with -1 for those that have not arrived yet."""

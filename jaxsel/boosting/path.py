@@ -310,7 +310,7 @@ def _effects(path: Path, matrix: Matrix, step: jax.Array | None) -> tuple[jax.Ar
         def effect(item: tuple[Terms, jax.Array, jax.Array]) -> jax.Array:
             term, values, coef = item
             terms = jax.tree.map(lambda leaf: leaf[None], term)
-            return terms.effects(values[:, None], coef[None])[:, 0]
+            return terms.total(values[:, None], coef[None, None])[0]
 
         values = _values(path, matrix, columns).swapaxes(0, 1)
         item_size = matrix.shape[0] * coef.shape[1]
