@@ -1,4 +1,4 @@
-"""Loops over arrays of either library: Python's for NumPy, and compiled ones for JAX.
+"""What NumPy and JAX spell differently: loops, which JAX compiles, and scatters.
 
 JAX's side is imported only once one of its arrays has arrived, so serving never loads it.
 """
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsel._core.arrays import is_jax_array, loaded, namespace, with_rank
 from jaxsel._core.pytree import Record
-from jaxsel._core.types import AnyArray, PyTree, Result, State
+from jaxsel._core.types import AnyArray, PyTree, State
 
 _CACHED_ELEMENTS = 2**16  # of a NumPy temporary, so that a few of them stay in the CPU's cache
 
@@ -64,10 +64,9 @@ def fold_where(mask: AnyArray, body: Callable[[Any, State], State], state: State
 
     from jaxsel._core.branching import any_in_batch
 
-    jax: Any = loaded("jax")
     wanted = any_in_batch(mask)
-    indices, count = jax.numpy.argsort(~wanted, stable=True), wanted.sum(dtype=np.int32)
-    return jax.lax.fori_loop(np.int32(0), count, lambda i, own: body(indices[i], own), state)
+    indices, count = namespace(mask).argsort(~wanted, stable=True), wanted.sum(dtype=np.int32)
+    return _jax().lax.fori_loop(np.int32(0), count, lambda i, own: body(indices[i], own), state)
 
 
 def only_if(wanted: AnyArray, body: Callable[[State], State], state: State) -> State:
@@ -80,19 +79,17 @@ def only_if(wanted: AnyArray, body: Callable[[State], State], state: State) -> S
     return when(wanted, body, state)
 
 
-def stack_over(function: Callable[[Any], Result], indices: AnyArray) -> Result:
-    """Stack what a function returns for each of some indices: an array, or a tuple of them."""
+def stack_over(function: Callable[[AnyArray], AnyArray], indices: AnyArray) -> AnyArray:
+    """Stack the arrays that a function returns for each of some indices."""
     if is_jax_array(indices):
-        return loaded("jax.lax").map(function, indices)  # type: ignore[union-attr]
-    found: Any = [function(index) for index in indices]
-    is_tuple = isinstance(found[0], tuple)
-    return tuple(map(np.stack, zip(*found, strict=True))) if is_tuple else np.stack(found)  # type: ignore[return-value]
+        return _jax().lax.map(function, indices)
+    return np.stack([function(index) for index in indices])
 
 
 def segment_sum(values: AnyArray, segments: AnyArray, count: int) -> AnyArray:
     """Sum the (n, m) rows that share a segment number into (count, m); -1 is in no segment."""
     if is_jax_array(values):
-        return loaded("jax.ops").segment_sum(values, segments, count)  # type: ignore[union-attr]
+        return _jax().ops.segment_sum(values, segments, count)
     width = values.shape[1]
     cells = (segments.astype(np.intp)[:, None] + 1) * width + np.arange(width)
     totals = np.bincount(cells.ravel(), values.ravel(), (count + 1) * width)
@@ -105,3 +102,24 @@ def select_rows(mask: AnyArray, if_true: State, if_false: State) -> State:
     if xp is np and mask.all():
         return if_true
     return map_arrays(lambda a, b: xp.where(with_rank(mask, a.ndim).T, a, b), if_true, if_false)
+
+
+def largest(values: AnyArray, count: int) -> AnyArray:
+    """Return the places of the largest few values along the last axis; the first wins a tie."""
+    if is_jax_array(values):
+        return _jax().lax.top_k(values, min(count, values.shape[-1]))[1]
+    return np.argsort(-values, kind="stable")[..., :count]
+
+
+def mask_of(places: AnyArray) -> AnyArray:
+    """Return the (m, k) mask of the places that each of m rows lists; -1 is padding."""
+    xp, (n_rows, width) = namespace(places), places.shape
+    mask, cells = xp.zeros((n_rows, width + 1), bool), (xp.arange(n_rows)[:, None], places)
+    if xp is not np:
+        return mask.at[cells].set(True)[:, :-1]
+    mask[cells] = True
+    return mask[:, :-1]
+
+
+def _jax() -> Any:
+    return loaded("jax")

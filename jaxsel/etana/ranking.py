@@ -8,7 +8,7 @@ from jaxsel._core.arrays import epsilon
 from jaxsel._core.numerics import coarsen, hash_integers, safe_divide, take_padded
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.types import Array
-from jaxsel._models.etana.bundles import along, best_bundle
+from jaxsel._models.bundles import added_up, best_bundle
 from jaxsel._models.etana.naive_bayes import with_gaps
 from jaxsel._models.prices import Prices
 from jaxsel.etana.bins import gap_chances, likelihoods
@@ -136,8 +136,7 @@ def _turns(prices: Prices, gain: jax.Array, eligible: jax.Array, room: Array | i
     """
     last, places = 2 * len(prices.setup_costs), jnp.arange(len(gain), dtype=jnp.int32)
 
-    def summed(order: jax.Array) -> jax.Array:
-        return along(gain[None], order).cumsum(axis=1)
+    summed = added_up(gain[None])
 
     def one_round(turn: jax.Array, number: jax.Array) -> tuple[jax.Array, None]:
         bought = turn < last

@@ -1,15 +1,6 @@
-"""Looking past an expensive set-up, by weighing the bundle of features that would share it.
+"""Bundles of features that overlap, whose joint gains come from a small forward regression.
 
-Charged with a whole set-up, no single feature may look worth its price, although several together
-are. So the features behind an unpaid set-up are ranked as if it were paid, every prefix of that
-ranking is a bundle, and a bundle's rate is its gain over its bill. `ranked_bundles` does this given
-the gains of the prefixes. `bundled_costs` finds those gains by forward regression, for a caller
-that knows how far its features overlap.
-
-References
-----------
-Sidney (1975), "Decomposition Algorithms for Single-Machine Sequencing with Precedence Relations and
-Deferral Costs": with additive gains, the set of best rate goes first.
+`jaxsel._models.bundles` says what a bundle is, and weighs those whose gains are given.
 """
 
 from collections.abc import Callable
@@ -32,47 +23,6 @@ from jaxsel.linalg.groups import Groups
 LONGEST_BUNDLE = 16
 _FEWEST_BUNDLES = 8
 _Pair = tuple[jax.Array, jax.Array]
-
-
-# From a ranking of features, padded with -1, to the gain of each of its prefixes.
-PrefixGains = Callable[[jax.Array], jax.Array]
-
-
-def added_up(gain: jax.Array) -> PrefixGains:
-    """Return the gains of prefixes, where those of the (g,) features simply add up."""
-    return lambda ranking: jnp.cumsum(take_padded(gain, ranking))
-
-
-def ranked_bundles(
-    prices: Prices, gain: jax.Array, eligible: jax.Array, prefix_gains: PrefixGains, longest: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Rank the eligible features behind each set-up by their gain per cost once it is paid.
-
-    Parameters
-    ----------
-    prices : Prices
-        Given what is bought, so that a set-up which is paid has the price 0, and no bundle.
-    gain, eligible : arrays of shape (g,)
-    prefix_gains : callable
-    longest : int
-        The most features in a bundle.
-
-    Returns
-    -------
-    rankings, bills, rates : Arrays of shape (s, longest)
-        The features, padded with -1, and each prefix's bill and rate; the padding has the rate 0.
-    """
-    marginal = prices.marginal(jnp.zeros(len(gain), bool))
-
-    def behind(needs: jax.Array, price: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        members = eligible & needs & (price > 0)
-        once_paid = jnp.maximum(marginal - price, prices.costs)
-        best = lax.top_k(jnp.where(members, gain / once_paid, -jnp.inf), min(len(gain), longest))[1]
-        ranking = jnp.where(members[best], best, -1)
-        bills = jnp.cumsum(prices.charges(ranking))
-        return ranking, bills, jnp.where(ranking >= 0, safe_divide(prefix_gains(ranking), bills), 0)
-
-    return jax.vmap(behind, (1, 0))(jnp.asarray(prices.needs), jnp.asarray(prices.setup_costs))
 
 
 class Overlaps(Record):

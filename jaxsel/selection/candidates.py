@@ -12,16 +12,11 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import ArrayLike, DTypeLike, Scalar
+from jaxsel._models.bundles import added_up, ranked_bundles
 from jaxsel._models.prices import Prices, check_prices
 from jaxsel.linalg.groups import Groups, group_layout
 from jaxsel.linalg.scores import Blocks, first_best
-from jaxsel.selection.bundles import (
-    LONGEST_BUNDLE,
-    OverlapsOf,
-    added_up,
-    bundled_costs,
-    ranked_bundles,
-)
+from jaxsel.selection.bundles import LONGEST_BUNDLE, OverlapsOf, bundled_costs
 from jaxsel.selection.categories import AIC_PRICE, Categories, check_categories
 from jaxsel.selection.criteria import CRITERIA, Criterion, ridge_shrinkage
 from jaxsel.selection.evidence import Evidence
@@ -202,8 +197,9 @@ class Candidates(Record):
         marginal = jnp.asarray(self.prices.marginal(bought))
         eligible, rate = eligible & (marginal <= allowance), gain / marginal
         if self.prices.has_setups:
-            rankings, bills, rates = ranked_bundles(
-                self.prices.given(bought), gain, eligible, added_up(gain), LONGEST_BUNDLE
+            case = bought[None], gain[None], eligible[None]
+            (rankings,), (bills,), (rates,) = ranked_bundles(
+                self.prices, *case, added_up(gain[None]), LONGEST_BUNDLE
             )
             rate = rate.at[rankings[:, 0]].max(jnp.where(bills <= allowance, rates, 0).max(axis=1))
         return first_best(rate, _TIE_EPSILONS * epsilon(rate) * rate, eligible)

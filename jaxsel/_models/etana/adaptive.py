@@ -7,8 +7,8 @@ import numpy as np
 from jaxsel._core.arrays import epsilon, namespace, with_rank
 from jaxsel._core.pytree import static
 from jaxsel._core.types import AnyArray
+from jaxsel._models.bundles import narrowed_to_bundle, shares_together
 from jaxsel._models.etana.belief import bayes_update, entropy_terms
-from jaxsel._models.etana.bundles import narrowed_to_bundle, shares_together
 from jaxsel._models.etana.kernel import SMOOTHING, Evidence, KernelModel
 from jaxsel._models.etana.naive_bayes import NaiveBayes, with_gaps
 from jaxsel._models.etana.plan import Plan
@@ -38,6 +38,11 @@ def _best_buy(
         rate = xp.where(on_offer, share / plan.price_list.marginal(bought), 0)
     ties = rate >= rate.max(axis=1, keepdims=True) * (1 - 1024 * epsilon(rate))
     return ties.argmax(axis=1), best_rate
+
+
+def _size_of_bundles(plan: Plan) -> int:
+    """Return how many numbers `_best_buy` needs for one row's bundles."""
+    return 0 if plan.price_list is None else len(plan.order) * len(plan.price_list.setup_costs) ** 2
 
 
 def pays_alone(
@@ -80,7 +85,8 @@ class AdaptiveRule(StoppingRule):
             )
             return namespace(belief).where(pays & (rate > 0) & (room > 0), stage, -1)
 
-        return over_rows(of_tile, belief, bought, row_size=2 * plan.model.likelihood[..., 0].size)
+        size = 2 * plan.model.likelihood.size // plan.n_classes + _size_of_bundles(plan)
+        return over_rows(of_tile, belief, bought, row_size=size)
 
     def _share_of_entropy(self, plan: Plan[NaiveBayes], belief: AnyArray) -> AnyArray:
         """Return the (m, steps) share of each belief's entropy that a feature would remove."""
@@ -121,7 +127,11 @@ class KernelAdaptiveRule(RiskRule):
         share += (
             _FIXED_ORDER * plan.scores[None] / xp.maximum(entropy_terms(plan.prior).sum(), 1e-30)
         )
-        best, _ = _best_buy(plan, share.clip(1e-6, 1), bought, len(plan.order))
+
+        def best_of(share: AnyArray, bought: AnyArray) -> AnyArray:
+            return _best_buy(plan, share.clip(1e-6, 1), bought, len(plan.order))[0]
+
+        best = over_rows(best_of, share, bought, row_size=len(plan.order) + _size_of_bundles(plan))
 
         count = bought.sum(axis=1)
         stops = self.stops_after(plan, count, state.belief)

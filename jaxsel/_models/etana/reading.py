@@ -7,7 +7,6 @@ import numpy as np
 from jaxsel._core.arrays import namespace
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import AnyArray
-from jaxsel._models.etana.bundles import along
 from jaxsel._models.etana.plan import Plan
 from jaxsel._models.etana.rules import StoppingRule
 from jaxsel._models.loops import map_arrays, only_if, select_rows
@@ -124,7 +123,8 @@ class Reader(Record):
     def observe_wanted(self, reading: Reading, values: AnyArray) -> Reading:
         """Give each undecided row the value that it wants, out of (m, K) values."""
         stage = reading.stage.max() if self.rule.follows_order else reading.stage
-        return self.observe(reading, stage, along(values, reading.stage[:, None])[:, 0])
+        wanted = namespace(values).take_along_axis(values, reading.stage.clip(0)[:, None], axis=1)
+        return self.observe(reading, stage, wanted[:, 0])
 
     def features_read(self, reading: Reading) -> AnyArray:
         """Return each row's groups in the order in which it read them, padded with -1."""

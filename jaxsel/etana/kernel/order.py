@@ -16,7 +16,7 @@ from jaxsel._core.driver import Method
 from jaxsel._core.numerics import coarsen, safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import Bounded
-from jaxsel._models.etana.bundles import best_bundle, shares_together
+from jaxsel._models.bundles import best_bundle, shares_together
 from jaxsel._models.etana.kernel import Evidence, smoothed
 from jaxsel._models.prices import Prices
 from jaxsel.etana.kernel.leave_one_out import LeaveOneOut

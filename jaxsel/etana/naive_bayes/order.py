@@ -13,8 +13,8 @@ from jaxsel._core.driver import Method
 from jaxsel._core.numerics import safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.sizes import Bounded
+from jaxsel._models.bundles import narrowed_to_bundle
 from jaxsel._models.etana.belief import bayes_update, bin_of, normalise
-from jaxsel._models.etana.bundles import narrowed_to_bundle
 from jaxsel._models.etana.naive_bayes import log_table, with_gaps
 from jaxsel._models.etana.plan import Plan
 from jaxsel._models.prices import Prices
@@ -72,8 +72,10 @@ class GreedyOrder(Method[GreedyState]):
         if self.prices.has_setups:
             bought = set_padded(jnp.zeros_like(helps), state.order, True)
 
-            def together(orders: jax.Array) -> jax.Array:
-                return self._prefix_gains(state.log_belief, orders[0])[None]
+            def together(rankings: jax.Array) -> jax.Array:
+                jointly = functools.partial(self._prefix_gains, state.log_belief)
+                orders = jnp.where(jnp.arange(len(gain))[None] < room, rankings[0], -1)
+                return lax.map(jointly, orders)[None]
 
             room, price = self.max_steps.value - state.count, self.prices.marginal(bought)
             (helps,), _ = narrowed_to_bundle(
