@@ -396,7 +396,7 @@ class ETANAClassifier(PolicyClassifier):
             plan = self._fit_plan_of(data, "naive_bayes")
             # The kernel model's order may be the longer, as where features matter only together.
             limits = self._for_kernel_model()._real_problem(data, "kernel").limits
-            most = int(min(limits.n_steps.value, limits.max_features))
+            most = int(min(limits.n_steps.value, limits.max_features.value))
             plan = dataclasses.replace(
                 plan, points=lambda policy: np.arange(1, max(int(policy.n_steps), most) + 1)
             )

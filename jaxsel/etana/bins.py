@@ -43,10 +43,8 @@ def edges_by_class(
     and takes away the one that matters least. It must raise the log-likelihood of the classes by
     ``1.5 log n + N - 1``, which chance hardly ever does, so small sets keep their quantiles.
     """
-    seen = (mass.sum(axis=1) > 0) & jnp.isfinite(values)
+    values, mass = sort_column(values, mass)
     index = jnp.arange(len(values), dtype=jnp.int32)
-    values, order = lax.sort((jnp.where(seen, values, jnp.inf), index), num_keys=1, is_stable=False)
-    mass = jnp.where(seen[:, None], mass, 0)[order]
     (is_gap, middle), below = gaps_between(values), jnp.cumsum(mass, axis=0)
     nearest = nearest_gaps(is_gap, mass @ class_factors, bins, np.arange(1, bins))
     price = 1.5 * jnp.log(jnp.maximum(below[-1].sum(), 2)) + jnp.sum(below[-1] > 0) - 1
@@ -71,6 +69,14 @@ def edges_by_class(
     start = jnp.argmax(nearest, axis=1).astype(jnp.int32), jnp.int32(1), jnp.array(True)
     places = lax.while_loop(lambda state: state[2] & (state[1] < bins), move, start)[0]
     return jnp.where(is_gap[places], middle[places], 0)
+
+
+def sort_column(values: jax.Array, mass: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Sort values with their (n, N) mass. Gaps and weightless rows come last, and have no mass."""
+    seen = (mass.sum(axis=1) > 0) & jnp.isfinite(values)
+    index = jnp.arange(len(values), dtype=jnp.int32)
+    values, order = lax.sort((jnp.where(seen, values, jnp.inf), index), num_keys=1, is_stable=False)
+    return values, jnp.where(seen[:, None], mass, 0)[order]
 
 
 def cut_gain(low: jax.Array, cut: jax.Array, high: jax.Array) -> jax.Array:

@@ -61,26 +61,28 @@ def tabulate(problem: Problem, rows: LabelledRows, count: Bounded) -> ColumnTabl
         counts = bins.count_bins(values, mass, edges)
         infinite = jnp.any(jnp.isinf(values) & (weights > 0))
         tells = gaps.gaps_tell(counts)
-        worth, chance = score(counts, edges, prior, tells), None
+        worth, is_noise = score(counts, edges, prior, tells), None
         if n_levels is not None:
             charged = ranking.charged_score(problem, worth, counts)
             worth = jnp.where((n_levels > 0) & ~tells, charged, worth)
         if n_levels is not None and problem.model == "naive_bayes":
-            # A low rank is not enough: a stopping rule would read on for the sake of such evidence.
-            chance = (n_levels > 0) & ranking.is_chance(counts)
-            edges, counts = select(chance, bins.as_one_bin(edges, counts), (edges, counts))
-            chance &= ~tells
+            # Merge the levels of a category that chance explains. Were it only ranked low, the
+            # stopping rule would still read on for the sake of its false evidence.
+            is_noise = (n_levels > 0) & ranking.is_chance(counts)
+            edges, counts = select(is_noise, bins.as_one_bin(edges, counts), (edges, counts))
+            is_noise &= ~tells
         p_value = screening.p_value(counts[:-1], True if n_levels is None else n_levels == 0)
         varies = bins.varies(counts[:-1]) | tells
-        return edges, counts, tells, worth, varies, chance, jnp.where(tells, 0, p_value), infinite
+        p_value = jnp.where(tells, 0, p_value)
+        return edges, counts, tells, worth, varies, is_noise, p_value, infinite
 
-    edges, counts, tells, worth, varies, chance, p_values, infinite = rows.matrix.map_columns(
+    edges, counts, tells, worth, varies, is_noise, p_values, infinite = rows.matrix.map_columns(
         column, mass, problem.levels, entry_size=min(problem.width, FEW_BINS)
     )
     if problem.model == "naive_bayes" and problem.order in ("greedy", "adaptive"):
-        is_noise = ~screening.discoveries(p_values, varies & ~problem.always & ~problem.exclude)
-        chance = is_noise if chance is None else chance | is_noise
-    best, worth = ranking.rank_features(problem, worth, varies, chance, count)
+        passes = screening.discoveries(p_values, varies & ~problem.always & ~problem.exclude)
+        is_noise = ~passes if is_noise is None else is_noise | ~passes
+    best, worth = ranking.rank_features(problem, worth, varies, is_noise, count)
     status = first_status(
         (rows.status != Status.RUNNING, rows.status),
         (~(problem.is_valid() & rows.are_valid()), Status.INVALID_INPUT),

@@ -19,7 +19,7 @@ from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.shapes import all_non_negative, require_shape
 from jaxsel._core.sizes import Bounded, SizeClass, resize
-from jaxsel._core.types import Array, ArrayLike, DTypeLike
+from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._models.etana.belief import normalise
 from jaxsel._models.prices import Prices, check_prices
 from jaxsel.etana.bins import BINNINGS
@@ -38,7 +38,7 @@ class Limits(Record):
 
     n_candidates: Bounded
     n_steps: Bounded  # the length of the order
-    max_features: Array  # that an instance may read
+    max_features: Bounded  # that an instance may read
     # How many rows are sampled to rank the candidates, and to try a rule on; None for all of them.
     ordering_rows: int | None = static(default=None)
     trial_rows: int | None = static(default=None)
@@ -94,7 +94,7 @@ class Problem(Record):
 
     @property
     def n_stages(self) -> int:
-        """The length of the plan, K."""
+        """The number of stages, K."""
         return self.most_stages(self.limits.n_steps.bound)
 
     @property
@@ -115,7 +115,11 @@ class Problem(Record):
             return limit.replace(bound=min(length, n_groups))
 
         n_candidates = loosened(self.limits.n_candidates, _FEWEST_CANDIDATES)
-        n_steps = loosened(self.limits.n_steps, fewest_steps)
+        limits = self.limits.replace(
+            n_candidates=n_candidates,
+            n_steps=loosened(self.limits.n_steps, fewest_steps),
+            max_features=self.limits.max_features.replace(bound=n_groups),
+        )
         arguments: dict[str, Any] = {
             "n_classes": self.n_classes,
             "misclassification": self.misclassification,
@@ -123,7 +127,7 @@ class Problem(Record):
             "bins": self.bins,
             "binning": self.binning,
             "order": self.order,
-            "max_features": self.limits.replace(n_candidates=n_candidates, n_steps=n_steps),
+            "max_features": limits,
         }
         if self.given_order is not None:
             order = resize(self.given_order, n_candidates.bound, fill=-1)
@@ -256,7 +260,7 @@ def _check_limits(
     return Limits(
         n_candidates=Bounded.exactly(n_ranked),
         n_steps=Bounded.exactly(n_steps),
-        max_features=np.array(cap, np.int32),
+        max_features=Bounded.exactly(cap),
     )
 
 

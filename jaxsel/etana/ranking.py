@@ -92,12 +92,16 @@ def charged_score(problem: Problem, score: jax.Array, counts: jax.Array) -> jax.
 
 
 def rank_features(
-    problem: Problem, worth: jax.Array, varies: jax.Array, chance: jax.Array | None, count: Bounded
+    problem: Problem,
+    worth: jax.Array,
+    varies: jax.Array,
+    is_noise: jax.Array | None,
+    count: Bounded,
 ) -> tuple[jax.Array, jax.Array]:
     """Return the first few groups, and the scores of all, from those of their columns."""
     groups, optional = problem.groups, ~problem.always & ~problem.exclude
-    if chance is not None and problem.given_order is None:
-        optional &= ~chance
+    if is_noise is not None and problem.given_order is None:
+        optional &= ~is_noise
     available, informs = groups.max(optional), groups.max(optional & varies)
     if problem.order == "error":  # errors do not add up: a group is as good as its best column
         worst = 2 * problem.n_classes

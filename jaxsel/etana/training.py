@@ -1,6 +1,7 @@
 """The steps of every fit: learn a model along an order, then solve for when to stop reading it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 from jax import lax
@@ -24,7 +25,7 @@ from jaxsel.etana.stopping.recursion import EitherSolver, settled
 from jaxsel.etana.stopping.solver import Solver
 from jaxsel.etana.stopping.sweep import Courses, SweepSolver
 
-# To add a belief model, write its `BeliefModel` record, and list the function that learns it.
+# The function that learns each `BeliefModel`, along with its order.
 LEARNERS = {"naive_bayes": learn_naive_bayes, "kernel": learn_kernel_model}
 _OPERATIONS_A_NUMBER = 64
 
@@ -84,9 +85,9 @@ def solve(
 ) -> Solved:
     """Return the policy at the plan's costs, or at those under which some rows meet a target."""
     solver, rows, target = lax.stop_gradient((solver, rows, target))
-    trial = (
-        rows.shared().sample(plan.columns, n_sampled) if isinstance(rows, LabelledRows) else rows
-    )
+    trial: Any = rows
+    if isinstance(rows, LabelledRows):
+        trial = rows.shared().sample(plan.columns, n_sampled)
     if target is None or trial is None:
         return Policy.of(plan, solver.solve(plan, trial), status), None
     return meet_target(solver, plan, status, trial, target)

@@ -142,7 +142,7 @@ def test_sparse_rows_get_the_same_edges_and_columns_without_a_sharp_change_keep_
     dense, sparse, plain = (
         ETANAClassifier(order=range(6), costs=1e-4, binning=binning)
         .fit(own, y)
-        .policy_.plan.model.edges
+        .policy_.plan.model.edges[:6]
         for own, binning in [(X, "auto"), (scipy.sparse.csr_array(X), "auto"), (X, "quantile")]
     )
     np.testing.assert_array_equal(dense, sparse)

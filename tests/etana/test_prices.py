@@ -221,3 +221,10 @@ def test_a_file_of_format_1_serves(name):
         step, read = serve(model, rows.iloc[i])
         assert (read, step.prediction) == (decision.read[i], decision.label[i])
         assert step.spent == pytest.approx(decision.cost[i])
+
+
+def test_a_search_refits_an_adaptive_order_under_the_cap_that_it_chose():
+    model = ETANAClassifier(**OPTIONS, order="adaptive")
+    search = PathCV(model, cv=2, scoring=lambda own, X, y: -own.mean_cost(X)).fit(X, LABELS)
+    assert search.best_params_ == {"max_features": 1}
+    assert search.best_estimator_.decide(X).n_features.max() == 1

@@ -22,7 +22,7 @@ from jaxsel.etana.kernel.order import JudgedRows, KernelOrder
 from jaxsel.etana.kernel.slots import BINS, learn_slots
 from jaxsel.etana.problem import Problem
 from jaxsel.etana.ranking import fingerprints
-from jaxsel.etana.rows import LabelledRows, Sample, by_class, even_sample
+from jaxsel.etana.rows import LabelledRows, by_class, even_sample
 from jaxsel.etana.stopping.sweep import Courses
 
 STORED_ROWS = 8192  # the time to predict grows with them
@@ -52,9 +52,8 @@ def _prepare(problem: Problem, rows: LabelledRows) -> tuple[ColumnTables, jax.Ar
     labels, weights = sample.labels, sample.weights
     if len(rows.labels) > STORED_ROWS:
         weights = normalise(weights) * jnp.minimum(rows.weights.sum(), STORED_ROWS)
-    values = jnp.where(
-        (candidates.columns >= 0)[None] & (weights > 0)[:, None], sample.values, jnp.nan
-    )
+    is_real = (candidates.columns >= 0)[None] & (weights > 0)[:, None]
+    values = jnp.where(is_real, sample.values, jnp.nan)
 
     levels = jnp.zeros_like(problem.always, jnp.int32) if problem.levels is None else problem.levels
     mass, width = by_class(labels, weights, n_classes), max(problem.width, BINS)
@@ -67,12 +66,13 @@ def _prepare(problem: Problem, rows: LabelledRows) -> tuple[ColumnTables, jax.Ar
 
     by_column = values.T, take_padded(levels, candidates.columns), candidates.model.gaps_tell
     slots, log_kernels, stored, shares = map_in_batches(column, by_column, item_size=16 * mass.size)
-    chance = weights.sum() * jnp.take_along_axis(shares, stored, axis=1).prod(axis=0)
+    # The copies that each row would have if the columns were independent.
+    by_chance = weights.sum() * jnp.take_along_axis(shares, stored, axis=1).prod(axis=0)
+    pattern, log_kept = find_copies(
+        sample.replace(values=values, weights=weights), by_chance, n_classes
+    )
     # Classes weigh as the prior says, which need not be as they occur.
     factors = safe_divide(candidates.prior, normalise(mass.sum(axis=0)))
-    pattern, log_kept = find_copies(
-        Sample(values=values, labels=labels, weights=weights), chance, n_classes
-    )
     model = LeaveOneOut(
         slots=slots,
         log_kernels=jnp.zeros_like(log_kernels[:, 0]),
@@ -127,7 +127,7 @@ def _follow(
     plan: Plan = laid_out.replace(model=model)
 
     rule = KernelAdaptiveRule if problem.order == "adaptive" else RiskRule
-    is_allowed = jnp.arange(len(picks)) < problem.limits.max_features
+    is_allowed = jnp.arange(len(picks)) < problem.limits.max_features.value
     never = jnp.where(is_allowed, -jnp.inf, jnp.inf).astype(gains.dtype)
     reader = Reader(plan=plan, rule=rule(thresholds=never))
     rows = jnp.arange(len(judged.rows))

@@ -15,7 +15,7 @@ from jaxsel._core.numerics import coarsen
 from jaxsel._data.quantiles import gaps_between, nearest_gaps
 from jaxsel._models.etana.belief import bin_of, normalise
 from jaxsel._models.etana.kernel import Slots
-from jaxsel.etana.bins import cut_gain, with_levels
+from jaxsel.etana.bins import cut_gain, sort_column, with_levels
 
 BINS, MOST_SLOTS = 16, 64
 BANDWIDTHS = (0.1, 0.25, 0.5, 1.0, 2.0)
@@ -60,11 +60,7 @@ def log_kernel(shares: jax.Array, is_category: jax.Array, bandwidth: jax.Array) 
 
 def _edges(values: jax.Array, mass: jax.Array) -> jax.Array:
     """Cut a column at fixed quantiles, and move the nearest cuts to where the classes change."""
-    seen = (mass.sum(axis=1) > 0) & jnp.isfinite(values)
-    values, order = lax.sort(
-        (jnp.where(seen, values, jnp.inf), jnp.arange(len(values), dtype=jnp.int32)), num_keys=1
-    )
-    mass = jnp.where(seen[:, None], mass, 0)[order]
+    values, mass = sort_column(values, mass)
     is_gap, middle = gaps_between(values)
     places = jnp.argmax(nearest_gaps(is_gap, mass.sum(axis=1), BINS, _QUANTILES * BINS), axis=1)
     below = jnp.cumsum(mass, axis=0)

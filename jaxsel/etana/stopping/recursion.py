@@ -109,7 +109,9 @@ def check_solver(
             "n_beliefs at their defaults."
         )
     has_groups = not problem.groups.are_columns
-    return AdaptiveSolver(max_features=problem.limits.max_features, may_have_groups=has_groups)
+    return AdaptiveSolver(
+        max_features=problem.limits.max_features.value, may_have_groups=has_groups
+    )
 
 
 def _recursion(
