@@ -17,7 +17,7 @@ from jaxsel._core.memory import require_memory
 from jaxsel._core.meshes import kernel, on_own_rows
 from jaxsel._core.numerics import set_padded, take_padded, with_derivative_of
 from jaxsel._core.pytree import Record, static
-from jaxsel._core.shapes import as_floats
+from jaxsel._core.shapes import as_floats, require_shape
 from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel._core.types import ArrayLike, Returning
 from jaxsel.anytime.pursuit import Dictionary, Fit, Pursuit
@@ -118,14 +118,12 @@ def sparse_code(
     check_option("route", route, ROUTES)
     D = as_floats(D, "D")
     Y = as_floats(Y, "Y", D.dtype)
-    if D.ndim != 2 or 0 in D.shape:
-        raise ValueError(f"D must have shape (n, atoms), both at least 1, not {D.shape}.")
+    require_shape("D", D, (None, None), "shape (n, atoms), with an atom in each column")
     n, p = D.shape
-    if Y.ndim != 2 or Y.shape[1] != n or not len(Y):
-        raise ValueError(
-            f"Y must have shape (signals, {n}), with a signal in each row, not {Y.shape}."
-            + (" For one signal y, pass y[None]." if Y.shape == (n,) else "")
-        )
+    hint = "; for one signal y, pass y[None]" if Y.shape == (n,) else ""
+    require_shape("Y", Y, (None, n), f"shape (signals, {n}), with a signal in each row{hint}")
+    if not (D.size and Y.size):
+        raise ValueError(f"D and Y may not be empty, but have the shapes {D.shape} and {Y.shape}.")
     size = clip_size("max_atoms", check_count("max_atoms", max_atoms, 1), p, "atoms")
     limits, positive = _check_tol(0 if tol is None else tol, Y), check_flag("positive", positive)
     if route == "auto":
@@ -141,8 +139,7 @@ def sparse_code(
 def _check_tol(tol: ArrayLike, Y: jax.Array) -> jax.Array:
     """Return a tolerance for each signal."""
     limit = tol.astype(Y.dtype) if isinstance(tol, jax.Array) else as_array(tol, Y.dtype, "tol")
-    if limit.shape not in ((), (len(Y),)):
-        raise ValueError(f"tol has shape {limit.shape}; give one number, or one for each signal.")
+    require_shape("tol", limit, (len(Y),) if limit.ndim else (), "a number, or one for each signal")
     if not isinstance(limit, np.ndarray):
         return jnp.broadcast_to(limit, len(Y))
     if not (limit >= 0).all():

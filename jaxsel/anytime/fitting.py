@@ -24,7 +24,7 @@ from jaxsel.selection.categories import Categories
 
 RULES = ("auto", "fr", "omp", "doubling", "no_whiten", "single")
 _FIRST_ROOM = 64  # steps
-# Steps that bring this few parameters each are cheap, and a search scouts up to 100 of them ahead.
+# Steps that bring this few parameters each are cheap, and a search looks up to 100 of them ahead.
 _FEW_PARAMETERS, _FIRST_ROOM_FOR_FEW = 2, 256
 _REMEDY = "set max_steps (or an estimator's budget)"
 
@@ -173,10 +173,8 @@ def _rooms(fitter: Fitter, most: int) -> list[int]:
     """
     if fitter.candidates.criterion is None or not is_outermost():
         return [most]
-    are_few = (
-        fitter.refitted_predictors * fitter.candidates.capacity(most) <= _FEW_PARAMETERS * most
-    )
-    rooms = [_FIRST_ROOM_FOR_FEW if are_few else _FIRST_ROOM]
+    n_parameters = fitter.refitted_predictors * fitter.candidates.capacity(most)
+    rooms = [_FIRST_ROOM_FOR_FEW if n_parameters <= _FEW_PARAMETERS * most else _FIRST_ROOM]
     while 2 * rooms[-1] <= most:
         rooms.append(2 * rooms[-1])
     return [*rooms[:-1], most]

@@ -83,11 +83,8 @@ class Anytime(Search[State]):
         if self.fitter.rule == "shortlist":
             shortlist = Shortlist.empty(g, dtype, has_charges=stopping is not None)
             shortlist = shortlist.replace(underrated=shortlist.doubtful)
-        ordering = Ordering.start(
-            self.n_slots, jnp.asarray(self.limit), candidates.choosable, status
-        )
         state = State(
-            ordering=ordering,
+            ordering=Ordering.start(self.n_slots, self.limit, candidates.choosable, status),
             fit=fit,
             is_behind=jnp.array(True),
             futile=jnp.zeros(g, bool),
@@ -97,59 +94,59 @@ class Anytime(Search[State]):
         if self.earlier is None:
             return state
         state = self.resumed(state)
-        return state.replace(
-            ordering=state.ordering.replace(status=status), is_behind=jnp.array(True)
-        )
+        ordering = state.ordering.replace(status=status)
+        return state.replace(ordering=ordering, is_behind=jnp.array(True))
 
     def running(self, state: State) -> jax.Array:
         return state.can_select | (state.ordering.is_running & state.is_behind)
 
     def step(self, state: State) -> State:
-        state, evidence, is_new = self._refit(state)
+        state, is_new, status = self._refit(state)
+        evidence = self.fitter.evidence(state.fit) if self.candidates.need_evidence else None
+        state = self._judge(state, evidence, is_new)
+        state = state.replace(ordering=state.ordering.ended((is_new, status)))
         state, scores, wanted = self._score(state, evidence, is_new)
-        return self._select(state, scores, evidence, wanted)
+        eligible = scores.on_offer(state.ordering.remaining & scores.useful)
+        if state.stopping is not None:
+            state, scores, eligible, wanted = self._cut_back(
+                state, scores, evidence, eligible, wanted
+            )
+        return self._append_best(state, scores, eligible, wanted)
 
-    def _refit(self, state: State) -> tuple[State, Evidence | None, jax.Array]:
-        """Advance the fit. Also return its evidence, and whether it is a new model of the order."""
-        ordering, shortlist = state.ordering, state.shortlist
+    def _refit(self, state: State) -> tuple[State, jax.Array, jax.Array | int]:
+        """Advance the fit. Also return whether it has just caught up with the order, and how."""
+        ordering, futile, shortlist = state.ordering, state.futile, state.shortlist
         on_trial = None if shortlist is None else shortlist.on_trial
         fit, advance = self.fitter.advance(state.fit, ordering.order, state.is_behind, on_trial)
-        is_new = is_kept = advance.is_fitted & ordering.is_running
-        state = state.replace(fit=fit, is_behind=state.is_behind & ~advance.is_fitted)
         if advance.is_futile is not None:
-            shorter = ordering.cut(ordering.n_steps - advance.is_futile.astype(jnp.int32))
-            futile = state.futile | (shorter.remaining & ~ordering.remaining)
-            state, is_kept = (
-                state.replace(ordering=shorter, futile=futile),
-                is_new & ~advance.is_futile,
-            )
+            ordering = ordering.cut(ordering.n_steps - advance.is_futile.astype(jnp.int32))
+            futile |= ordering.remaining & ~state.ordering.remaining
         if shortlist is not None and advance.trial_gain is not None:
-            state = state.replace(
-                shortlist=shortlist.after_trial(advance.trial_gain, fit.magnitude)
-            )
-
-        evidence = self.fitter.evidence(fit) if self.candidates.need_evidence else None
-        if evidence is not None and state.stopping is not None:
-            state = self._judge(state, state.stopping, evidence, is_kept)
-        return (
-            state.replace(ordering=state.ordering.ended((is_new, advance.status))),
-            evidence,
-            is_new,
+            shortlist = shortlist.after_trial(advance.trial_gain, fit.magnitude)
+        state = state.replace(
+            ordering=ordering,
+            fit=fit,
+            is_behind=state.is_behind & ~advance.is_fitted,
+            futile=futile,
+            shortlist=shortlist,
         )
+        return state, advance.is_fitted & ordering.is_running, advance.status
 
-    def _judge(self, state: State, old: Stopping, evidence: Evidence, is_new: jax.Array) -> State:
-        """Hand the criterion a new model of the whole order so far, which may end the run."""
+    def _judge(self, state: State, evidence: Evidence | None, is_new: jax.Array) -> State:
+        """Hand the criterion, if any, a new model of the order so far, which may end the run."""
+        if (stopping := state.stopping) is None:
+            return state
         ordering, criterion = state.ordering, self.candidates.criterion_at(evidence)
         penalty = criterion.penalty(ordering.n_steps)
-        if old.proxies is not None:
+        if stopping.proxies is not None:
             proxies, left_out = second_pass.review(
-                old.proxies, self.fitter, state.fit, criterion, ordering, is_new
+                stopping.proxies, self.fitter, state.fit, criterion, ordering, is_new
             )
-            old, penalty = (
-                old.replace(proxies=proxies),
-                jnp.where(old.is_second_pass, left_out, penalty),
-            )
-        stopping = select(is_new, old.after(evidence, ordering.n_steps, penalty), old)
+            stopping = stopping.replace(proxies=proxies)
+            penalty = jnp.where(stopping.is_second_pass, left_out, penalty)
+        stopping = select(
+            is_new, stopping.after(criterion.fit, ordering.n_steps, penalty), stopping
+        )
         is_over = stopping.gives_up & ~stopping.has_second_pass(ordering)
         is_cramped = (ordering.n_steps >= self.n_slots) & (self.n_slots < ordering.limit)
         ordering = ordering.ended(
@@ -195,50 +192,54 @@ class Anytime(Search[State]):
             matters &= ~(stopping.is_second_pass | stopping.is_spent(ordering))
         # As classes come apart, the gradient underrates a strong group many times over. That only
         # delays it a step, unless it costs more than the leader: then a budget may never reach it.
-        costs_more = (costs > costs[jnp.argmax(merit)]) & (
-            merit >= CONTENDING_SHARE**2 * merit.max()
-        )
-        underrated = matters & (shortlist.doubtful | costs_more)
-        return shortlist.replace(
-            doubtful=underrated | (matters & is_contested), underrated=underrated
-        )
+        costs_more = costs > costs[jnp.argmax(merit)]
+        is_in_reach = merit >= CONTENDING_SHARE**2 * merit.max()
+        underrated = matters & (shortlist.doubtful | (costs_more & is_in_reach))
+        doubtful = underrated | (matters & is_contested)
+        return shortlist.replace(doubtful=doubtful, underrated=underrated)
 
-    def _select(
-        self, state: State, scores: Scores, evidence: Evidence | None, wanted: jax.Array
-    ) -> State:
-        """Append the best group if one is wanted. A criterion may first cut the order back."""
-        ordering, n_kept, moves = state.ordering, None, wanted
-        eligible = scores.on_offer(ordering.remaining & scores.useful)
-        if (stopping := state.stopping) is not None and evidence is not None:
-            turns = jnp.array(False)
-            if stopping.proxies is not None:
-                stopping, scores, eligible, turns = second_pass.steer(
-                    stopping, self.fitter, state.fit, evidence, ordering, scores, eligible, wanted
-                )
-            retreats = wanted & ~turns & stopping.should_retreat(scores, eligible)
-            stopping = select(retreats, stopping.retreated(), stopping)
-            n_kept = jnp.where(turns | retreats, stopping.best.n_steps, ordering.n_steps)
-            ordering, wanted = ordering.cut(n_kept), wanted & ~turns
-            # A group that was futile beside the purchases on probation need not be so without them.
-            state = state.replace(
-                ordering=ordering, stopping=stopping, futile=state.futile & ~turns
+    def _cut_back(
+        self,
+        state: State,
+        scores: Scores,
+        evidence: Evidence | None,
+        eligible: jax.Array,
+        wanted: jax.Array,
+    ) -> tuple[State, Scores, jax.Array, jax.Array]:
+        """Return to the criterion's best prefix, for a retreat or to begin the second pass."""
+        ordering, stopping, turns = state.ordering, state.stopping, jnp.array(False)
+        assert stopping is not None and evidence is not None
+        if stopping.proxies is not None:
+            stopping, scores, eligible, turns = second_pass.steer(
+                stopping, self.fitter, state.fit, evidence, ordering, scores, eligible, wanted
             )
+        retreats = wanted & ~turns & stopping.should_retreat(scores, eligible)
+        n_kept = jnp.where(turns | retreats, stopping.best.n_steps, ordering.n_steps)
+        state = state.replace(
+            ordering=ordering.cut(n_kept),
+            is_behind=state.is_behind | turns,
+            # A group that was futile beside the purchases on probation need not be so without them.
+            futile=state.futile & ~turns,
+            stopping=select(retreats, stopping.retreated(), stopping),
+        )
+        return state, scores, eligible, wanted & ~turns
 
-        is_forced: jax.Array | bool = False
+    def _append_best(
+        self, state: State, scores: Scores, eligible: jax.Array, wanted: jax.Array
+    ) -> State:
+        """Append the group of most gain per cost, if one is wanted."""
+        ordering, eligible, is_forced = state.ordering, eligible & wanted, jnp.array(False)
         if self.doubles:
             limit = jnp.where(ordering.n_steps == 0, self.first_cost, self._spent(ordering))
             marginal = self.candidates.marginal_costs(ordering.order)
             eligible, is_over_limit = doubling_constraint(marginal, limit, eligible)
             is_forced = is_over_limit & (ordering.n_steps > 0)
-        costs = self._costs(state, scores.score, eligible & wanted)
-        group = best_gain_per_cost(scores, costs, self.cost_exponent, eligible & wanted)
-        return state.replace(
-            ordering=ordering.appended(group, is_forced).ended(
-                (wanted & (group < 0), Status.NO_GAIN)
-            ),
-            fit=self.fitter.extend(state.fit, n_kept, group),
-            is_behind=state.is_behind | (group >= 0) | (moves & ~wanted),
-        )
+        costs = self._costs(state, scores.score, eligible)
+        group = best_gain_per_cost(scores, costs, self.cost_exponent, eligible)
+        ordering = ordering.appended(group, is_forced).ended((wanted & (group < 0), Status.NO_GAIN))
+        n_kept = None if state.stopping is None else state.ordering.n_steps
+        fit = self.fitter.extend(state.fit, n_kept, group)
+        return state.replace(ordering=ordering, fit=fit, is_behind=state.is_behind | (group >= 0))
 
     def _costs(self, state: State, score: jax.Array, eligible: jax.Array) -> jax.Array:
         overlaps_of = functools.partial(self.fitter.overlaps, state.fit)
@@ -255,9 +256,8 @@ class Anytime(Search[State]):
         is_lost = stopped_itself(ordering.status) & self.fitter.is_lost_in_rounding(state.fit)
         status = first_status((is_lost, Status.ROUNDING), otherwise=ordering.status)
         prefixes = self.fitter.prefixes(state.fit, ordering.n_steps)
-        result = Result(
-            ordering=ordering.replace(status=status), prefixes=prefixes, criterion=criterion
-        )
+        ordering = ordering.replace(status=status)
+        result = Result(ordering=ordering, prefixes=prefixes, criterion=criterion)
         return state if self.may_grow else None, result
 
     # How the driver runs it.

@@ -15,6 +15,7 @@ from jaxsel._core.branching import first_status
 from jaxsel._core.numerics import set_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
+from jaxsel._core.types import Array
 from jaxsel._models.prices import with_slack
 from jaxsel.linalg.scores import first_best
 from jaxsel.selection.scores import Scores
@@ -31,13 +32,15 @@ class Ordering(Record):
     status: jax.Array
 
     @classmethod
-    def start(cls, n_slots: int, limit: jax.Array, choosable: jax.Array, status: jax.Array) -> Self:
+    def start(
+        cls, n_slots: int, limit: Array | int, choosable: jax.Array, status: jax.Array
+    ) -> Self:
         """Return the empty order."""
         return cls(
             order=jnp.full(n_slots, -1, jnp.int32),
             forced=jnp.zeros(n_slots, bool),
             n_steps=jnp.int32(0),
-            limit=limit,
+            limit=jnp.asarray(limit, jnp.int32),
             remaining=choosable,
             status=status,
         )
@@ -51,7 +54,7 @@ class Ordering(Record):
         status = first_status(*cases, otherwise=Status.RUNNING)
         return self.replace(status=jnp.where(self.is_running, status, self.status))
 
-    def appended(self, group: jax.Array, is_forced: jax.Array | bool) -> Self:
+    def appended(self, group: jax.Array, is_forced: jax.Array) -> Self:
         """Return the order with one more group, unless that is -1."""
         slot = jnp.where(group >= 0, self.n_steps, -1)
         return self.replace(

@@ -230,7 +230,7 @@ def _relax(
     groups, prices, (R, u) = candidates.groups, candidates.prices, _square_root(view)
     valid = candidates.are_valid & all_non_negative(cost_exponent, ridge)
     status = first_status((~valid, Status.INVALID_INPUT), otherwise=view.scaling.status)
-    ordering = Ordering.start(n_slots, jnp.int32(n_slots), candidates.choosable, status)
+    ordering = Ordering.start(n_slots, n_slots, candidates.choosable, status)
     whiteners: Blocks = ()
     if rule == "omp":
         whiteners = group_whiteners(groups, _blocks(groups, R), candidates.optional)

@@ -10,7 +10,7 @@ from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
 from jaxsel.anytime.ordering import Ordering
-from jaxsel.selection.criteria import PATIENCE, has_scouted_enough
+from jaxsel.selection.criteria import PATIENCE, has_looked_far_enough
 from jaxsel.selection.evidence import Deviance, Evidence
 from jaxsel.selection.scores import Scores
 
@@ -48,11 +48,9 @@ class Stopping(Record):
     @classmethod
     def start(cls, criterion: str, n_slots: int, n_groups: int, dtype: jnp.dtype) -> Self:
         """Return the state before the first model is judged."""
-        zero, zeros, unknown = (
-            jnp.int32(0),
-            jnp.zeros(n_groups, dtype),
-            jnp.full((), jnp.inf, dtype),
-        )
+        zero = jnp.int32(0)
+        zeros = jnp.zeros(n_groups, dtype)
+        unknown = jnp.full((), jnp.inf, dtype)
         prefix = Prefix(
             n_steps=zero, rank=zeros[0], deviance=Deviance.start(dtype), criterion=unknown
         )
@@ -81,7 +79,7 @@ class Stopping(Record):
         gives_up = jnp.where(
             self.is_second_pass,
             (on_probation >= patience) | (fit.rank > fit.most_columns),
-            has_scouted_enough(fit, on_probation, latest.rank - best.rank),
+            has_looked_far_enough(fit, on_probation, latest.rank - best.rank),
         )
         # Kept as a sum of changes, so that it runs on where the second pass changes the measure.
         is_next = (n_steps > self.latest.n_steps) & (latest.criterion < jnp.inf)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsel._core.arrays import is_traced
-from jaxsel._core.checks import check_option, check_scalar
+from jaxsel._core.checks import as_array, check_option, check_scalar
 from jaxsel._core.numerics import safe_divide
-from jaxsel._core.shapes import as_floats
+from jaxsel._core.shapes import as_floats, require_shape
 from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel.anytime.path import Path
 
@@ -98,12 +98,9 @@ def oracle_curve(costs: ArrayLike, losses: ArrayLike) -> tuple[jax.Array, jax.Ar
 
 
 def _check_curve(costs: ArrayLike, losses: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    if np.ndim(costs) != 1 or np.shape(costs) != np.shape(losses) or not np.size(costs):
-        raise ValueError(
-            "costs and losses must be vectors of one length, "
-            f"not {np.shape(costs)} and {np.shape(losses)}."
-        )
+    costs, losses = as_array(costs, name="costs"), as_floats(losses, "losses")
+    require_shape("costs", costs, (max(costs.size, 1),), "a vector of at least one cost")
+    require_shape("losses", losses, costs.shape, f"one loss for each of the {len(costs)} costs")
     if not is_traced(costs) and (np.asarray(costs)[0] != 0 or not np.all(np.diff(costs) >= 0)):
         raise ValueError("costs must be cumulative: they start at 0 and never fall.")
-    losses = as_floats(losses, "losses")
     return as_floats(costs, "costs", losses.dtype), losses

@@ -308,10 +308,8 @@ class LeastSquaresFitter(Fitter[State]):
         if n_kept is not None:
             assert state.n_columns is not None
             steps = jnp.arange(len(state.n_columns), dtype=jnp.int32)
-            n_columns, columns = (
-                jnp.where(steps <= n_kept, state.n_columns, 0),
-                state.span.fit.columns,
-            )
+            n_columns = jnp.where(steps <= n_kept, state.n_columns, 0)
+            columns = state.span.fit.columns
             is_later = jnp.arange(len(columns), dtype=jnp.int32) >= n_columns.max()
             state = self._remove(state, is_later & (columns >= 0)).replace(n_columns=n_columns)
         new = self.candidates.optional_columns(group[None])

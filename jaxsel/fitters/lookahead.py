@@ -89,7 +89,6 @@ def rises_without(
 
     size = restriction.objective.tuning.line_size // 16 + len(weights) * t
     rises = map_in_batches(value_without, members[tried], item_size=size) - fit.value
-    rises = (
-        jnp.full_like(expected, jnp.inf).at[tried].set(jnp.where(jnp.isnan(rises), jnp.inf, rises))
-    )
+    rises = jnp.where(jnp.isnan(rises), jnp.inf, rises)
+    rises = jnp.full_like(expected, jnp.inf).at[tried].set(rises)
     return jnp.where(members.any(axis=1), rises, 0)

@@ -29,7 +29,7 @@ from jaxsel._core.types import Array, PyTree
 from jaxsel._models.prices import Prices, with_slack
 from jaxsel.foba.subsets import Best, Result, Subset, SubsetSearch, after_move, size_of
 from jaxsel.linalg.scores import first_best
-from jaxsel.selection.criteria import has_scouted_enough
+from jaxsel.selection.criteria import has_looked_far_enough
 from jaxsel.selection.evidence import Deviance, noise_between
 
 # These bound the work, however many features there are.
@@ -240,8 +240,8 @@ class WithinBudget(SubsetSearch[State]):
             criterion = self.criterion_at(subset)
             charges = criterion.charges(size)
             pays = eligible & (subset.scores.gain > charges.fair)
-            is_tired = has_scouted_enough(criterion.fit, trial.idle_groups, trial.idle_columns)
-            eligible &= (pays | (trial.by_gain & ~is_tired)) & ~trial.is_pruning
+            gives_up = has_looked_far_enough(criterion.fit, trial.idle_groups, trial.idle_columns)
+            eligible &= (pays | (trial.by_gain & ~gives_up)) & ~trial.is_pruning
             eligible = charges.on_offer(subset.scores.gain, eligible)
         by_rate = self.candidates.best_buy(gains, eligible, held, money)
         addition = jnp.where(trial.by_gain, first_best(gains, 0, eligible), by_rate)

@@ -347,12 +347,10 @@ def _select(
 @compiled("is_at_floor")
 def _path_of(result: Result, search: SubsetSearch, loss: Loss, is_at_floor: bool) -> Path:
     """Report the best model of every size; derivatives hold the choices fixed."""
-    fitter, best, history, chosen = (
-        search.fitter,
-        result.best,
-        result.history,
-        search.chosen(result),
-    )
+    fitter = search.fitter
+    best = result.best
+    history = result.history
+    chosen = search.chosen(result)
     models, values = fitter.models(best.snapshot)
     model, snapshot = jax.tree.map(lambda leaf: leaf[chosen], (models, best.snapshot))
     size, p = jnp.sum(best.slots[chosen] >= 0, dtype=jnp.int32), len(fitter.candidates.always)

@@ -145,9 +145,7 @@ class SubsetSearch(Search[State]):
         candidates, (state, fit) = self.candidates, self.fitter.refit(state, slots, may_add)
         evidence = self.fitter.evidence(state) if candidates.need_evidence else None
         # A category pays for its width at the price that will judge the model.
-        price = (
-            AIC_PRICE if candidates.criterion is None else candidates.criterion_at(evidence).price
-        )
+        price = candidates.criterion_at(evidence).price if candidates.criterion else AIC_PRICE
         scores = candidates.weighed(fit.scores, evidence, None, price)
         worth_adding = scores.useful
         if self.tol is not None:

@@ -9,6 +9,7 @@ from jaxsel._core.lapack import qr, solve_triangular
 from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.products import transposed
 from jaxsel._core.pytree import Record
+from jaxsel._core.shapes import require_shape
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import PyTree
 from jaxsel.linalg.whitening import whiten
@@ -132,7 +133,7 @@ def cholesky_add(
         The rows that the factor gained; zero where nothing was added.
     """
     capacity, p = factor.rows.shape
-    assert gram_rows.shape[-1] == p
+    require_shape("gram_rows", gram_rows, (len(columns), p), "a whole row for each new column")
     columns = columns.astype(jnp.int32)
     own_column = columns[:, None] == jnp.arange(p, dtype=jnp.int32)[None]
     explained = transposed(take_padded(factor.rows, columns, axis=1)) @ factor.rows

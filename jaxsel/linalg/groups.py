@@ -9,6 +9,7 @@ import numpy as np
 from jaxsel._core.arrays import is_traced
 from jaxsel._core.numerics import take_padded
 from jaxsel._core.pytree import Record, static
+from jaxsel._core.shapes import require_shape
 from jaxsel._core.sizes import SizeClass
 
 _FEW_GROUPS, _NARROW = 32, 64
@@ -114,8 +115,7 @@ def group_layout(groups: object, n_columns: int) -> Groups:
     if is_traced(groups):
         raise TypeError("groups is static: pass a NumPy array, or a tuple as a static argument.")
     labels = np.arange(n_columns) if groups is None else np.asarray(groups)
-    if labels.shape != (n_columns,):
-        raise ValueError(f"groups has shape {labels.shape}, but there are {n_columns} columns.")
+    require_shape("groups", labels, (n_columns,), f"a label for each of the {n_columns} columns")
     for column in np.flatnonzero(labels != labels)[:1]:
         raise ValueError(f"groups[{column}] is NaN; every column needs a label.")
     return lay_out(np.unique(labels, return_inverse=True)[1])

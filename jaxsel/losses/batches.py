@@ -37,10 +37,8 @@ class Batch(Record):
         chain, table, kinds, lacking = self.short or self, V, None, jnp.zeros((), V.dtype)
         if self.short is not None:  # each set of weights has its own part of the table
             tables, lacking = jax.vmap(self.short.transitions, (0, None), (2, 0))(Us, V)
-            table, firsts = (
-                tables.reshape(*V.shape, -1),
-                N_POWERS * jnp.arange(len(Us), dtype=jnp.int32),
-            )
+            table = tables.reshape(*V.shape, -1)
+            firsts = N_POWERS * jnp.arange(len(Us), dtype=jnp.int32)
             kinds = lax.collapse(firsts[None, :, None] + self.short.skipped[:, None], 1)
         inside = jnp.tile(chain.inside, (1, len(Us)))
         log_z = log_partition_of(emit, chain.inputs, table, inside, kinds)

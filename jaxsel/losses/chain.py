@@ -19,6 +19,7 @@ from jax import lax
 from jaxsel._core.batching import sum_over_tiles
 from jaxsel._core.branching import any_in_batch
 from jaxsel._core.compiling import compiled
+from jaxsel._core.shapes import require_shape
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import ArrayLike, PyTree
 from jaxsel.losses.stretches import scan_chain
@@ -95,7 +96,7 @@ def expectations(
 
     This is the forward-backward algorithm, which takes half the time of automatic differentiation.
     """
-    assert inside.shape == (len(emissions), len(weights))
+    require_shape("inside", inside, (len(emissions), len(weights)), "shape (steps, sequences)")
 
     def by_rescaling() -> tuple[jax.Array, Pair]:
         peak, top = emissions.max(axis=1), transitions.max()
@@ -217,12 +218,9 @@ def is_extreme(transitions: jax.Array) -> jax.Array:
 
 def _time_major(emissions: jax.Array, transitions: jax.Array, lengths: ArrayLike | None) -> Pair:
     """Return (T, L, n) emissions, zero in the padding, and the (T, n) mask of real steps."""
-    if emissions.ndim != 3 or transitions.shape != (emissions.shape[2],) * 2:
-        raise ValueError(
-            f"emissions and transitions must have shapes (n, T, L) and (L, L), "
-            f"not {emissions.shape} and {transitions.shape}."
-        )
-    n, n_steps, _ = emissions.shape
+    require_shape("emissions", emissions, (None, None, None), "shape (sequences, steps, labels)")
+    n, n_steps, n_labels = emissions.shape
+    require_shape("transitions", transitions, (n_labels,) * 2, "a row and a column for each label")
     ends = jnp.full(n, n_steps, jnp.int32) if lengths is None else jnp.asarray(lengths, jnp.int32)
     inside = jnp.arange(n_steps, dtype=jnp.int32)[:, None] < ends[None]
     return jnp.where(inside[:, None], emissions.transpose(1, 2, 0), 0), inside

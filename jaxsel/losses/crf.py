@@ -13,7 +13,7 @@ from jaxsel._core.checks import as_array, check_count, check_option, check_scala
 from jaxsel._core.compiling import compiled
 from jaxsel._core.numerics import safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import static
-from jaxsel._core.shapes import all_non_negative, as_floats
+from jaxsel._core.shapes import all_non_negative, as_floats, require_shape
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, Scalar, State
 from jaxsel._data.dense import Dense
@@ -88,11 +88,10 @@ class ChainCRF(Loss):
     @staticmethod
     def _checked(X: Any, y: Any) -> tuple[Array, Array]:
         X, y = as_floats(X, "X"), as_array(y)
-        if X.ndim != 3 or y.shape != X.shape[:2] or 0 in X.shape or y.dtype.kind not in "iu":
-            raise ValueError(
-                "a CRF needs X of shape (sequences, steps, inputs) and integer labels of shape "
-                f"(sequences, steps), not {X.shape} and {y.dtype} of shape {y.shape}."
-            )
+        require_shape("X", X, (None, None, None), "shape (sequences, steps, inputs) for a CRF")
+        require_shape("y", y, X.shape[:2], f"a label for each sequence and step, {X.shape[:2]}")
+        if not X.size or y.dtype.kind not in "iu":
+            raise ValueError(f"a CRF needs inputs and integer labels, not {X.shape} and {y.dtype}.")
         return X, y.astype(np.int32)
 
     def arrange(self, weights: jax.Array, free: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ from jax.scipy.special import logit, xlogy
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.checks import check_count
 from jaxsel._core.pytree import static
+from jaxsel._core.shapes import require_shape
 from jaxsel._core.types import Array
 from jaxsel.losses.family import GLM
 
@@ -113,8 +114,7 @@ class Multinomial(GLM):
     def encode(self, y: jax.Array) -> jax.Array:
         if y.ndim == 1:
             return (jnp.arange(self.n_classes, dtype=y.dtype)[:, None] == y[None]).astype(y.dtype)
-        if y.shape[1] != self.n_classes:
-            raise ValueError(f"y has {y.shape[1]} columns, but n_classes is {self.n_classes}.")
+        require_shape("y", y, (None, self.n_classes), "labels, or a column for each class")
         return y.T
 
     def best_intercept(self, mean: jax.Array) -> jax.Array:

@@ -403,11 +403,9 @@ class LinearRestriction(Restriction):
         rule that sum, and be fitted too well; so under a canonical link, where h is the variance,
         the noise is at least that of Pearson's ``mean(r^2 / h)``.
         """
-        w, t, rank = (
-            self.w,
-            self.objective.free_predictors,
-            jnp.sum(columns >= 0).astype(value.dtype),
-        )
+        w = self.w
+        t = self.objective.free_predictors
+        rank = jnp.sum(columns >= 0).astype(value.dtype)
         squares = jnp.where(w[None] == 0, 0, jnp.square(self.slopes(theta)))
         size = effective_size(sample, w, squares.sum(axis=0), rank)
         curvature = self.mean_curvature(theta)

@@ -110,10 +110,8 @@ def covariance_of(precision: jax.Array) -> jax.Array:
 
 @compiled()
 def _bind(rows: RowsView, pairs: jax.Array) -> "LogDetObjective":
-    correlation, scaling = (
-        jnp.where(jnp.eye(rows.shape[1], dtype=bool), 1, rows.gram()),
-        rows.scaling,
-    )
+    correlation = jnp.where(jnp.eye(rows.shape[1], dtype=bool), 1, rows.gram())
+    scaling = rows.scaling
     is_node = scaling.varies & (_originals(correlation) == jnp.arange(rows.shape[1]))
     usable = is_node[pairs].all(axis=1)
     return LogDetObjective(correlation=correlation, pairs=pairs, usable=usable, scaling=scaling)
@@ -278,10 +276,8 @@ class LogDetRestriction(Restriction):
     def _value_and_root(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the value, and R with ``R R' = W``."""
         (i, j), (weights, free) = self.pairs.T, self.split(theta)
-        weights, s = (
-            jnp.where(self.columns >= 0, weights[:, 0], 0),
-            self.objective.correlation[i, j],
-        )
+        weights = jnp.where(self.columns >= 0, weights[:, 0], 0)
+        s = self.objective.correlation[i, j]
         lower = cholesky(jnp.diag(free).at[i, j].add(weights).T)  # which reads one triangle
         return free.sum() + 2 * weights @ s - _log_det_from(lower), _root_of_inverse(lower)
 

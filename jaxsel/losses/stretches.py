@@ -44,10 +44,8 @@ def scan_chain(
         return lax.scan(step, start, xs, reverse=reverse)[1]
 
     length = math.isqrt(n_steps - 1) + 1
-    count, order = (
-        -(-n_steps // length),
-        np.arange(n_steps, dtype=np.int32)[:: -1 if reverse else 1],
-    )
+    count = -(-n_steps // length)
+    order = np.arange(n_steps, dtype=np.int32)[:: -1 if reverse else 1]
     # The last stretch is filled up with real steps, which cannot put NaN into a derivative.
     times = np.resize(order, (count, length)).T
     stretches, steps = jax.tree.map(lambda x: x[times], xs), jax.vmap(step)

@@ -56,7 +56,7 @@ def column_overlaps(
 
 
 def bundled_costs(prices: Prices, gain: jax.Array, overlaps_of: OverlapsOf) -> jax.Array:
-    """Return the costs by which a greedy rule sees the cheap features behind a dear set-up.
+    """Return the costs by which a greedy rule sees the cheap features behind a costly set-up.
 
     Let U be the unpaid set-ups of some feature. The features that need some of U, and no others,
     are taken greedily by gain per own cost c. Their best prefix B is the bundle, with the rate

@@ -11,6 +11,7 @@ import numpy as np
 from jaxsel._core.arrays import is_traced
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.pytree import Record
+from jaxsel._core.shapes import require_shape
 from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel.linalg.groups import Groups
 
@@ -64,10 +65,8 @@ class Categories(Record):
         """
         df, group = self.df(counted, explained.dtype), groups.of_column[self.first_column]
         excess = jnp.where(df > 1, category_penalty(df, n, price) - price, 0)
-        charge, widest = (
-            jax.ops.segment_sum(excess, group, groups.count),
-            jax.ops.segment_max(df, group, groups.count),
-        )
+        charge = jax.ops.segment_sum(excess, group, groups.count)
+        widest = jax.ops.segment_max(df, group, groups.count)
         lost = jnp.maximum(1 - explained, 0) * jnp.expm1(jnp.minimum(charge / n, 30))
         least = jnp.where(widest > NARROW_DF, 0, _LEAST_SHARE).astype(lost.dtype)
         return jnp.maximum(1 - safe_divide(lost, explained), least)
@@ -97,7 +96,8 @@ def check_categories(
             "categories is static: pass a NumPy array, or a tuple as a static argument."
         )
     labels = np.asarray(categories)
-    if labels.shape != (n_columns,) or labels.dtype.kind not in "iu":
+    require_shape("categories", labels, (n_columns,), f"a label for each of {n_columns} columns")
+    if labels.dtype.kind not in "iu":
         raise ValueError(f"categories must hold {n_columns} integers: -1 for a numeric column.")
     (columns,) = np.nonzero(labels >= 0)
     if not len(columns):

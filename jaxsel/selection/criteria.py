@@ -42,8 +42,8 @@ _TIE = 1e-3  # in units of deviance
 # A search gives up only this many purchases past its best model...
 PATIENCE = 10
 # ...and, if the rows allow it, this many parameters: two columns may matter only together.
-_SCOUTED_PARAMETERS = 100
-_ROWS_A_SCOUTED_PARAMETER = 3
+_LOOKAHEAD_PARAMETERS = 100
+_ROWS_PER_PARAMETER = 3
 
 
 class Charges(Record):
@@ -56,7 +56,7 @@ class Charges(Record):
     def on_offer(self, gains: jax.Array, eligible: jax.Array) -> jax.Array:
         """Return the mask of groups among which a price may choose.
 
-        Those with clear evidence come first, so that cheap noise cannot outbid a dear signal. If
+        Those with clear evidence come first, so that cheap noise cannot outbid a costly signal. If
         no group pays its charge, only the one that comes nearest is on offer, on probation.
         """
         clear, fair = eligible & (gains > self.clear), eligible & (gains > self.fair)
@@ -166,9 +166,9 @@ class Criterion(Record):
         return 1 + crowding**2 * (fit.rank + 2) / jnp.maximum(fit.n - fit.rank - 2, 0.5)
 
 
-def has_scouted_enough(fit: Evidence, n_groups: jax.Array, n_columns: jax.Array) -> jax.Array:
+def has_looked_far_enough(fit: Evidence, n_groups: jax.Array, n_columns: jax.Array) -> jax.Array:
     """Tell whether a search that has gone so far past its best model should give up."""
-    wanted = jnp.minimum(_SCOUTED_PARAMETERS, fit.effective_size / _ROWS_A_SCOUTED_PARAMETER)
+    wanted = jnp.minimum(_LOOKAHEAD_PARAMETERS, fit.effective_size / _ROWS_PER_PARAMETER)
     return (n_groups >= PATIENCE) & (n_columns * fit.n_predictors >= wanted)
 
 

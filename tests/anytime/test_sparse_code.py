@@ -145,9 +145,9 @@ def test_a_vmap_over_targets_shares_one_gram_matrix():
 def test_mistakes_are_named():
     D, Y = problem()
     for arguments, options, words in [
-        ((D, Y.T), {}, r"Y must have shape \(signals, 24\)"),
+        ((D, Y.T), {}, r"Y has shape .* but needs shape \(signals, 24\)"),
         ((D, Y[0]), {}, r"a signal in each row.*pass y\[None\]"),
-        ((D[0], Y), {}, "D must have shape"),
+        ((D[0], Y), {}, "D has shape"),
         ((D, Y), {"tol": -1}, "tol must be non-negative"),
         ((D, Y), {"tol": [1, 2]}, "one for each signal"),
         ((D, Y), {"max_atoms": 0}, "max_atoms must be"),

@@ -212,7 +212,7 @@ def test_a_function_with_no_reachable_minimum_is_reported(reach, curvature, stat
         ({"loss": "logistic"}, "no valid target"),
         ({"loss": "poisson"}, "no valid target"),
         ({"loss": "log_det"}, "neither y nor a ridge"),
-        ({"loss": "crf"}, "a CRF needs X of shape"),
+        ({"loss": "crf"}, r"needs shape \(sequences, steps, inputs\) for a CRF"),
     ],
 )
 def test_bad_arguments_are_named(options, message):

@@ -37,7 +37,7 @@ def test_columns_of_chosen_groups_are_laid_end_to_end():
 
 
 def test_bad_labels_are_refused():
-    with pytest.raises(ValueError, match="there are 3 columns"):
+    with pytest.raises(ValueError, match="each of the 3 columns"):
         group_layout([0, 1], 3)
     with pytest.raises(ValueError, match=r"groups\[1\] is NaN"):
         group_layout([0, np.nan], 2)

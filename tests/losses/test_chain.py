@@ -87,5 +87,5 @@ def test_a_long_chain_is_cut_on_an_accelerator_if_its_transfer_matrices_fit(n_la
 
 
 def test_shapes_are_checked():
-    with pytest.raises(ValueError, match=r"shapes \(n, T, L\) and \(L, L\)"):
+    with pytest.raises(ValueError, match="a row and a column for each label"):
         losses.viterbi(np.zeros((2, 3, 4)), np.zeros((3, 3)))
