@@ -108,8 +108,8 @@ class GramTracker(Tracker[GramBuffers]):
     def _tiles(self, basis: Basis) -> tuple[int, int, int]:
         """Return the slots in a tile of each buffer, and in all."""
         r = basis.shrinkage.shape[1]
-        workspace = block_sizes().tile_elements  # of which a square tile takes at most 1/32
-        side = power_of_two(math.isqrt(workspace // 128) + 1) if r == 1 else 8
+        room = block_sizes().tile_elements  # of which a square tile takes at most 1/32
+        side = power_of_two(math.isqrt(room // 128) + 1) if r == 1 else 8
         height = _tile_height(r * basis.shrinkage.size, fewest=_FEW_SLOTS if r == 1 else 4)
         return height, side, _padded(self.capacity, height, side)
 
@@ -248,7 +248,7 @@ def _combine_slots(coefficients: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _tile_height(slot_size: int, fewest: int = 4) -> int:
-    """Return the largest power of two of slots that fits an eighth of the workspace."""
+    """Return the largest power of two of slots that fits an eighth of ``tile_elements``."""
     return power_of_two(block_sizes().tile_elements // 16 // slot_size + 1, least=fewest)
 
 
