@@ -19,8 +19,13 @@ from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.estimators import linear
-from jaxsel.estimators.at_budget import AtBudget
-from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters, score_at_budget
+from jaxsel.estimators.base import (
+    AtBudget,
+    Selector,
+    fit_chunks_by_moments,
+    parameters,
+    score_at_budget,
+)
 from jaxsel.estimators.device import kernel_weighting, progress_bar
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan

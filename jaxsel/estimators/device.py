@@ -91,7 +91,8 @@ def kernel_weighting(
 def run_kernel(estimator: Verbose, kernel: Callable[..., Tree], rows: Rows) -> Tree:
     """Call a kernel, under a progress bar if one is wanted, and bring its result to the host."""
     with progress_bar(estimator) as progress, one_blas_thread():
-        # Ctrl-C is heard only between compiled calls, and asking for progress splits a fit up.
+        # Ctrl-C is heard only between compiled calls, and asking for progress splits a fit into
+        # several. A small fit soon ends anyway, and would be slowed.
         if progress is None and _size_of(rows.X, rows.y) >= _LARGE_INPUT:
             progress = _silently
         return to_host(kernel(rows.X, rows.y, weights=rows.weights, progress=progress))

@@ -21,8 +21,7 @@ from jaxsel._models.etana.adaptive import AdaptiveRule
 from jaxsel._models.etana.kernel import KernelModel
 from jaxsel._models.etana.rules import GridRule, PointRule
 from jaxsel.estimators._inputs.stream import sample_stream
-from jaxsel.estimators.at_budget import AtBudget
-from jaxsel.estimators.base import Selector, parameters
+from jaxsel.estimators.base import AtBudget, Selector, parameters
 from jaxsel.estimators.conventions import accuracy_score
 from jaxsel.estimators.device import kernel_weighting, precision, progress_bar, rows_of, run_kernel
 from jaxsel.estimators.padding import Padding
