@@ -2,7 +2,7 @@
 
 from jaxsel.losses.chain import log_partition, marginals, viterbi
 from jaxsel.losses.crf import ChainCRF
-from jaxsel.losses.distributions import Logistic, Multinomial, Poisson, Squared
+from jaxsel.losses.distributions import Gamma, Logistic, Multinomial, Poisson, Squared
 from jaxsel.losses.family import GLM, Family
 from jaxsel.losses.log_det import LogDet
 
@@ -10,6 +10,7 @@ __all__ = [
     "GLM",
     "ChainCRF",
     "Family",
+    "Gamma",
     "LogDet",
     "Logistic",
     "Multinomial",

@@ -147,3 +147,25 @@ class Poisson(GLM):
 
     def cancelling_size(self, mean: jax.Array) -> jax.Array:
         return jnp.sum(mean * (1 + jnp.abs(self.best_intercept(mean))))
+
+
+class Gamma(GLM):
+    """Half the Gamma deviance under a log link, ``y / mean - log(y / mean) - 1``, for y above 0.
+
+    It suits amounts whose spread grows in proportion to their mean. A criterion estimates the
+    dispersion from the residuals, and the unit of y changes only the intercept.
+    """
+
+    link, valid_targets = "log", "numbers above 0"
+    positive_only = is_self_concordant = True
+    is_canonical = False  # although at a mean of exactly 1 its slope is mean - y
+
+    def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        log_ratio = jnp.log(y) - z
+        return jnp.sum(jnp.expm1(log_ratio) - log_ratio)
+
+    def accepts(self, y: Array) -> Array:
+        return y > 0
+
+    def best_intercept(self, mean: jax.Array) -> jax.Array:
+        return jnp.log(mean)

@@ -7,11 +7,17 @@ import numpy as np
 from jaxsel._core.arrays import is_traced
 from jaxsel._core.checks import check_option
 from jaxsel.losses.crf import ChainCRF
-from jaxsel.losses.distributions import Logistic, Multinomial, Poisson, Squared
+from jaxsel.losses.distributions import Gamma, Logistic, Multinomial, Poisson, Squared
 from jaxsel.losses.log_det import LogDet
 from jaxsel.losses.objective import Loss
 
-_PLAIN = {"squared": Squared, "logistic": Logistic, "poisson": Poisson, "log_det": LogDet}
+_PLAIN = {
+    "squared": Squared,
+    "logistic": Logistic,
+    "poisson": Poisson,
+    "gamma": Gamma,
+    "log_det": LogDet,
+}
 
 
 def as_loss(loss: str | Loss, y: Any) -> Loss:
