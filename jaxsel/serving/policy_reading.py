@@ -59,12 +59,11 @@ class HostPolicy:
             codes = take_columns(codes, places) if is_resident(codes) else codes[:, places]
             places = np.arange(len(places))
         read = self._read_stretches if is_stretched else self._read_stages
-        for first in range(0, n_rows, _ROWS_AT_A_TIME):
-            rows = slice(first, first + _ROWS_AT_A_TIME)
+        size = n_rows if self.is_own else _ROWS_AT_A_TIME  # each call of a clone has a fixed cost
+        for first in range(0, n_rows, size):
+            rows = slice(first, first + size)
             with np.errstate(all="ignore"):
-                reading = read(
-                    codes[rows] if n_rows > _ROWS_AT_A_TIME else codes, places, limit[rows]
-                )
+                reading = read(codes[rows] if n_rows > size else codes, places, limit[rows])
             parts.append(reading)
         if len(parts) > 1:
             reading = map_arrays(lambda *own: np.concatenate(own), *parts)
