@@ -138,7 +138,7 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
 
         padding, loss = Padding(table, data.sizes), self._loss(table)
         is_squared = type(loss) is Squared
-        options, limit = padding.options(), None
+        limit = None
         if max_steps is None and data.sizes is not None:
             max_steps = min(padded_rows(len(data.weights)), len(costs))
         if max_steps is not None:
@@ -163,8 +163,9 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             ridge=ridge,
             fit_intercept=self.fit_intercept,
             cost_exponent=check_scalar("cost_exponent", self.cost_exponent, table.dtype),
-            **padding.prices(prices, options),
-            **options,
+            groups=padding.groups,
+            **padding.prices(prices),
+            **padding.fixed(),
         )
         return FitPlan(
             kernel=kernel,

@@ -53,14 +53,9 @@ class BoostedSelector(BoostedPredictor, Selector[boosting.Path]):  # type: ignor
 
     def _table_options(self) -> TableOptions:
         stops_itself = self.criterion is not None and self.step is None
-        return TableOptions(
-            always=self.always,
-            exclude=self.exclude,
-            missing=self.missing,
-            outliers=self.outliers,
+        return dataclasses.replace(
+            super()._table_options(),
             fits_lines=self._is_linear,
-            weighting=self.weighting,
-            dtype=self.dtype,
             needs_size=self.method != "l2" or stops_itself,
         )
 
@@ -91,7 +86,6 @@ class BoostedSelector(BoostedPredictor, Selector[boosting.Path]):  # type: ignor
                 limit = limit.replace(bound=sizes.length(limit.bound, small=FIRST_STEPS.bound))
         check_step(self.step, MOST_STEPS if limit is None else int(limit.value))
         padding = Padding(table, sizes)
-        fixed = padding.options()
         kernel = functools.partial(
             boosting.fit,
             method=self.method,
@@ -105,8 +99,7 @@ class BoostedSelector(BoostedPredictor, Selector[boosting.Path]):  # type: ignor
             weighting=kernel_weighting(data, sizes, self.weighting),
             categories=padding.categories(),
             fit_intercept=self.fit_intercept,
-            always=fixed["always"],
-            exclude=fixed["exclude"],
+            **padding.fixed(),
         )
         return FitPlan(
             kernel=kernel,
@@ -284,7 +277,7 @@ class SparseBoostClassifier(ClassifierMixin, BoostedSelector, BoostedClassPredic
 
     def _table_options(self) -> TableOptions:
         options = super()._table_options()
-        return dataclasses.replace(options, class_weight=self.class_weight, fits_indicators=True)
+        return dataclasses.replace(options, fits_indicators=True)
 
     def _accept(self, result: boosting.Path, data: Data | None = None) -> None:
         super()._accept(result, data)

@@ -21,8 +21,7 @@ from jaxsel._models.etana.adaptive import AdaptiveRule
 from jaxsel._models.etana.kernel import KernelModel
 from jaxsel._models.etana.rules import GridRule, PointRule
 from jaxsel.estimators._inputs.stream import sample_stream
-from jaxsel.estimators.base import AtBudget, Selector, parameters
-from jaxsel.estimators.conventions import accuracy_score
+from jaxsel.estimators.base import AtBudget, Selector, parameters, score_at_budget
 from jaxsel.estimators.device import kernel_weighting, precision, progress_bar, rows_of, run_kernel
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
@@ -84,17 +83,8 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         raise NotImplementedError
 
     def _table_options(self) -> TableOptions:
-        return TableOptions(
-            groups=self.groups,
-            always=self.always,
-            exclude=self.exclude,
-            dtype=self.dtype,
-            class_weight=self.class_weight,
-            coded=True,
-            outliers=self.outliers,
-            weighting=self.weighting,
-            needs_size=True,  # add-one smoothing adds a weight of 1 to every bin
-        )
+        # Add-one smoothing adds a weight of 1 to every bin, so the number of rows matters.
+        return dataclasses.replace(super()._table_options(), coded=True, needs_size=True)
 
     def plan_fit(self, data: Data) -> FitPlan[Policy]:
         return self._fit_plan_of(data, "naive_bayes")
@@ -128,13 +118,13 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         if target is not None:
             target = check_scalar("mean_features", target, real.dtype, positive=True)
         padding = Padding(data.table, sizes)
-        options = padding.options()
         return FitPlan(
             kernel=functools.partial(
                 self._kernel(real),
-                **options,
-                **padding.prices(real.prices, options),
-                **real.padded_arguments(sizes, padding.n_groups(options), self._fewest_steps),
+                groups=padding.groups,
+                **padding.fixed(),
+                **padding.prices(real.prices),
+                **real.padded_arguments(sizes, padding.n_groups, self._fewest_steps),
                 mean_features=target,
                 weighting=kernel_weighting(data, sizes),
             ),
@@ -261,17 +251,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         kernel = functools.partial(self.plan_fit(sample).kernel, chunks=CheckedChunks(stream))
         self._accept(run_kernel(self, kernel, rows_of(sample)))
 
-    def score(
-        self,
-        X: TableLike,
-        y: ArrayLike,
-        sample_weight: ArrayLike | None = None,
-        *,
-        budget: ArrayLike | None = None,
-    ) -> float:
-        """Return the accuracy of `predict` at a budget."""
-        answers = self.predict(X, budget=budget)
-        return accuracy_score(self.table_.respelt(y), answers, sample_weight=sample_weight)
+    score = score_at_budget
 
 
 @parameters

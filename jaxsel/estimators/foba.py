@@ -204,7 +204,7 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
 
     def plan_fit(self, data: Data) -> FitPlan[foba.Path]:
         table, padding, loss = data.table, Padding(data.table, data.sizes), self._loss(data.table)
-        options, ridge = padding.options(), self.ridge
+        ridge = self.ridge
         # A ridge of zero stays static, which spares least squares a second factor.
         if ridge is not None and (value := check_scalar("ridge", ridge, float)):
             ridge = value
@@ -216,11 +216,12 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
             categories=padding.categories(),
             ridge=ridge,
             fit_intercept=self.fit_intercept,
-            **options,
+            groups=padding.groups,
+            **padding.fixed(),
         )
         if self._is_priced:
             prices = table.prices(self.costs, self.setups, self.setup_costs)
-            kernel = functools.partial(kernel, **padding.prices(prices, options))
+            kernel = functools.partial(kernel, **padding.prices(prices))
         if self.budget is not None:
             if np.ndim(self.budget):
                 raise ValueError("budget must be one number; fit a model for each budget.")
