@@ -22,13 +22,10 @@ def require_shape(
 
     ``meaning`` says what the axes are, such as "a value for each of the 20 rows of X".
     """
-    chex.assert_shape(
-        array,
-        shape,
-        exception_type=ValueError,
-        custom_message=f"{name} has shape {np.shape(array)}, but needs {meaning}.",
-        include_default_message=False,
-    )
+    try:
+        chex.assert_shape(array, shape)
+    except AssertionError:  # chex would put its own words, which name no argument, before ours
+        raise ValueError(f"{name} has shape {np.shape(array)}, but needs {meaning}.") from None
 
 
 def is_half(dtype: DTypeLike) -> bool:

@@ -316,7 +316,8 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, LinearFoBa
     max_features : int, optional
         The number of features, or of groups, beside those in ``always``. Given neither this nor
         ``tol``, the ``criterion`` chooses it.
-    loss : {"squared", "poisson"} or `jaxsel.losses.GLM`
+    loss : str or `jaxsel.losses.GLM`
+        "squared", or the name of another of `jaxsel.losses`, such as "poisson" or "gamma".
     rule : {"auto", "gradient", "objective"}
         "auto" judges adds and removals by the loss after a refit, which beyond least squares it
         estimates. The paper's rules add the feature with the largest gradient, or the one that

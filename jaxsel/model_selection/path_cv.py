@@ -84,7 +84,7 @@ class PathCV(Resampler):
     points_ : ndarray of shape (points,)
         The budgets, sizes or iterations on the path of all rows, from the empty model up.
     losses_ : ndarray of shape (folds, points)
-        Held-out losses: half the mean squared error, the log-loss, or half the Poisson deviance.
+        Held-out losses: half the mean squared error, the log-loss, or else half the deviance.
     scores_ : ndarray of shape (folds, points)
         With ``scoring``, the held-out scores. NaN, where one is undefined, is left out of means.
     costs_ : ndarray of shape (points,)
