@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsel._core.compiling import of_leaves
+from jaxsel._core.forks import require_own_runtime
 from jaxsel._core.jax_internals import is_outermost, with_vmap_rule
 from jaxsel._core.meshes import SpreadRows, on_own_rows
 from jaxsel._core.numerics import tied_to_index
@@ -161,6 +162,7 @@ def over_batch(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        require_own_runtime()
         fit = args[0] if args else kwargs.get(first)
         if not jnp.ndim(getattr(fit, "status", 0)):
             return function(*args, **kwargs)

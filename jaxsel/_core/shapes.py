@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsel._core.checks import as_array
+from jaxsel._core.forks import require_own_runtime
 from jaxsel._core.transfer import to_device
 from jaxsel._core.types import DTypeLike
 
@@ -38,6 +39,7 @@ def as_floats(value: object, name: str, dtype: Any = None, *, keep_half: bool = 
 
     With ``keep_half``, half precision is not made float32: the caller widens a part at a time.
     """
+    require_own_runtime()
     array = value if isinstance(value, jax.Array) else as_array(value, name=name)
     if array.dtype.kind in "cOSUM":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}.")

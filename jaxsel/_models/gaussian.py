@@ -1,4 +1,4 @@
-"""A Gaussian's density of the cells that were observed.
+"""A Gaussian graphical model: how its edges are numbered, and its density of observed cells.
 
 Given a row's observed cells, its gaps M are Gaussian with the covariance ``C = inv(Theta_MM)``.
 """
@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+
+from jaxsel._core.types import Array
 
 _BLOCK_ELEMENTS = 2**20
 
@@ -56,3 +58,10 @@ def log_densities(model: Gaussian, X: np.ndarray) -> np.ndarray:
     precision = model.precision[np.ix_(live, live)].astype(float)
     X = X if len(live) == X.shape[1] else X[:, live]
     return filled(Gaussian(model.mean[live].astype(float), precision), X, np.zeros(len(X)))[0]
+
+
+def pair_of(edge: Array | int, p: int) -> np.ndarray:
+    """Return the two columns that each edge joins, along a new last axis."""
+    ends = np.cumsum(np.arange(p - 1, 0, -1))
+    first = np.searchsorted(ends, edge, side="right")
+    return np.stack([first, edge - ends[first] + p], axis=-1)

@@ -206,23 +206,27 @@ class Anytime(Search[State]):
         eligible: jax.Array,
         wanted: jax.Array,
     ) -> tuple[State, Scores, jax.Array, jax.Array]:
-        """Return to the criterion's best prefix, for a retreat or to begin the second pass."""
-        ordering, stopping, turns = state.ordering, state.stopping, jnp.array(False)
+        """Take back the groups bought since the criterion's best prefix, for one of two reasons.
+
+        A group may now show clear evidence, and should come first (`Stopping.should_retreat`).
+        Or the first pass is over, and the `second_pass` starts from that prefix.
+        """
+        ordering, stopping, starts_second_pass = state.ordering, state.stopping, jnp.array(False)
         assert stopping is not None and evidence is not None
         if stopping.proxies is not None:
-            stopping, scores, eligible, turns = second_pass.steer(
+            stopping, scores, eligible, starts_second_pass = second_pass.steer(
                 stopping, self.fitter, state.fit, evidence, ordering, scores, eligible, wanted
             )
-        retreats = wanted & ~turns & stopping.should_retreat(scores, eligible)
-        n_kept = jnp.where(turns | retreats, stopping.best.n_steps, ordering.n_steps)
+        retreats = wanted & ~starts_second_pass & stopping.should_retreat(scores, eligible)
+        n_kept = jnp.where(starts_second_pass | retreats, stopping.best.n_steps, ordering.n_steps)
         state = state.replace(
             ordering=ordering.cut(n_kept),
-            is_behind=state.is_behind | turns,
-            # A group that was futile beside the purchases on probation need not be so without them.
-            futile=state.futile & ~turns,
+            is_behind=state.is_behind | starts_second_pass,
+            # A group that was futile beside those taken back need not be so without them.
+            futile=state.futile & ~starts_second_pass,
             stopping=select(retreats, stopping.retreated(), stopping),
         )
-        return state, scores, eligible, wanted & ~turns
+        return state, scores, eligible, wanted & ~starts_second_pass
 
     def _append_best(
         self, state: State, scores: Scores, eligible: jax.Array, wanted: jax.Array

@@ -6,12 +6,14 @@ import numpy as np
 
 from jaxsel._core.arrays import is_traced
 from jaxsel._core.checks import as_array, check_option, check_scalar
+from jaxsel._core.devices import following_arguments
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.shapes import as_floats, require_shape
 from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel.anytime.path import Path
 
 
+@following_arguments
 def timeliness(
     costs: ArrayLike, losses: ArrayLike, *, stop_cost: Scalar | None = None, curve: str = "linear"
 ) -> jax.Array:
@@ -60,6 +62,7 @@ def timeliness(
     return safe_divide(area, limit)
 
 
+@following_arguments
 def stopping_cost(path: Path, *, share: Scalar = 0.98) -> jax.Array:
     """Return the cost of the last prefix that explains at most a share of what the path does.
 
@@ -79,6 +82,7 @@ def stopping_cost(path: Path, *, share: Scalar = 0.98) -> jax.Array:
     return jnp.asarray(path.cumulative_cost)[jnp.maximum(step, 1)]
 
 
+@following_arguments
 def oracle_curve(costs: ArrayLike, losses: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Sort a curve's steps by gain per unit cost: a bound that no predictor need attain.
 

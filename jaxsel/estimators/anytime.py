@@ -33,8 +33,9 @@ from jaxsel.losses import GLM, Squared
 from jaxsel.prefixes.interactions import profits_from_the_rest
 from jaxsel.prefixes.models import PrefixModels, check_model
 from jaxsel.selection.criteria import CRITERIA
-from jaxsel.serving.anytime import AnytimeClassPredictor, AnytimePredictor, one_budget
+from jaxsel.serving.anytime import AnytimeClassPredictor, AnytimePredictor
 from jaxsel.serving.predictor import beside
+from jaxsel.serving.sequential import one_budget
 from jaxsel.tables.containers import take_columns
 from jaxsel.tables.table import Table
 from jaxsel.tables.training import Data, TableOptions
@@ -118,6 +119,12 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
     ) -> Data:
         data = super().read_training(X, y, sample_weight)
         check_model(self.model, data, _MODELS)
+        is_usual = data.table.n_classes or type(self._loss(data.table)) is Squared
+        if not (is_usual or isinstance(self.model, str)):
+            raise ValueError(
+                "a model of your own is judged by squared error, so another loss needs "
+                "model='linear' or 'additive'."
+            )
         return data
 
     def plan_fit(self, data: Data) -> FitPlan[anytime.Path]:
@@ -318,7 +325,7 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, Anytime
         fitted on each prefix; it then has no ``coef_``, and is stored by pickle. Sparse X and
         `fit_chunks` need "linear".
     loss : str or `jaxsel.losses.GLM`
-        As in `FoBaRegressor`.
+        As in `FoBaRegressor`. A model of your own needs "squared".
     groups : sequence or mapping, optional
         One label a column, or a mapping from a name to column indices or names. By default each
         column is a group. A category is one column.

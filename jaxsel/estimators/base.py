@@ -23,13 +23,20 @@ from jaxsel._data.rows import Rows
 from jaxsel.estimators import conventions
 from jaxsel.estimators._inputs.stream import read_stream
 from jaxsel.estimators._inputs.table import describe_inputs, read_training
-from jaxsel.estimators.device import beside, can_widen, narrowed, precision, rows_of, run_kernel
+from jaxsel.estimators.device import (
+    can_widen,
+    narrowed,
+    on_device_of_rows,
+    precision,
+    rows_of,
+    run_kernel,
+)
 from jaxsel.estimators.plan import FitPlan, Result
 from jaxsel.linalg import audit
 from jaxsel.serving.predictor import Predictor
-from jaxsel.tables.features import label_array
+from jaxsel.serving.sequential import Sequential
 from jaxsel.tables.training import Data, TableOptions
-from jaxsel.tables.types import Label, TableLike
+from jaxsel.tables.types import TableLike
 
 Class = TypeVar("Class")
 
@@ -54,15 +61,6 @@ class Estimator(Predictor, SelectorMixin, BaseEstimator):
     @classes_.setter
     def classes_(self, labels: ArrayLike) -> None:
         self.table_ = dataclasses.replace(self.table_, classes=np.asarray(labels))
-
-    @property
-    def outliers_(self) -> dict[Label, dict[str, float]]:
-        """What was done with each column that held wild values in training, by name or index.
-
-        ``gaps`` counts the cells outside ``low`` and ``high``, which are read as missing, and
-        ``clipped`` those that were moved to ``floor`` or ``ceiling``. New rows are read likewise.
-        """
-        return self.table_.outliers()
 
     @property
     def dropped_rows_(self) -> np.ndarray:
@@ -130,28 +128,7 @@ class Estimator(Predictor, SelectorMixin, BaseEstimator):
         return tags
 
 
-class Ordered(Estimator):
-    """An estimator with an order of features, of which it has chosen some."""
-
-    order_: np.ndarray  # group labels, or column indices without groups
-
-    @property
-    def feature_order_(self) -> np.ndarray:
-        """The features of ``order_`` by name: that of a group, or else of its column."""
-        return label_array([*map(self.table_.features.name, self._order())])
-
-    @property
-    def selected_features_(self) -> np.ndarray:
-        """Those of ``feature_order_`` that the chosen model reads."""
-        features = self.table_.features
-        bought = features.of_column[self.support_ & ~features.always]
-        return self.feature_order_[np.isin(self._order(), bought)]
-
-    def _order(self) -> np.ndarray:
-        return self.table_.features.numbers_of("order_", self.order_.tolist())
-
-
-class Selector(Ordered, Generic[Result]):
+class Selector(Estimator, Generic[Result]):
     """Fits one kernel to a table, as a `jaxsel.model_selection.protocol.PathEstimator`.
 
     A subclass writes `plan_fit` and `_unpack`, and may add to `_table_options`.
@@ -190,7 +167,7 @@ class Selector(Ordered, Generic[Result]):
 
     def fit_read(self, data: Data, result: Result | None = None) -> Self:
         """Fit to what `read_training` returned, or take over the planned kernel's result on it."""
-        with self._refitted() as new, beside(data), precision(data.table.dtype):
+        with self._refitted() as new, on_device_of_rows(data), precision(data.table.dtype):
             describe_inputs(new, data.table)
             if result is None:
                 result = new._run(data)
@@ -240,15 +217,8 @@ class Selector(Ordered, Generic[Result]):
         return tags
 
 
-class AtBudget:
+class AtBudget(Sequential):
     """A ``transform`` that scikit-learn does not wrap, so its column names follow the budget."""
-
-    def at_point(self, point: float) -> Self:
-        raise NotImplementedError
-
-    def _at_budget(self, budget: float) -> Self:
-        """Return a copy that selects what a budget pays for; by default budgets are the points."""
-        return self.at_point(budget)
 
     def transform(self, X: TableLike, *, budget: float | None = None) -> TableLike:
         """Keep the columns that a budget pays for, as they are.
@@ -264,8 +234,7 @@ class AtBudget:
         -------
         array, sparse matrix or frame of shape (m, selected)
         """
-        model = self if budget is None else self._at_budget(budget)
-        return Selector.transform(cast(Selector, model), X)
+        return Estimator.transform(cast(Estimator, self._at_budget(budget)), X)
 
 
 def score_of_predict(
@@ -322,11 +291,9 @@ def fit_chunks_by_moments(self: Fitted, chunks: Iterable[Chunk]) -> Fitted:
         try:
             for data in read_stream(new, new._table_options(), chunks):
                 if total is None and not (plan := new.plan_fit(data)).takes_moments:
-                    raise ValueError(
-                        "fit_chunks keeps only moments, so it needs loss='squared' or "
-                        "learner='linear'."
-                    )
-                with beside(data), precision(data.table.dtype):
+                    needed = "loss='squared'" if hasattr(self, "loss") else "learner='linear'"
+                    raise ValueError(f"fit_chunks keeps only moments, so it needs {needed}.")
+                with on_device_of_rows(data), precision(data.table.dtype):
                     rows = rows_of(data)
                     if (
                         isinstance(X := rows.X, jax.Array) and X.committed

@@ -31,7 +31,7 @@ _LATER_POINTS = 100  # that are compared past the first steps of an open-ended r
 
 
 @parameters
-class BoostedSelector(BoostedPredictor, Selector[boosting.Path]):  # type: ignore[override]
+class BoostedSelector(BoostedPredictor, Selector[boosting.Path]):
     """A selector whose ``path_`` is a run of boosting."""
 
     method: str = "sparse"
@@ -238,7 +238,7 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
 
 
 @parameters
-class SparseBoostClassifier(ClassifierMixin, BoostedSelector, BoostedClassPredictor):  # type: ignore[override]
+class SparseBoostClassifier(ClassifierMixin, BoostedSelector, BoostedClassPredictor):
     """The same boosting on class indicators, each class against the rest if there are over two.
 
     A logistic regression on the boosted fits then turns them into log-odds.

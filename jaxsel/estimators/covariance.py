@@ -13,18 +13,18 @@ from jaxsel._core.notices import warn
 from jaxsel._core.sizes import size_class
 from jaxsel._core.tuning import require_time
 from jaxsel._core.types import ArrayLike
-from jaxsel._models.gaussian import Gaussian, log_densities
+from jaxsel._models.gaussian import Gaussian, log_densities, pair_of
 from jaxsel.estimators.base import Selector, parameters
 from jaxsel.estimators.device import kernel_weighting
 from jaxsel.estimators.foba import FoBaSearch, sizes_reached
 from jaxsel.estimators.plan import FitPlan
-from jaxsel.losses.log_det import LogDet, covariance_of, pair_of
+from jaxsel.losses.log_det import LogDet, covariance_of
 from jaxsel.serving.graph import GraphPredictor
 from jaxsel.serving.linear import model_of_size
 from jaxsel.structured.graph import GraphWithGaps, relations_of, rows_with_gaps
 from jaxsel.tables.targets import read_weights
 from jaxsel.tables.training import Data, TableOptions
-from jaxsel.tables.types import Label, TableLike
+from jaxsel.tables.types import TableLike
 
 _MOST_NAMED = 5
 _OPERATIONS_AN_EDGE = 4  # times the cube of the columns
@@ -134,9 +134,6 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
             densities = log_densities(Gaussian(np.asarray(model.free[1]), precision), X)
             losses.append(-np.average(densities, weights=data.weights))
         return np.array(losses)
-
-    def _name(self, group: int) -> Label:
-        return tuple(map(self.table_.features.name, pair_of(group, len(self.table_.source))))
 
     def _accept(self, result: foba.Path, data: Data | None = None) -> None:
         super()._accept(result, data)

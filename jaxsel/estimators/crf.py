@@ -16,8 +16,7 @@ from jaxsel.estimators.base import Estimator, parameters
 from jaxsel.estimators.device import precision, run_kernel
 from jaxsel.estimators.foba import FoBaSearch
 from jaxsel.losses import ChainCRF
-from jaxsel.losses.objective import Loss
-from jaxsel.serving.chain import ChainPredictor
+from jaxsel.serving.chain import ChainPredictor, groups_per_input
 from jaxsel.serving.linear import model_of_size
 from jaxsel.structured.chain import Chain
 from jaxsel.tables import sequences
@@ -124,7 +123,7 @@ class FoBaCRF(FoBaSearch, ChainPredictor, Estimator, auto_wrap_output_keys=None)
         table, n_labels = self.table_, self.table_.n_classes
         loss = ChainCRF(n_labels=n_labels, select=self.select)
         chain = Chain.of(inputs, labels, weights, n_labels, self.fit_intercept)
-        n_groups = chain.n_inputs * self._groups_per_input(loss)
+        n_groups = chain.n_inputs * groups_per_input(loss)
         factors = relative_factors(weights, self.weighting, needs_size=self._uses_criterion)
         kernel = functools.partial(
             self._kernel(n_groups, chain.sizes),
@@ -141,21 +140,12 @@ class FoBaCRF(FoBaSearch, ChainPredictor, Estimator, auto_wrap_output_keys=None)
         used = np.asarray(path.support).reshape(path.params.shape).any(axis=1)
         self.support_ = used | table.features.always
 
-    def _groups_per_input(self, loss: Loss) -> int:
-        by_input = isinstance(loss, ChainCRF) and loss.select == "input"
-        return 1 if by_input else self.table_.n_classes
-
-    def _name(self, group: int) -> Label:
-        source, label = divmod(int(group), count := self._groups_per_input(self.path_.family))
-        name = self.table_.features.name(source)
-        return name if count == 1 else (name, self.classes_.tolist()[label])
-
     def path_table(self) -> PathTable:
         """Return the columns of `FoBaRegressor.path_table`, and the ``inputs`` then in use."""
         history, path, features = super().path_table(), self.path_, self.table_.features
         uses, inputs = features.always.astype(int), []
         for action, group in [(0, 0), *zip(path.actions[: path.n_steps], path.moved, strict=False)]:
-            uses[group // self._groups_per_input(path.family)] += action
+            uses[group // groups_per_input(path.family)] += action
             inputs.append([features.name(j) for j in np.flatnonzero(uses).tolist()])
         return history | {"inputs": inputs}
 

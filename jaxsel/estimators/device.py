@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxsel._core.devices import on_device_of
 from jaxsel._core.driver import Progress
+from jaxsel._core.forks import require_own_runtime
 from jaxsel._core.notices import warn
 from jaxsel._core.resident import Resident
 from jaxsel._core.sizes import SizeClass, padded_rows
@@ -39,6 +40,7 @@ class Verbose(Protocol):
 
 def precision(dtype: DTypeLike) -> contextlib.AbstractContextManager[object]:
     """Return the context in which kernels keep a dtype, whatever JAX's global setting."""
+    require_own_runtime()
     if dtype == np.float64 and not has_float64():
         _warn_of_no_float64()
     return jax.enable_x64(dtype == np.float64 and has_float64())
@@ -60,7 +62,7 @@ def narrowed(result: Tree) -> Tree:
         return jax.tree.map(lambda a: a.astype(np.float32) if a.dtype == np.float64 else a, result)
 
 
-def beside(data: Data) -> contextlib.AbstractContextManager[object]:
+def on_device_of_rows(data: Data) -> contextlib.AbstractContextManager[object]:
     """Return the context whose default device is the one that holds the rows, if any does."""
     return on_device_of(data.stored.values if isinstance(data.stored, Resident) else None)
 

@@ -34,7 +34,6 @@ from jaxsel.etana.stopping.recursion import check_solver
 from jaxsel.etana.stopping.thresholds import check_training
 from jaxsel.prefixes.beliefs import fit_clone_beliefs
 from jaxsel.prefixes.models import check_model
-from jaxsel.serving.anytime import one_budget
 from jaxsel.serving.policy import PolicyPredictor
 from jaxsel.tables.targets import by_class
 from jaxsel.tables.training import Data, TableOptions
@@ -166,13 +165,6 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         self.order_ = self.table_.features.labels[plan.order[:count]]
         self.cumulative_cost_ = np.pad(np.cumsum(plan.costs[plan.first_stage[:count]]), (1, 0))
         self.support_ = self._within_reach(None)
-
-    def _at_budget(self, budget: float) -> Self:
-        self._require_fitted()
-        one_budget(budget)
-        other = copy.copy(self)
-        other.support_, other._budgeted = self._within_reach(budget), True
-        return other
 
     def at_point(self, point: float) -> Self:
         """Return a copy that stops after ``point`` features at the latest, by the same rule."""

@@ -11,7 +11,6 @@ from typing import Self, cast
 import jax
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import foba
 from jaxsel._core.checks import check_count, check_option, check_scalar, clip_size
@@ -26,8 +25,7 @@ from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
 from jaxsel.losses import GLM, Squared
 from jaxsel.selection.criteria import CRITERIA
-from jaxsel.serving.linear import FoBaClassPredictor, FoBaPredictor, model_of_size
-from jaxsel.tables.features import label_array
+from jaxsel.serving.linear import FoBaClassPredictor, FoBaPredictor, SubsetPredictor, model_of_size
 from jaxsel.tables.table import Table
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import (
@@ -66,11 +64,8 @@ class FoBaOptions:
     verbose: bool = False
 
 
-class FoBaSearch(FoBaOptions):
+class FoBaSearch(FoBaOptions, SubsetPredictor):
     """What every FoBa estimator makes of its path."""
-
-    table_: Table
-    path_: foba.Path
 
     def _kernel(self, n_groups: int, sizes: SizeClass | None) -> "functools.partial[foba.Path]":
         """Return the kernel with its limits as data, so that other limits share its program."""
@@ -101,17 +96,6 @@ class FoBaSearch(FoBaOptions):
     def _uses_criterion(self) -> bool:
         return self.max_features is None and self.tol is None
 
-    def _name(self, group: int) -> Label:
-        """Return what people call one of the kernel's groups."""
-        return self.table_.features.name(group)
-
-    @property
-    def feature_order_(self) -> np.ndarray:
-        """The chosen features by name, in order of arrival."""
-        return label_array([*map(self._name, self.path_.order[: self.path_.size])])
-
-    selected_features_ = feature_order_
-
     @property
     def history_(self) -> list[tuple[str, Label]]:
         """Every move, as ``("add", feature)`` or ``("remove", feature)``."""
@@ -140,7 +124,7 @@ class FoBaSearch(FoBaOptions):
             ``cost`` (without prices, 1 a feature), the training ``loss`` with the ridge, the
             ``criterion`` (lower is better; NaN if there is none), and whether it was ``chosen``.
         """
-        check_is_fitted(self)
+        self._require_fitted()
         actions, features = zip((None, None), *self.history_, strict=True)
         path, count, models = self.path_, len(actions), self._visited()
         is_chosen = np.array([own == set(path.order[: path.size].tolist()) for own in models])
@@ -277,7 +261,7 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
 
     def at_point(self, point: float) -> Self:
         """Return a copy whose chosen model is the path's of at most that many features."""
-        check_is_fitted(self)
+        self._require_fitted()
         path = self.path_
         index = min(check_count("size", point), len(path.loss) - 1)
         other = copy.copy(self).set_params(max_features=point)
@@ -297,12 +281,12 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
 
     def mean_cost(self, X: TableLike) -> float:
         """Return the bill for the chosen features, which every row shares."""
-        check_is_fitted(self)
+        self._require_fitted()
         return float(self._bill(self.path_.order[: self.path_.size].tolist()))
 
     def frontier(self) -> Iterator[Self]:
         """Yield the model of every size on the path, from the cheapest up."""
-        check_is_fitted(self)
+        self._require_fitted()
         models = map(self.at_point, sizes_reached(self.path_).tolist())
         return iter(sorted(models, key=lambda own: own.mean_cost(())))
 

@@ -30,7 +30,7 @@ from jaxsel._data.views import GramView, LazyGram
 from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
 from jaxsel.fitters import rounding
-from jaxsel.fitters.protocol import Advance, Fitter, PrefixModels, Refit
+from jaxsel.fitters.protocol import Advance, Fitter, NestedModels, Refit
 from jaxsel.fitters.scores import explained_by, gradient_gains, squared_gradients
 from jaxsel.fitters.solutions import Prefixes, Snapshot, models_of, prefix_models_of, value_of
 from jaxsel.linalg import routes
@@ -367,7 +367,7 @@ class LeastSquaresFitter(Fitter[State]):
             value=value_of(fit.solved),
         )
 
-    def prefix_models(self, prefixes: Prefixes) -> PrefixModels:
+    def prefix_models(self, prefixes: Prefixes) -> NestedModels:
         return prefix_models_of(prefixes, self.view, self.ridge)
 
     def may_hide_a_column(self, value: jax.Array) -> bool:

@@ -53,7 +53,7 @@ class Advance(NamedTuple):
     status: jax.Array | int
 
 
-class PrefixModels(Record):
+class NestedModels(Record):
     """The model of every prefix of an order, as `jaxsel.anytime.Path` documents it."""
 
     columns: jax.Array
@@ -182,7 +182,7 @@ class Fitter(Record, Generic[State]):
         """Return the part of a state from which the models up to that prefix can be rebuilt."""
 
     @abstractmethod
-    def prefix_models(self, prefixes: Any) -> PrefixModels:
+    def prefix_models(self, prefixes: Any) -> NestedModels:
         """Turn those into differentiable models."""
 
     # Whether rounding, and not the data, ended a search: see `jaxsel.fitters.rounding`.

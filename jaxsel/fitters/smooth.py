@@ -20,7 +20,7 @@ from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
 from jaxsel.fitters import scores as rules
 from jaxsel.fitters.lookahead import beyond_the_model, rises_without
-from jaxsel.fitters.protocol import Advance, Fitter, PrefixModels, Refit
+from jaxsel.fitters.protocol import Advance, Fitter, NestedModels, Refit
 from jaxsel.fitters.refit import Fit, empty_fit, models_of, refit
 from jaxsel.fitters.rounding import is_lost_in_rounding
 from jaxsel.fitters.shortlist import Shortlist
@@ -354,10 +354,10 @@ class SmoothFitter(Fitter[State]):
         steps = jnp.arange(len(state.prefixes.value), dtype=jnp.int32).clip(max=n_steps)
         return jax.tree.map(lambda leaf: leaf[steps], state.prefixes)
 
-    def prefix_models(self, prefixes: Fit) -> PrefixModels:
+    def prefix_models(self, prefixes: Fit) -> NestedModels:
         models, values = models_of(self.objective, prefixes, nested=True)
         absent_last = jnp.argsort(prefixes.columns[-1] < 0, stable=True)
-        return PrefixModels(
+        return NestedModels(
             columns=prefixes.columns[-1, absent_last],
             n_columns=prefixes.rank,
             coef=models.coef[:, absent_last],

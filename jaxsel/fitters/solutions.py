@@ -15,7 +15,7 @@ from jaxsel._core.pytree import Record
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, StoredGram, Targets
 from jaxsel._models.linear import Model
-from jaxsel.fitters.protocol import PrefixModels
+from jaxsel.fitters.protocol import NestedModels
 from jaxsel.linalg.cholesky import left_by
 from jaxsel.losses.objective import positions_in
 
@@ -60,14 +60,14 @@ def in_units(snapshot: Snapshot, scaling: Scaling, targets: Targets) -> _Fitted:
 
 def nested_in_units(
     snapshots: Snapshot, n_columns: jax.Array, scaling: Scaling, targets: Targets
-) -> PrefixModels:
+) -> NestedModels:
     """Do so for the stacked weights and values of models that share one list of columns."""
 
     def one(weights: jax.Array, value: jax.Array) -> _Fitted:
         return in_units(snapshots.replace(weights=weights, value=value), scaling, targets)
 
     models, values = jax.vmap(one)(snapshots.weights, snapshots.value)
-    return PrefixModels(
+    return NestedModels(
         columns=snapshots.columns,
         n_columns=n_columns,
         coef=models.coef,
@@ -110,10 +110,10 @@ def refit_each(view: GramView, ridge: jax.Array | None, columns: jax.Array) -> _
     return jax.lax.cond(any_in_batch(used.sum() > capacity), apart, together)
 
 
-def prefix_models_of(prefixes: Prefixes, view: GramView, ridge: jax.Array | None) -> PrefixModels:
+def prefix_models_of(prefixes: Prefixes, view: GramView, ridge: jax.Array | None) -> NestedModels:
     """Return the model of every prefix."""
 
-    def refit(view: GramView, ridge: jax.Array | None, prefixes: Prefixes) -> PrefixModels:
+    def refit(view: GramView, ridge: jax.Array | None, prefixes: Prefixes) -> NestedModels:
         few = view.restrict(prefixes.columns)
         triangle, solved = _factorise(few, prefixes.columns, ridge)
         return _solve(prefixes.replace(triangle=triangle, solved=solved), few.scaling, few.targets)
@@ -122,7 +122,7 @@ def prefix_models_of(prefixes: Prefixes, view: GramView, ridge: jax.Array | None
     return with_derivative_of(refit, known, view, ridge, prefixes)
 
 
-def _solve(prefixes: Prefixes, scaling: Scaling, targets: Targets) -> PrefixModels:
+def _solve(prefixes: Prefixes, scaling: Scaling, targets: Targets) -> NestedModels:
     """Solve ``R w = z`` for every prefix at once: the factor of a prefix is a corner of R."""
     z, n_columns = prefixes.solved, prefixes.n_columns
     inside = jnp.arange(len(z), dtype=jnp.int32)[:, None] < n_columns[None]

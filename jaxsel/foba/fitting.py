@@ -11,6 +11,7 @@ from jaxsel._core.arrays import is_traced
 from jaxsel._core.branching import first_status
 from jaxsel._core.checks import check_count, check_flag, check_limit, check_option, check_scalar
 from jaxsel._core.compiling import compiled
+from jaxsel._core.devices import following_arguments
 from jaxsel._core.driver import Progress, run
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded
@@ -200,6 +201,7 @@ def fit(
     return _select(fitter, loss, options, route=route, budget=budget)
 
 
+@following_arguments
 def minimize(
     fun: Callable[..., jax.Array],
     n_params: int | PyTree,

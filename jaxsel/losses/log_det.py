@@ -19,6 +19,7 @@ from jaxsel._data.matrix import MatrixLike, as_matrix, map_rows
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import RowsView, rows_view
 from jaxsel._data.weighting import Sample
+from jaxsel._models.gaussian import pair_of
 from jaxsel._models.linear import Model
 from jaxsel.losses.objective import (
     Limits,
@@ -81,13 +82,6 @@ class LogDet(Loss):
         precision = self.arrange(model.dense(p * (p - 1) // 2), model.free)
         columns = jnp.arange(p, dtype=jnp.int32)
         return map_rows(lambda rows: row_losses(precision, mean, rows.take(columns)), as_matrix(X))
-
-
-def pair_of(edge: Array | int, p: int) -> np.ndarray:
-    """Return the two columns that each edge joins, along a new last axis."""
-    ends = np.cumsum(np.arange(p - 1, 0, -1))
-    first = np.searchsorted(ends, edge, side="right")
-    return np.stack([first, edge - ends[first] + p], axis=-1)
 
 
 @compiled()

@@ -13,7 +13,6 @@ from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.checks import check_option
@@ -53,7 +52,7 @@ def _inner_has(name: str) -> Callable[["PathCV"], bool]:
 
 def _of_best(name: str) -> property:
     def get(self: "PathCV") -> object:
-        check_is_fitted(self)
+        self._require_fitted()
         return getattr(self.best_estimator_, name)
 
     return property(get, doc="That of ``best_estimator_``.")
@@ -306,17 +305,18 @@ class PathCV(Resampler):
     def path_table(self) -> dict[str, np.ndarray]:
         """Return each ``point`` with its mean held-out ``loss`` and ``standard_error``.
 
-        The best point is marked as ``chosen``. With ``scoring``, it also holds the frontier:
-        ``cost``, ``score``, ``score_standard_error``.
+        With ``scoring``, it also holds the frontier: ``cost``, ``score``, ``score_standard_error``.
+        The ``criterion`` is the loss, or minus the score, and one point is ``chosen``.
         """
-        check_is_fitted(self)
+        self._require_fitted()
         mean, error = self._mean_and_error()
         steps = np.arange(len(mean))
         table = {"step": steps, "point": self.points_, "loss": mean, "standard_error": error}
-        table["chosen"] = steps == self.best_index_
+        table |= {"criterion": mean, "chosen": steps == self.best_index_}
         if "scores_" in vars(self):
             mean, error = mean_and_error(self.scores_)
             table |= {"cost": self.costs_, "score": mean, "score_standard_error": error}
+            table["criterion"] = -mean
         return table
 
     def predict(self, X: TableLike) -> np.ndarray:

@@ -8,7 +8,6 @@ from typing import Self
 import jax
 import numpy as np
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
 
 from jaxsel._core.checks import check_count, clip_size
 from jaxsel._core.notices import each_once, warn
@@ -135,7 +134,7 @@ class StabilitySelection(Resampler):
 
     def path_table(self) -> PathTable:
         """Return each ``feature`` with its ``frequency`` and if ``chosen``, most frequent first."""
-        check_is_fitted(self)
+        self._require_fitted()
         order, names = np.argsort(-self.frequency_, kind="stable"), self.table_.encoding.names
         return {
             "step": np.arange(len(order)),

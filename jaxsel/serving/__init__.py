@@ -23,7 +23,7 @@ def load(file: files.File) -> Predictor:
     Returns
     -------
     Predictor
-        It has the estimator's fitted attributes and its methods of prediction, such as
+        It has the estimator's fitted arrays and its methods of prediction, such as
         ``predict``, ``predict_proba``, ``decide`` and ``next_decision``. A `jaxsel.PathCV` gives
         those of its best estimator.
 
@@ -40,5 +40,7 @@ def load(file: files.File) -> Predictor:
     >>> load(io.BytesIO(file.getvalue())).predict([[4.0]]).round(6).tolist()
     [9.0]
     """
-    model = files.read(file, serving=True)
-    return cast(Predictor, getattr(model, "best_estimator_", model))
+    model = cast(Predictor, files.read(file, serving=True))
+    best = getattr(model, "best_estimator_", model)
+    best._budgeted = model._budgeted  # which gaps are allowed must not depend on the chosen point
+    return best

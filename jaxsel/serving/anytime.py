@@ -10,17 +10,11 @@ from jaxsel._models.linear import Model, linear_predictor
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.serving.linear import LinearPredictor
 from jaxsel.serving.predictor import beside
-from jaxsel.serving.sequential import Reader, Sequential
+from jaxsel.serving.sequential import RowReader, Sequential, one_budget
 from jaxsel.tables.types import Codes, Label, Resident, TableLike
 
 if TYPE_CHECKING:
     from jaxsel import anytime
-
-
-def one_budget(budget: ArrayLike | None) -> None:
-    """Refuse a budget for each row, where one model must serve them all."""
-    if np.ndim(budget):  # type: ignore[arg-type]
-        raise ValueError("budget must be one number; predict takes one a row.")
 
 
 class AnytimePredictor(LinearPredictor, Sequential):
@@ -90,7 +84,10 @@ class AnytimePredictor(LinearPredictor, Sequential):
         if budget is None:
             read = self._columns_read(int(self._steps_at(None, 1)))
             return self._read_checked(X, checked_later=read)
-        return self._read(X, self._paid_for(int(self._steps_at(np.max(budget), 1))))
+        return self._read(X, self._within_reach(budget))
+
+    def _within_reach(self, budget: ArrayLike) -> np.ndarray:
+        return self._paid_for(int(self._steps_at(budget, np.size(budget)).max()))  # type: ignore[arg-type]
 
     def _steps_at(self, budget: ArrayLike | None, n_rows: int) -> np.ndarray:
         spent = self.cumulative_cost_
@@ -125,7 +122,7 @@ class AnytimePredictor(LinearPredictor, Sequential):
         values[:, known] = table.expand_some(codes[:, known], np.asarray(model.columns)[known])
         return self._from_scores(method, linear_predictor(model, values))
 
-    def _start(self, n_rows: int) -> Reader:
+    def _start(self, n_rows: int) -> RowReader:
         return _PrefixReader(self, n_rows)
 
 

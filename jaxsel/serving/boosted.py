@@ -15,7 +15,7 @@ from jaxsel._models.boosted import Ensemble, Links, nearest_probabilities
 from jaxsel._models.linear import likeliest, probabilities
 from jaxsel._models.loops import map_arrays, over_rows
 from jaxsel._models.terms import Lines, Terms
-from jaxsel.serving.predictor import Predictor, beside
+from jaxsel.serving.predictor import Ordered, beside
 from jaxsel.tables.types import Codes, Label, Resident, TableLike
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def check_step(step: int | None, last: int) -> int | None:
     return None if step is None else int(step)
 
 
-class BoostedPredictor(Predictor):
+class BoostedPredictor(Ordered):
     """A run of boosting, or one for each of more than two classes."""
 
     path_: "boosting.Path"
@@ -146,7 +146,7 @@ class BoostedPredictor(Predictor):
         return self.table_.encoding.expanded_names()
 
     @property
-    def order_(self) -> np.ndarray:
+    def order_(self) -> np.ndarray:  # type: ignore[override]
         """The columns' indices, in the order in which the whole run first picks them."""
         arrivals = np.min([self._arrivals(run) for run, _ in self._runs(None)], axis=0)
         order = np.argsort(arrivals, kind="stable")[: np.sum(arrivals < np.inf)]

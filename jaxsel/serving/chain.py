@@ -7,19 +7,15 @@ All sequences are laid end to end, so none is padded. The recursions are those o
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from jaxsel._core.notices import naming
 from jaxsel._models.linear import Model, inverse_link, scattered
-from jaxsel.serving.linear import model_of_size
-from jaxsel.serving.predictor import Predictor
+from jaxsel.serving.linear import SubsetPredictor, model_of_size
 from jaxsel.tables.containers import as_sequences, shape_of, take_columns
-from jaxsel.tables.types import TableLike
-
-if TYPE_CHECKING:
-    from jaxsel import foba
+from jaxsel.tables.types import Label, TableLike
 
 # Given (N, L) emissions, (L, L) transitions, and the mask of the steps that begin a sequence.
 Inference = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
@@ -27,10 +23,13 @@ Inference = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 _SAME_STATE = 1e-12  # as a relative difference
 
 
-class ChainPredictor(Predictor):
-    """The chosen CRF of a FoBa path, and the best one of every smaller size."""
+def groups_per_input(loss: Any) -> int:
+    """Return how many of the groups that a `jaxsel.losses.ChainCRF` selects belong to an input."""
+    return 1 if loss.select == "input" else loss.n_labels
 
-    path_: "foba.Path"
+
+class ChainPredictor(SubsetPredictor):
+    """The chosen CRF of a FoBa path, and the best one of every smaller size."""
 
     def predict(self, X: Iterable[TableLike], *, size: int | None = None) -> list[np.ndarray]:
         """Return the likeliest sequence of labels for each sequence of inputs.
@@ -63,6 +62,11 @@ class ChainPredictor(Predictor):
         """The bias of each label, for the inputs as they were given."""
         centre, weights, bias = self._emission_model(model_of_size(self.path_, None))
         return bias - centre @ weights
+
+    def _name(self, group: int) -> Label:
+        source, label = divmod(int(group), count := groups_per_input(self.path_.family))
+        name = self.table_.features.name(source)
+        return name if count == 1 else (name, self.classes_.tolist()[label])
 
     def _read_sequences(self, X: Iterable[TableLike]) -> list[np.ndarray]:
         """Return each sequence as a dense array of finite numbers."""

@@ -3,13 +3,14 @@
 import numpy as np
 
 from jaxsel._core.types import Array
-from jaxsel._models.gaussian import Gaussian, log_densities
-from jaxsel.serving.predictor import Predictor, beside
+from jaxsel._models.gaussian import Gaussian, log_densities, pair_of
+from jaxsel.serving.linear import SubsetPredictor
+from jaxsel.serving.predictor import beside
 from jaxsel.tables.containers import take_columns
-from jaxsel.tables.types import Codes, Resident, TableLike
+from jaxsel.tables.types import Codes, Label, Resident, TableLike
 
 
-class GraphPredictor(Predictor):
+class GraphPredictor(SubsetPredictor):
     """A mean and a sparse precision matrix."""
 
     location_: np.ndarray
@@ -20,6 +21,9 @@ class GraphPredictor(Predictor):
         values = self._observed(codes := self._read(X))
         densities = log_densities(Gaussian(self.location_, self.precision_), values)
         return beside(codes, densities.astype(values.dtype))
+
+    def _name(self, group: int) -> Label:
+        return tuple(map(self.table_.features.name, pair_of(group, len(self.table_.source))))
 
     def _observed(self, codes: Codes | Resident) -> np.ndarray:
         """Return dense rows, with NaN for the gaps and wild values that the table does not fill."""

@@ -7,7 +7,7 @@ import numpy as np
 from jaxsel._core.checks import check_count
 from jaxsel._core.types import Array
 from jaxsel._models.linear import Model, inverse_link, likeliest, linear_predictor, probabilities
-from jaxsel.serving.predictor import Predictor, beside
+from jaxsel.serving.predictor import Ordered, Predictor, beside
 from jaxsel.tables.types import Codes, Resident, TableLike
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class LinearPredictor(Predictor):
     """A model whose answers follow from a linear predictor."""
 
-    _link = "identity"  # of a regression's loss
+    _link: str  # of a regression's loss
 
     def _apply(self, method: str, model: Model, codes: Codes | Resident) -> Array:
         """Call a model without padding on the codes of all columns; only its own are read."""
@@ -46,10 +46,19 @@ def model_of_size(path: "foba.Path", size: int | None) -> Model:
     return Model(**{name: part[index] for name, part in vars(path.models).items()}).compact()
 
 
-class FoBaPredictor(LinearPredictor):
-    """The chosen model of a FoBa path, and the best one of every smaller size."""
+class SubsetPredictor(Ordered):
+    """A model that FoBa chose, all of whose order is selected."""
 
     path_: "foba.Path"
+
+    def _order(self) -> np.ndarray:
+        return np.asarray(self.path_.order)[: self.path_.size]
+
+    selected_features_ = Ordered.feature_order_
+
+
+class FoBaPredictor(LinearPredictor, SubsetPredictor):
+    """The chosen model of a FoBa path, and the best one of every smaller size."""
 
     def _groups_in(self, model: Model) -> np.ndarray:
         """Return the groups that a model has bought, in order of arrival."""

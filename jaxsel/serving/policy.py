@@ -79,7 +79,7 @@ class PolicyPredictor(Sequential):
             nothing = np.full((len(bills), len(plan.order)), -1)
             bills = np.asarray(plan.charge(plan.first_stage[: len(bills)], nothing))
         limit = with_slack(
-            check_budget(budget if budget is None else np.max(budget), 1, bills.dtype)
+            check_budget(budget, np.size(budget), bills.dtype).max()  # type: ignore[arg-type]
         )
         steps = np.flatnonzero(bills[: self.policy_.depth] <= limit)
         return self.table_.support_of(np.asarray(plan.columns)[np.isin(plan.step, [-1, *steps])])

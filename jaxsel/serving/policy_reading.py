@@ -187,7 +187,7 @@ def _put(reading: Reading, rows: np.ndarray, new: Reading) -> None:
 
 
 class PolicyReader:
-    """A `jaxsel.serving.sequential.Reader`: rows follow the policy as far as their values go.
+    """A `jaxsel.serving.sequential.RowReader`: rows follow the policy as far as their values go.
 
     One case may also bring values that the policy has not come to. Those are evidence too, and
     their set-ups are paid, but they do not change how far the case has followed the policy.

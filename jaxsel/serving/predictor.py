@@ -9,8 +9,9 @@ import numpy as np
 from jaxsel._core.notices import warn
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel.tables.containers import is_resident, kept_columns, take_columns
+from jaxsel.tables.features import label_array
 from jaxsel.tables.table import Table
-from jaxsel.tables.types import Codes, Resident, TableLike
+from jaxsel.tables.types import Codes, Label, Resident, TableLike
 
 
 class Predictor:
@@ -37,6 +38,15 @@ class Predictor:
         if self.table_.classes is None:
             raise AttributeError(f"{type(self).__name__} has no classes_.")
         return self.table_.classes
+
+    @property
+    def outliers_(self) -> dict[Label, dict[str, float]]:
+        """What was done with each column that held wild values in training, by name or index.
+
+        ``gaps`` counts the cells outside ``low`` and ``high``, which are read as missing, and
+        ``clipped`` those that were moved to ``floor`` or ``ceiling``. New rows are read likewise.
+        """
+        return self.table_.outliers()
 
     def transform(self, X: TableLike) -> TableLike:
         """Keep the selected columns, as they are.
@@ -85,6 +95,31 @@ class Predictor:
             own = codes.columns(columns) if is_resident(codes) else take_columns(codes, columns)
             self.table_.require_finite(own, columns)
         return codes
+
+
+class Ordered(Predictor):
+    """A model with an order of features, of which it has chosen some."""
+
+    order_: np.ndarray  # group labels, or column indices without groups
+
+    @property
+    def feature_order_(self) -> np.ndarray:
+        """The features of ``order_`` by name: that of a group, or else of its column."""
+        return label_array([*map(self._name, self._order())])
+
+    @property
+    def selected_features_(self) -> np.ndarray:
+        """Those of ``feature_order_`` that the chosen model reads."""
+        features = self.table_.features
+        bought = features.of_column[self.support_ & ~features.always]
+        return self.feature_order_[np.isin(self._order(), bought)]
+
+    def _name(self, group: int) -> Label:
+        """Return what people call one of the kernel's groups."""
+        return self.table_.features.name(group)
+
+    def _order(self) -> np.ndarray:
+        return self.table_.features.numbers_of("order_", self.order_.tolist())
 
 
 def beside(codes: Codes | Resident, answers: Array) -> Array:

@@ -1,16 +1,17 @@
 """Prediction that reads one feature at a time, and pays for each.
 
-A model supplies a `Reader`, which knows nothing of money. `Acquisition` keeps the bills and the
+A model supplies a `RowReader`, which knows nothing of money. `Acquisition` keeps the bills and the
 budgets around it, for a batch or for one case.
 """
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from jaxsel._core.arrays import epsilon
 from jaxsel._core.checks import check_count
 from jaxsel._core.types import ArrayLike
 from jaxsel._models.prices import Prices, check_budget, with_slack
-from jaxsel.serving.predictor import Predictor
+from jaxsel.serving.predictor import Ordered
 from jaxsel.tables.cases import known_columns, read_values
 from jaxsel.tables.features import Features
 from jaxsel.tables.types import Label, TableLike
@@ -26,7 +27,7 @@ from jaxsel.tables.types import Label, TableLike
 Fetch = Callable[[Label, np.ndarray], TableLike]
 
 
-class Reader(Protocol):
+class RowReader(Protocol):
     """A model's state for a batch of rows whose values arrive bit by bit."""
 
     def wanted(self, rows: np.ndarray) -> np.ndarray:
@@ -55,7 +56,7 @@ class Acquisition:
 
     def __init__(
         self,
-        reader: Reader,
+        reader: RowReader,
         features: Features,
         prices: Prices,
         n_rows: int,
@@ -155,15 +156,39 @@ class NextDecision:
         return json.loads(json.dumps(vars(self), default=plain))
 
 
-class Sequential(Predictor):
-    """A model that can ask for its features one at a time. A subclass writes `_start`."""
+def one_budget(budget: ArrayLike | None) -> None:
+    """Refuse a budget for each row, where one model must serve them all."""
+    if np.ndim(budget):  # type: ignore[arg-type]
+        raise ValueError("budget must be one number; predict takes one a row.")
+
+
+class Sequential(Ordered):
+    """A model that asks for features one at a time. A subclass writes the first two methods."""
 
     _prices: Prices
     _budget: float | None = None  # that the model was fitted with
 
-    def _start(self, n_rows: int) -> Reader:
+    def _start(self, n_rows: int) -> RowReader:
         """Return the state of rows of which nothing is known yet."""
         raise NotImplementedError
+
+    def _within_reach(self, budget: ArrayLike) -> np.ndarray:
+        """Return the mask of the columns that some row may read, under the largest of budgets."""
+        raise NotImplementedError
+
+    def transform(self, X: TableLike, *, budget: float | None = None) -> TableLike:
+        """Keep the columns that a budget pays for; by default those of ``support_``."""
+        return self._at_budget(budget)._selected(X, "default")
+
+    def _at_budget(self, budget: float | None) -> Self:
+        """Return a model that selects what a budget pays for."""
+        if budget is None:
+            return self
+        self._require_fitted()
+        one_budget(budget)
+        other = copy.copy(self)
+        other.support_, other._budgeted = self._within_reach(budget), True
+        return other
 
     def _acquisition(self, n_rows: int, budget: ArrayLike | None) -> Acquisition:
         self._require_fitted()
@@ -275,7 +300,7 @@ class Sequential(Predictor):
 
     def _fetching(
         self, fetch: Fetch, n_rows: int, budget: ArrayLike | None, deadline: float | None
-    ) -> Iterator[Reader]:
+    ) -> Iterator[RowReader]:
         """Yield the rows' state before the first fetch, and after each."""
         if deadline is not None and not deadline >= 0:
             raise ValueError(f"deadline must be at least 0 seconds, not {deadline}.")

@@ -101,6 +101,8 @@ def read(file: File, *, serving: bool) -> object:
     if isinstance(file, str | os.PathLike):
         with open(file, "rb") as stream:
             return read(stream, serving=serving)
+    if isinstance(file, bytes):
+        raise TypeError("file must be a path or an open file; wrap bytes in io.BytesIO.")
     archive = Archive(file)
     header, name = archive.header(), archive.name
     if not isinstance(header, dict) or header.get("format") != FORMAT:

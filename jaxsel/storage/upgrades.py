@@ -102,7 +102,7 @@ def _from_2(name: str, arguments: Fields, state: Fields, arrays: Arrays) -> Node
         del arguments["copies"]  # which only training had
     if "cumulative_cost_" in state and "prices" not in state:
         state["prices"] = _prices_of_order(state, arrays)
-    if name == "FoBaRegressor" and "path_" in state:
+    if name in ("AnytimeRegressor", "FoBaRegressor") and "path_" in state:
         links = {"Poisson": "log", "Logistic": "logit", "Multinomial": "softmax"}
         state["link"] = links.get(state["path_"][2]["family"][1].split(".")[1], "identity")
     if name.startswith("SparseBoost") and "path_" in state:

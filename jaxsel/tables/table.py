@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import cast
 
 import numpy as np
 
-from jaxsel._core.arrays import namespace
+from jaxsel._core.arrays import is_sparse, namespace
 from jaxsel._core.types import Array, ArrayLike, PyTree
 from jaxsel._models.prices import Prices
 from jaxsel.tables import targets
@@ -136,9 +136,14 @@ class Table:
         The names to expect are the model's ``feature_names_in_``, which a user may have changed.
         """
         encoding, name = self.encoding, type(model).__name__
+        if isinstance(X, Mapping) and not is_sparse(X):
+            raise TypeError(
+                "X is a mapping; give rows as an array or a data frame, or one case to "
+                "next_decision if the model has it."
+            )
         # Wrong names come first, as they explain the errors that they cause.
         require_names(X, getattr(model, "feature_names_in_", None), name)
-        resident = None if encoding.levels or encoding.flagged else on_device(X, encoding)
+        resident = None if encoding.levels else on_device(X, encoding)
         codes = encoding.read(X) if resident is None else resident
         if codes.shape[1] != encoding.n_columns:
             raise ValueError(
@@ -155,8 +160,14 @@ class Table:
         """Return the kernel's X for training rows, on the device if they are there."""
         if not is_resident(codes):
             return cast(Stored, self._matrix_on_host(codes))
+        if self._is_laid_out_on_host:
+            return cast(Stored, self._matrix_on_host(codes.on_host()))
         fill = None if self.coded else self.encoding.fill
         return dataclasses.replace(self.encoding.tamed(codes), fill=fill)
+
+    @property
+    def _is_laid_out_on_host(self) -> bool:
+        return self.curves is not None or bool(self.encoding.flagged)
 
     def _matrix_on_host(self, codes: Codes) -> Codes:
         if self.coded:
@@ -191,7 +202,7 @@ class Table:
         encoding, columns = self.encoding, np.asarray(columns)
         if not is_resident(codes):
             return function(model, self.take(codes, columns))
-        if self.curves is not None or not len(columns):  # a basis is laid out on the host
+        if self._is_laid_out_on_host or not len(columns):
             return codes.beside(np.asarray(function(model, self.take(codes, columns))))
         self.require_finite(own := codes.columns(columns), columns)
         fill = None if encoding.fill is None else encoding.fill[columns]

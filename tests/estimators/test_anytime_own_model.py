@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.dummy import DummyRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
 from sklearn.metrics import log_loss
@@ -147,3 +148,9 @@ def test_a_model_that_cannot_be_fitted_leaves_nothing():
         model.fit(X, Y)
     with pytest.raises(NotFittedError):
         model.predict(NEW)
+
+
+def test_a_loss_by_which_the_model_would_not_be_judged_is_refused():
+    model = AnytimeRegressor(model=DummyRegressor(), loss="gamma")
+    with pytest.raises(ValueError, match="another loss needs"):
+        model.fit(np.eye(4), [1.0, 2, 3, 4])

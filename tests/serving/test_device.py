@@ -19,14 +19,15 @@ NEW[0, 1], NEW[1, 3] = np.nan, 99999
     [
         (jaxsel.AnytimeRegressor(missing="mean"), REAL),
         (jaxsel.AnytimeRegressor(missing="mean", model="additive"), REAL),
+        (jaxsel.FoBaRegressor(missing="indicator"), REAL),
         (jaxsel.FoBaClassifier(missing="mean"), 7 * (REAL > 0)),
         (jaxsel.SparseBoostRegressor(missing="mean"), REAL),
         (jaxsel.ETANAClassifier(), REAL > 0),
     ],
-    ids=["anytime", "additive", "foba", "boosting", "etana"],
+    ids=["anytime", "additive", "flags", "foba", "boosting", "etana"],
 )
 def test_answers_stay_on_the_device(model, y, monkeypatch):
-    model.fit(X, y)
+    model.fit(np.vstack([NEW[:1], X[1:]]), y)  # with one gap
     monkeypatch.setattr(Resident, "on_host", lambda self: pytest.fail("all of X was copied"))
     for name in ("predict", "predict_proba", "transform"):
         if hasattr(model, name):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxsel
+from jaxsel.storage.layouts import OUTPUT_SETTING
 from tests.fitted import RECIPES
 from tests.storage.answers import OF_ROWS, POINTS, STORED, plain
 
@@ -23,13 +24,17 @@ def run(script, *arguments):
     return done.stdout
 
 
+@pytest.mark.filterwarnings("ignore:No features were selected")  # by a small budget
 @pytest.mark.parametrize("file", FILES, ids=lambda f: f"{f.parent.name}-{f.stem}")
 def test_every_stored_file_gives_its_estimators_answers(file):
     served, model, X = jaxsel.serving.load(file), jaxsel.load(file), RECIPES[file.stem].X
     model, rows = getattr(model, "best_estimator_", model), X if isinstance(X, list) else X[:6]
+    vars(model).pop(OUTPUT_SETTING, None)  # a predictor gives arrays
     assert not hasattr(served, "fit")
     assert served.support_.tolist() == model.support_.tolist()
-    for name in sorted({*OF_ROWS, "next_decision"} - {"transform"}):
+    for name in ("feature_order_", "selected_features_", "outliers_"):
+        assert plain(getattr(served, name, None)) == plain(getattr(model, name, None)), name
+    for name in (*OF_ROWS, "next_decision"):
         assert hasattr(served, name) == hasattr(model, name), name
         if name in OF_ROWS and hasattr(model, name):
             keys = POINTS.keys() & inspect.signature(getattr(model, name)).parameters
@@ -38,6 +43,24 @@ def test_every_stored_file_gives_its_estimators_answers(file):
                 np.testing.assert_equal(plain(found), plain(expected))
     if hasattr(model, "next_decision"):
         assert served.next_decision({}).to_dict() == model.next_decision({}).to_dict()
+
+
+def test_a_served_search_refuses_what_the_search_does():
+    file, X = STORED / "v3/PathCV.npz", RECIPES["PathCV"].X
+    search = jaxsel.load(file)
+    unused = np.flatnonzero(~search.support_)[0]
+    X = X.assign(**{X.columns[unused]: np.nan})
+    for model in (search, jaxsel.serving.load(file)):
+        with pytest.raises(ValueError, match="NaN in column"):
+            model.predict(X)
+
+
+def test_a_services_likely_mistakes_are_named():
+    model = jaxsel.serving.load(file := STORED / "v3/AnytimeRegressor.npz")
+    with pytest.raises(TypeError, match=r"mapping.*next_decision"):
+        model.predict({"a": 1.0})
+    with pytest.raises(TypeError, match="BytesIO"):
+        jaxsel.serving.load(file.read_bytes())
 
 
 def test_serving_imports_only_numpy():
@@ -88,13 +111,22 @@ if not os.fork():
     signal.alarm(60)
     for model, expected in zip(models, before):
         print(np.array_equal(model.predict(X[:37]).round(9), expected[:37].round(9)))
-    for fit in (models[0].fit, jaxsel.PathCV(models[1]).fit, jaxsel.foba.fit):
+    for call in (
+        lambda: models[0].fit(X, y),
+        lambda: jaxsel.PathCV(models[1]).fit(X, y),
+        lambda: jaxsel.foba.fit(X, y),
+        lambda: jaxsel.foba.minimize(lambda w: w @ w, np.ones(3), max_features=1),
+        lambda: jaxsel.linalg.gram_view(X, y),
+        lambda: jaxsel.anytime.timeliness([0, 1, 3], [1, 0.5, 0.3]),
+        lambda: models[0].path_.coefficients(1),
+        lambda: jaxsel.plot.coefficient_path(models[1]),
+    ):
         try:
-            fit(X, y)
+            call()
         except RuntimeError as error:
             print("spawn" in str(error))
     print(np.array_equal(models[0].predict(X), before[0]), flush=True)
     os._exit(0)
 assert os.wait()[1] == 0
 """
-    assert run(script).split() == ["True"] * 8
+    assert run(script).split() == ["True"] * 13
