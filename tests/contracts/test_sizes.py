@@ -15,7 +15,6 @@ from sklearn.model_selection import LeavePOut
 import jaxsel
 from jaxsel import device_settings, etana, foba, losses
 from jaxsel._core.sizes import by_length
-from jaxsel.estimators import crf
 from jaxsel.etana.stopping import sweep
 
 RNG = np.random.default_rng(0)
@@ -104,7 +103,7 @@ def test_one_long_sequence_among_many_short_ones_fits_in_little_memory():
 def test_batches_by_length_change_no_answer(monkeypatch):
     data, weights = sequences([3, 200, 0, 5, 1] * 4 + [4] * 9), RNG.uniform(0.5, 2, 29)
     together = jaxsel.FoBaCRF(max_features=2).fit(*data, weights)
-    monkeypatch.setattr(crf, "_FREE_PADDING", 0)
+    monkeypatch.setattr("jaxsel.structured.chain._FREE_PADDING", 0)
     apart = jaxsel.FoBaCRF(max_features=2).fit(*data, weights)
     assert len(by_length(np.array([len(own) for own in data[0]]), 872)) == 2
     assert_allclose(apart.path_.loss, together.path_.loss, rtol=1e-9)
