@@ -111,3 +111,8 @@ def check_budget(budget: ArrayLike | None, n_rows: int, dtype: DTypeLike) -> Arr
 def with_slack(budget: Array) -> Array:
     """Widen a budget by the rounding of a sum of costs, so that 0.3 buys 0.1 and 0.2."""
     return budget * (1 + 4 * epsilon(budget))
+
+
+def rounded_down(bills: np.ndarray, n_features: np.ndarray) -> np.ndarray:
+    """Lower bills by their rounding, as a budget may be the same prices summed in another order."""
+    return bills / (1 + n_features.astype(bills.dtype) * epsilon(bills))

@@ -295,9 +295,8 @@ def fit_chunks_by_moments(self: Fitted, chunks: Iterable[Chunk]) -> Fitted:
                     raise ValueError(f"fit_chunks keeps only moments, so it needs {needed}.")
                 with on_device_of_rows(data), precision(data.table.dtype):
                     rows = rows_of(data)
-                    if (
-                        isinstance(X := rows.X, jax.Array) and X.committed
-                    ):  # chunks may lie on any device
+                    # Chunks may lie on any device.
+                    if isinstance(X := rows.X, jax.Array) and X.committed:
                         total = jax.device_put(total, X.sharding)
                     total = (moments if total is None else total.add)(
                         X, rows.y, weights=rows.weights

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxsel._core.arrays import epsilon
 from jaxsel._core.types import ArrayLike
 from jaxsel._models.etana.adaptive import KernelAdaptiveRule, pays_alone
 from jaxsel._models.etana.belief import UNKNOWN, BeliefModel
 from jaxsel._models.etana.naive_bayes import NaiveBayes
 from jaxsel._models.etana.reading import Decision, Reader, Reading
 from jaxsel._models.loops import map_arrays
-from jaxsel._models.prices import Prices, check_budget, with_slack
+from jaxsel._models.prices import Prices, check_budget, rounded_down, with_slack
 from jaxsel.tables.containers import is_resident, take_columns
 from jaxsel.tables.levels import UNSEEN
 from jaxsel.tables.table import Table
@@ -88,7 +87,7 @@ class HostPolicy:
             goes_on = stage >= 0
             if has_budget:
                 bills = reading.cost + plan.charge(reading.stage, reading.bought_at)
-                goes_on &= _rounded_down(bills, reading.n_features)[place] <= limit[rows]
+                goes_on &= rounded_down(bills, reading.n_features)[place] <= limit[rows]
             if not goes_on.all():
                 _put(whole, rows[~goes_on], _at(reading, place[~goes_on]))
                 rows, place, stage = rows[goes_on], place[goes_on], stage[goes_on]
@@ -127,7 +126,7 @@ class HostPolicy:
         plan, n_rows, n_stages = self.plan, len(limit), len(self.plan.columns)
         counts, bills = np.zeros(n_stages + 1, np.int32), np.zeros(n_stages + 1, plan.costs.dtype)
         counts[1:], bills[1:] = plan.opens.cumsum(), plan.costs.cumsum()  # after so many stages
-        needed = np.maximum.accumulate(_rounded_down(bills[1:], counts[:-1]))
+        needed = np.maximum.accumulate(rounded_down(bills[1:], counts[:-1]))
         affordable = needed.searchsorted(limit, side="right") * self.start.undecided  # in stages
         n_read, final = np.zeros(n_rows, np.intp), self.start.state.repeat(n_rows, axis=0)
         rows, state, end = np.flatnonzero(affordable), self.start.state, 0
@@ -165,11 +164,6 @@ class HostPolicy:
         pairs = zip(self.reader.features_read(reading).tolist(), counts, strict=True)
         read = (tuple(map(names.get, own[:count])) for own, count in pairs)
         return np.fromiter(read, object, len(counts))
-
-
-def _rounded_down(bills: np.ndarray, n_features: np.ndarray) -> np.ndarray:
-    """Allow for a budget that is a sum of these very prices, rounded in another order."""
-    return bills / (1 + n_features.astype(bills.dtype) * epsilon(bills))
 
 
 def _cells(codes: Codes, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

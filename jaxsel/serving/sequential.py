@@ -15,10 +15,9 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from jaxsel._core.arrays import epsilon
 from jaxsel._core.checks import check_count
 from jaxsel._core.types import ArrayLike
-from jaxsel._models.prices import Prices, check_budget, with_slack
+from jaxsel._models.prices import Prices, check_budget, rounded_down, with_slack
 from jaxsel.serving.predictor import Ordered
 from jaxsel.tables.cases import known_columns, read_values
 from jaxsel.tables.features import Features
@@ -89,9 +88,8 @@ class Acquisition:
         for column in np.flatnonzero(np.bincount(wanted + 1)[1:]).tolist():
             group, free_part = int(self._features.of_column[column]), self._features.always[column]
             request = Request(group, bool(free_part), own := rows[wanted == column])
-            # A budget may be a sum of these very prices, rounded in another order.
-            limit = self._limit[own] * (1 + self.n_features[own] * epsilon(self.spent))
-            if len(own := own[self.spent[own] + self._price(request) <= limit]):
+            bills = rounded_down(self.spent[own] + self._price(request), self.n_features[own])
+            if len(own := own[bills <= self._limit[own]]):
                 yield request._replace(rows=own)
 
     def give(self, request: Request, columns: np.ndarray, codes: np.ndarray) -> None:
