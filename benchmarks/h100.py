@@ -96,11 +96,13 @@ def all_jobs():
         "vmap-targets": _vmap_over_targets,
         "wide-dictionary": _wide_dictionary,
         "foba-budget": _priced,
-        "etana-greedy": _etana_fit,
+        "etana-greedy": functools.partial(_etana_fit, model="naive_bayes"),
         "etana-kernel": functools.partial(_etana_fit, model="kernel"),
         "predict-anytime": _anytime_predict,
-        "predict-etana": functools.partial(_etana_predict, 10**6),
-        "predict-etana-adaptive": functools.partial(_etana_predict, 10**6, order="adaptive"),
+        "predict-etana": functools.partial(_etana_predict, 10**6, model="naive_bayes"),
+        "predict-etana-adaptive": functools.partial(
+            _etana_predict, 10**6, model="naive_bayes", order="adaptive"
+        ),
         "predict-etana-kernel": functools.partial(_etana_predict, 20000, model="kernel"),
     }
 

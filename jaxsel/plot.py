@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxsel import anytime, boosting, foba
 from jaxsel._core.types import ArrayLike
+from jaxsel._models.etana.adaptive import AdaptiveRule
 from jaxsel.estimators.anytime import AnytimeSelector
 from jaxsel.estimators.boosting import BoostedSelector
 from jaxsel.estimators.device import precision
@@ -291,7 +292,8 @@ def stopping_regions(model: PolicyClassifier, *, step: int = 1, ax: Axes | None 
 
     Parameters
     ----------
-    model : ETANAClassifier or FETANAClassifier, of two or three classes, with a fixed order
+    model : ETANAClassifier or FETANAClassifier, of two or three classes
+        Not naive Bayes under the adaptive order, whose rule looks at more than the belief.
     step : int
         Three classes are drawn on the triangle of beliefs after this many features. Two are drawn
         for every step.
@@ -302,8 +304,10 @@ def stopping_regions(model: PolicyClassifier, *, step: int = 1, ax: Axes | None 
 
     _require(model, PolicyClassifier, "an ETANA estimator")
     policy, classes = model.policy_, model.classes_
-    if len(classes) > 3 or not policy.rule.follows_order:
-        raise ValueError("stopping regions need two or three classes and a fixed order.")
+    if len(classes) > 3 or isinstance(policy.rule, AdaptiveRule):
+        raise ValueError(
+            "stopping regions need two or three classes and, under naive Bayes, a fixed order."
+        )
 
     def regions(step: int, beliefs: np.ndarray) -> np.ndarray:
         with precision(model.table_.dtype):

@@ -123,7 +123,7 @@ RECIPES = {
     ),
     "ETANAClassifier": recipe(X, BINARY),
     "ETANAClassifier-points": recipe(MIXED, CLASSES, solver="points", n_beliefs=32),
-    "ETANAClassifier-adaptive": recipe(X, BINARY, order="adaptive"),
+    "ETANAClassifier-adaptive": recipe(X, BINARY, model="naive_bayes", order="adaptive"),
     "ETANAClassifier-options": recipe(
         MIXED, BINARY, costs=[0.02, 0.01, 0.03], misclassification=[[0, 1], [3, 0]], bins=4,
         binning="uniform", groups=GROUPS, order=[("second", 2), "first"], solver="grid",
@@ -133,9 +133,9 @@ RECIPES = {
     "ETANAClassifier-chunks": recipe(ARRAY, CLASSES, order="error", chunked=True, n_beliefs=16),
     "ETANAClassifier-setups": recipe(
         X, BINARY, order="adaptive", setups={"draw": ["a", "c"]}, setup_costs={"draw": 0.02},
-        class_weight={"spam": 2},
+        class_weight={"spam": 2}, model="naive_bayes",
     ),
-    "ETANAClassifier-kernel": recipe(MIXED, CLASSES, model="kernel"),
+    "ETANAClassifier-kernel": recipe(MIXED, CLASSES, model="kernel", order="greedy"),
     "ETANAClassifier-kernel_adaptive": recipe(X, BINARY, model="kernel", order="adaptive"),
     "ETANAClassifier-auto": recipe(X, BINARY, model="auto"),
     "FETANAClassifier-setups": recipe(

@@ -85,9 +85,9 @@ def variants(n_classes):
     return {
         "published ETANA": ETANAClassifier(**published, **grid),
         "published F-ETANA": FETANAClassifier(**published, **spsa, random_state=0),
-        "defaults": ETANAClassifier(),
+        "naive Bayes": ETANAClassifier(model="naive_bayes"),
         "F-ETANA": FETANAClassifier(random_state=0),
-        "adaptive": ETANAClassifier(order="adaptive"),
+        "adaptive": ETANAClassifier(model="naive_bayes", order="adaptive"),
     }
 
 
@@ -96,7 +96,7 @@ def main(names):
     for name in tqdm(names, unit="data set"):
         X, y = data(name)
         row = {key: cross_validate(model, X, y) for key, model in variants(y.max() + 1).items()}
-        results[name] = row | {"fixed subset": fixed_subset(round(row["defaults"][1]), X, y)}
+        results[name] = row | {"fixed subset": fixed_subset(round(row["naive Bayes"][1]), X, y)}
     header = ["data", *next(iter(results.values()))]
 
     def show(title, cell):

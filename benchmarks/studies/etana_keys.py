@@ -16,7 +16,7 @@ def main():
     rows = []
     for name in ("madelon", "mll", "lung_gordon", "dexter", "thyroid", "breast cancer"):
         X, y = data(name)
-        exact = held_out_cost(ETANAClassifier(), X, y)
+        exact = held_out_cost(ETANAClassifier(model="naive_bayes"), X, y)
         ratios = [held_out_cost(FETANAClassifier(random_state=k), X, y) / exact for k in range(10)]
         rows.append([name, exact, min(ratios), np.mean(ratios), max(ratios)])
     print(table(["data", "ETANA's cost", "F-ETANA over it: least", "mean", "most"], rows))

@@ -15,10 +15,10 @@ def main():
             # Only the ratio of the two costs matters, so an error is the unit.
             options = {"groups": data["groups"], "costs": prices / error_cost}
             models = [
-                ETANAClassifier(**options),
-                ETANAClassifier(**options, order="adaptive"),
+                ETANAClassifier(model="naive_bayes", **options),
+                ETANAClassifier(model="naive_bayes", **options, order="adaptive"),
                 FETANAClassifier(**options, random_state=0),
-                ETANAClassifier(**options | {"costs": 1e-9}),
+                ETANAClassifier(model="naive_bayes", **options | {"costs": 1e-9}),
             ]
             results = [cross_validate(model, X, y) for model in models]
             cells = [f"{1 - error:.3f} (${cost * error_cost:.0f})" for error, _, cost, _ in results]

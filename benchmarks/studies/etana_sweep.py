@@ -12,7 +12,10 @@ def main():
         rows = []
         for name in ("mll", "breast cancer"):
             X, y = data(name)
-            results = [cross_validate(ETANAClassifier(**{option: v}), X, y) for v in values]
+            results = [
+                cross_validate(ETANAClassifier(model="naive_bayes", **{option: v}), X, y)
+                for v in values
+            ]
             rows.append([name, *(f"{1 - error:.3f} ({read:.1f})" for error, read, *_ in results)])
         print(f"Accuracy (features read)\n\n{table([option, *values], rows)}\n")
 

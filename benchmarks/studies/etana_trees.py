@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 from scipy.stats import gmean
-from sklearn.datasets import load_digits
+from sklearn import datasets
 from sklearn.model_selection import ShuffleSplit, train_test_split
 from sklearn.tree import DecisionTreeClassifier
 
@@ -22,21 +22,21 @@ from jaxsel import ETANAClassifier
 
 DEPENDENT = ["madelon", "thyroid", "digits", "segment", "cells", "churn"]
 WIDE = ["mll", "lung_gordon", "brain_tumor1", "tumors9", "west_breast", "dexter"]
+SMALL = ["heart", "pima", "hepatitis", "liver", "wine", "breast_cancer", "iris"]
 COSTS = [0.003, 0.01, 0.03]
 BOOSTING = {"n_estimators": 40, "learning_rate": 0.2, "verbose": -1}
 ETANA = {
-    "naive Bayes": {},
-    "kernel": {"model": "kernel"},
-    "kernel, adaptive": {"model": "kernel", "order": "adaptive"},
-    "auto": {"model": "auto"},
+    "default": {},
+    "one order": {"order": "greedy"},
+    "naive Bayes": {"model": "naive_bayes"},
     "LightGBM as model": {"model": lightgbm.LGBMClassifier(**BOOSTING)},
 }
 
 
 def data(name):
     """Return all rows as numbers, with categories as integer codes."""
-    if name == "digits":
-        return load_digits(return_X_y=True)
+    if name in ("digits", "wine", "breast_cancer", "iris"):
+        return getattr(datasets, f"load_{name}")(return_X_y=True)
     if name in ("segment", "cells", "churn"):
         frame = pd.read_csv(FOLDER / f"{name}.csv")
         frame = frame.apply(lambda c: c if c.dtype.kind in "if" else pd.factorize(c, sort=True)[0])
@@ -94,13 +94,16 @@ def tuned(count, models, X, y, X_test, y_test, costs):
 
 
 def by_etana(options, X, y, X_test, y_test, costs):
+    """Yield the error, the features, the cost that was reported, and the mean sureness."""
     for cost in costs:
-        decision = ETANAClassifier(costs=cost, **options).fit(X, y).decide(X_test)
-        yield np.mean(decision.label != y_test), decision.n_features.mean()
+        model = ETANAClassifier(costs=cost, **options).fit(X, y)
+        decision, told = model.decide(X_test), getattr(model, "model_losses_", {})
+        error, sureness = np.mean(decision.label != y_test), decision.proba.max(axis=1).mean()
+        yield error, decision.n_features.mean(), told.get(model.model_, np.nan), sureness
 
 
 def results(name, methods, costs, n_splits):
-    """Return each method's (splits, costs, 2) errors and features."""
+    """Return each method's figures, by split and cost."""
     (X, y), found = data(name), {method: [] for method in methods}
     for train, test in ShuffleSplit(n_splits, test_size=1 / 3, random_state=0).split(y):
         split, others = (X[train], y[train], X[test], y[test], costs), peers(len(train), X.shape[1])
@@ -116,7 +119,9 @@ def results(name, methods, costs, n_splits):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=DEPENDENT, help=f"or of: {' '.join(WIDE)}")
+    parser.add_argument(
+        "names", nargs="*", default=DEPENDENT, help=f"or of: {' '.join(WIDE + SMALL)}"
+    )
     parser.add_argument("--methods", nargs="*", default=[*ETANA, *peers(1, 1)])
     parser.add_argument("--costs", nargs="*", type=float, default=COSTS)
     parser.add_argument("--splits", type=int, default=3)
@@ -128,10 +133,16 @@ def main():
     for number, cost in enumerate(options.costs):
         rows = []
         for method in options.methods:
-            errors, read = np.array([own[method][:, number].mean(axis=0) for own in found]).T
+            errors, read, *own = np.array(
+                [each[method][:, number].mean(axis=0) for each in found]
+            ).T
             losses = errors + cost * read
             cells = (f"{loss:.3f} ({count:.1f})" for loss, count in zip(losses, read, strict=True))
             rows.append([method, *cells, f"{gmean(losses):.3f}"])
+            if method == "default":
+                told, excess = own[0], own[1] - (1 - errors)
+                rows.append(["  it reported", *(f"{x:.3f}" for x in [*told, gmean(told)])])
+                rows.append(["  too sure by", *(f"{x:+.3f}" for x in excess), ""])
         header = [f"Cost {cost}", *(f"`{name}`" for name in options.names), "Geometric mean"]
         print(table(header, rows), end="\n\n")
 

@@ -30,9 +30,11 @@ def main():
         X, y = synthetic(52_000, p, 10)
         train, test, labels = X[:2000], X[2000:], y[:2000] > 0
         linear = AnytimeRegressor(max_steps=10, budget=10).fit(train, y[:2000])
-        policy = ETANAClassifier().fit(train, labels)
-        read = policy.decide(test).n_features.mean()
-        for name, model in (("anytime, 10", linear), (f"ETANA, {read:.1f}", policy)):
+        models = {"anytime, 10": linear}
+        for name, kind in {"ETANA": "auto", "ETANA, naive Bayes": "naive_bayes"}.items():
+            policy = ETANAClassifier(model=kind).fit(train, labels)
+            models[f"{name}, {policy.decide(test).n_features.mean():.1f}"] = policy
+        for name, model in models.items():
             known = {int(j): test[0, j] for j in np.asarray(model.order_[:2])}
             ask = functools.partial(model.next_decision, known)
             rows.append(row(f"{name} of {p} columns", model.predict, test, ask))

@@ -79,11 +79,28 @@ def only_if(wanted: AnyArray, body: Callable[[State], State], state: State) -> S
     return when(wanted, body, state)
 
 
-def stack_over(function: Callable[[AnyArray], AnyArray], indices: AnyArray) -> AnyArray:
-    """Stack the arrays that a function returns for each of some indices."""
-    if is_jax_array(indices):
-        return _jax().lax.map(function, indices)
-    return np.stack([function(index) for index in indices])
+def map_where(
+    mask: AnyArray, function: Callable[[AnyArray], AnyArray], items: AnyArray, *, item_size: int
+) -> AnyArray:
+    """Return ``function(items)``, which treats them apart, where a mask holds, and 0 elsewhere.
+
+    JAX takes a batch at a time, and skips those in which no item is wanted.
+    """
+    if is_jax_array(mask):
+        from jaxsel._core.batching import in_blocks
+        from jaxsel._core.tuning import block_sizes
+
+        size = min(max(block_sizes().batch_elements // item_size, 1), len(mask))
+        batches, function = in_blocks(items, size), _jax().jit(function)
+        part = _jax().eval_shape(function, batches[0])
+        found = fold_where(
+            in_blocks(mask, size).any(axis=1),
+            lambda batch, found: found.at[batch].set(function(batches[batch])),
+            namespace(mask).zeros((len(batches), *part.shape), part.dtype),
+        ).reshape(-1, *part.shape[1:])[: len(mask)]
+    else:
+        found = function(items)
+    return namespace(mask).where(with_rank(mask, found.ndim).T, found, 0)
 
 
 def segment_sum(values: AnyArray, segments: AnyArray, count: int) -> AnyArray:

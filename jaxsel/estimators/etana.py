@@ -18,7 +18,7 @@ from jaxsel._core.sizes import padded_rows
 from jaxsel._core.types import ArrayLike, DTypeLike
 from jaxsel._data.chunks import Block, Chunk
 from jaxsel._models.etana.adaptive import AdaptiveRule
-from jaxsel._models.etana.kernel import KernelModel
+from jaxsel._models.etana.cells import Cells
 from jaxsel._models.etana.rules import GridRule, PointRule
 from jaxsel.estimators._inputs.stream import sample_stream
 from jaxsel.estimators.base import AtBudget, Selector, parameters, score_at_budget
@@ -26,14 +26,14 @@ from jaxsel.estimators.device import kernel_weighting, precision, progress_bar, 
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
 from jaxsel.etana import Policy
-from jaxsel.etana.model_choice import choose_model, row_losses
-from jaxsel.etana.naive_bayes.chunks import CheckedChunks
+from jaxsel.etana.chunks import CheckedChunks
 from jaxsel.etana.policy import cut, for_table
-from jaxsel.etana.problem import MODELS, Problem, check_problem
+from jaxsel.etana.problem import MODELS, Problem, check_model, check_problem
+from jaxsel.etana.rows import FEWEST_ROWS, is_enough
 from jaxsel.etana.stopping.recursion import check_solver
 from jaxsel.etana.stopping.thresholds import check_training
+from jaxsel.prefixes import models
 from jaxsel.prefixes.beliefs import fit_clone_beliefs
-from jaxsel.prefixes.models import check_model
 from jaxsel.serving.policy import PolicyPredictor
 from jaxsel.tables.targets import by_class
 from jaxsel.tables.training import Data, TableOptions
@@ -59,7 +59,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
     setups: Setups | None = None
     setup_costs: SetupCosts | None = None
     misclassification: ArrayLike | Mapping[Label, ByLabel] | None = None
-    bins: int = 8
+    bins: int | None = 8
     binning: str = "auto"
     groups: Grouping | None = None
     order: str | Iterable[Label] = "greedy"
@@ -139,6 +139,16 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         """``policy_``, under the name that every estimator gives its kernel's result."""
         return self.policy_
 
+    def _accept(self, result: Policy, data: Data | None = None) -> None:
+        self._report(result.status, data)
+        if data is not None and len(rare := _rare_classes(data)):
+            warn(
+                f"the classes {rare.tolist()} have fewer than {FEWEST_ROWS} rows each, so only "
+                "their share of the rows is learnt: more would disclose those rows. Merge them "
+                "with others, or add rows."
+            )
+        self._unpack(result)
+
     def _unpack(self, result: Policy) -> None:
         self._prices = self.table_.prices(self.costs, self.setups, self.setup_costs)
         self._follow(result)
@@ -171,7 +181,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         self._require_fitted()
         count = check_count("max_features", point, 1)
         other = copy.copy(self).set_params(max_features=count)
-        other._follow(cut(self.policy_, count))
+        other._follow(cut(self.policy_, count, keeps_choice=not _is(self.order, "auto")))
         return other
 
     def mean_cost(self, X: TableLike) -> float:
@@ -214,9 +224,9 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
     ) -> Self:
         """Fit from more rows than memory holds.
 
-        A sample decides the bins, the order and whose gaps are evidence; the likelihoods and the
-        prior count every row. Any model but naive Bayes learns from the sample alone. The first
-        chunk fixes the columns and the levels of categories.
+        A sample decides the bins, the order and whose gaps are evidence; so it does any cells.
+        The prior and the classes' histograms count every row. A classifier of your own learns from
+        the sample alone. The first chunk fixes the columns and the levels of categories.
 
         Parameters
         ----------
@@ -241,7 +251,8 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
 
     def _fit_stream(self, sample: Data, stream: Iterator[Block]) -> None:
         kernel = functools.partial(self.plan_fit(sample).kernel, chunks=CheckedChunks(stream))
-        self._accept(run_kernel(self, kernel, rows_of(sample)))
+        policy = run_kernel(self, kernel, rows_of(sample))
+        self._accept(for_table(policy, policy.plan.n_columns))
 
     score = score_at_budget
 
@@ -256,12 +267,13 @@ class ETANAClassifier(PolicyClassifier):
 
     Parameters
     ----------
-    model : {"naive_bayes", "kernel", "auto"}, or a scikit-learn classifier
-        "kernel" weighs up to 8192 stored training rows by their likeness to the instance, so
-        features may depend on each other. "auto" chooses between the two on held-out rows. A
-        classifier is fitted on each prefix of the kernel model's order, and gets training means
-        for gaps if it refuses NaN. ``bins``, ``binning``, ``solver``, ``resolution``,
-        ``n_beliefs`` and the orders "variance" and "error" are for naive Bayes alone.
+    model : {"auto", "kernel", "naive_bayes"}, or a scikit-learn classifier
+        "auto" keeps a belief over cells of five or more like rows, so features may depend on each
+        other. Held-out rows choose how finely, down to naive Bayes, and calibrate it. "kernel"
+        never goes that far down. "naive_bayes" is the paper's model; ``bins``, ``binning``,
+        ``solver``, ``resolution``, ``n_beliefs`` and the orders "variance" and "error" belong to
+        it, and imply it. A classifier is fitted on each prefix of the cells' order, and gets
+        training means for gaps if it refuses NaN.
     costs : float, mapping, Series or array
         By label, or in the order of the sorted labels. They are in the units of
         ``misclassification``: by default, a feature must save one error in a hundred.
@@ -271,19 +283,20 @@ class ETANAClassifier(PolicyClassifier):
         The price of each set-up, which an instance pays once. ``costs`` are the prices beyond it.
     misclassification : array or frame of shape (classes, classes), optional
         The cost of each answer (column) for each true class (row). By default 1 for every error.
-    bins : int
-        For each numeric column. A category has a bin for each level, and is charged for them.
+    bins : int, optional
+        For each numeric column, by default 8. A category has one a level, and is charged for them.
     binning : {"auto", "quantile", "uniform", "rounded"}
         Equal shares of the rows, equal widths, or equal widths between integer ends. "auto" starts
         from equal shares, and moves an edge to where the classes clearly change within a bin.
     groups : sequence or mapping, optional
         One label a column, or a mapping from a name to column indices or names. A group is one
         feature, paid for once.
-    order : {"greedy", "variance", "error", "adaptive"}, or a sequence of labels or names
+    order : {"auto", "greedy", "variance", "error", "adaptive"}, or a sequence of labels or names
         "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost, among
         those that chance does not explain.
         "variance" and "error" rank each feature alone, as published. "adaptive" lets each instance
-        choose among the greedy features, and stops by a rule of its own.
+        choose among the greedy features. So does "auto" under cells, among no more than
+        ``max_features``; under other models it is "greedy".
     prior : {"empirical", "uniform"}, mapping or array
     class_weight : mapping or "balanced", optional
         Multiplies the empirical prior, and adds no evidence. Any other prior overrides that effect,
@@ -326,8 +339,10 @@ class ETANAClassifier(PolicyClassifier):
     support_ : boolean ndarray of shape (p,)
         The columns that some instance may be asked for.
     model_ : {"naive_bayes", "kernel", "own"}
+        "naive_bayes" is also the coarsest fineness of the cells.
     model_losses_ : dict
-        Under ``model="auto"``, each model's mean held-out cost of errors and features.
+        Under cells, the mean held-out cost of errors and features: of ``model_``, and under "auto"
+        of the other too. With ``mean_features``, that of the errors alone.
     solver_ : {"grid", "points", "adaptive", "sweep"}
     path_, policy_ : `jaxsel.etana.Policy`
         With a classifier of your own it holds no clones, so predict through the estimator.
@@ -343,7 +358,9 @@ class ETANAClassifier(PolicyClassifier):
     (True, True)
     """
 
-    model: str | BaseEstimator = "naive_bayes"
+    model: str | BaseEstimator = "auto"
+    bins: int | None = None
+    order: str | Iterable[Label] = "auto"
     solver: str = "auto"
     resolution: int | None = None
     n_beliefs: int | None = None
@@ -357,57 +374,32 @@ class ETANAClassifier(PolicyClassifier):
         """The belief model in use."""
         if self._own is not None:
             return "own"
-        return "kernel" if isinstance(self.policy_.plan.model, KernelModel) else "naive_bayes"
+        model = self.policy_.plan.model
+        return "kernel" if isinstance(model, Cells) and model.bandwidth < np.inf else "naive_bayes"
 
     def plan_fit(self, data: Data) -> FitPlan[Policy]:
-        check_model(self.model, data, (*MODELS, "auto"))
-        if self.model in MODELS:
-            return self._fit_plan_of(data, self.model)
-        if self.model == "auto":
-            plan = self._fit_plan_of(data, "naive_bayes")
-            # The kernel model's order may be the longer, as where features matter only together.
-            limits = self._for_kernel_model()._real_problem(data, "kernel").limits
-            most = int(min(limits.n_steps.value, limits.max_features.value))
-            plan = dataclasses.replace(
-                plan, points=lambda policy: np.arange(1, max(int(policy.n_steps), most) + 1)
-            )
+        models.check_model(self.model, data, MODELS)
+        names = "order", "bins", "binning", "solver", "resolution", "n_beliefs"
+        options = {name: getattr(self, name) for name in names}
+        if isinstance(self.model, str):
+            plan = self._fit_plan_of(data, model := check_model(self.model, **options))
+            if model == "naive_bayes":
+                return plan
         else:
             if not hasattr(self.model, "predict_proba"):
                 raise ValueError(f"model needs predict_proba, which {self.model!r} lacks.")
-            if isinstance(self.order, str) and self.order == "adaptive":
+            if _is(self.order, "adaptive"):
                 raise ValueError(
                     "a model of your own needs one order for all rows, not 'adaptive'."
                 )
-            # Only its order is used, which no target changes.
-            plan = self._fit_plan_of(data, "kernel")
-            kernel = functools.partial(plan.kernel, mean_features=None)
-            plan = dataclasses.replace(plan, kernel=kernel)
+            # Only the order of the cells is used, which no target changes.
+            order = "greedy" if _is(self.order, "auto") else self.order
+            ordering = copy.copy(self).set_params(order=order, mean_features=None)
+            plan = ordering._fit_plan_of(data, check_model("kernel", **options))
         return dataclasses.replace(plan, fold_losses=_fold_losses)
 
-    def _for_kernel_model(self) -> Self:
-        """Return a copy without the options of naive Bayes, which the kernel model would refuse."""
-        return copy.copy(self).set_params(**_KERNEL_DEFAULTS)
-
-    def _reviewed(self, result: Policy, data: Data) -> Policy:
-        # A result handed over by a search is naive Bayes's: the models have not yet been compared.
-        is_unchosen = self.model == "auto" and "model_losses_" not in vars(self)
-        return self._run(data) if is_unchosen else result
-
-    def _run(self, data: Data) -> Policy:
-        if self.model != "auto":
-            return super()._run(data)
-
-        def fit(model: str, data: Data) -> Policy:
-            own = self if model == "naive_bayes" else self._for_kernel_model()
-            policy = own._fit_plan_of(data, model).run(self, data)
-            self._report(policy.status, data)
-            return policy
-
-        model, self.model_losses_ = choose_model(fit, data, priced=self.mean_features is None)
-        return fit(model, data)
-
     def _fit_stream(self, sample: Data, stream: Iterator[Block]) -> None:
-        if self.model == "naive_bayes":
+        if isinstance(self.model, str):
             return super()._fit_stream(sample, stream)
         return self._accept(self._run(sample), sample)
 
@@ -418,15 +410,27 @@ class ETANAClassifier(PolicyClassifier):
                 result, self._own = fit_clone_beliefs(
                     self.model, data, result, self.mean_features, progress
                 )
-        self._unpack(result)
+        super()._accept(result, data)
         self.solver_ = _SOLVERS.get(type(result.rule), "sweep")
+        if result.losses is not None:
+            names = sorted(("naive_bayes", "kernel"), key=lambda name: name != self.model_)
+            self.model_losses_ = dict(zip(names, result.losses.tolist(), strict=False))
 
 
 _SOLVERS = {GridRule: "grid", PointRule: "points", AdaptiveRule: "adaptive"}
-_KERNEL_DEFAULTS = {
-    name: getattr(ETANAClassifier, name)
-    for name in ("bins", "binning", "solver", "resolution", "n_beliefs")
-}
+
+
+def _rare_classes(data: Data) -> np.ndarray:
+    """Return the labels of the classes that have rows, but too few in effect to be summarised."""
+    weights, y = data.weights.astype(float), np.asarray(data.y)
+    units = 1 if data.factors is None else data.factors
+    totals, squares = (np.bincount(y, own) for own in (weights, weights * units))
+    present = np.flatnonzero(totals)
+    return data.table.label(present[~is_enough(totals[present] ** 2 / squares[present])])
+
+
+def _is(option: object, name: str) -> bool:
+    return isinstance(option, str) and option == name
 
 
 def _fold_losses(model: PolicyClassifier, data: Data, points: np.ndarray) -> np.ndarray:
@@ -436,7 +440,9 @@ def _fold_losses(model: PolicyClassifier, data: Data, points: np.ndarray) -> np.
     """
     priced, losses = model.mean_features is None, []
     for point in np.unique(caps := np.minimum(points, max(len(model.order_), 1))).tolist():
-        own = row_losses(model.at_point(point)._on_host(), data, priced=priced)
+        policy = model.at_point(point)._on_host()
+        decision = policy.decide(data.codes)
+        own = policy.plan.misclassification[data.y, decision.label] + priced * decision.cost
         losses.append(np.average(own, weights=data.weights))
     return np.array(losses)[np.unique(caps, return_inverse=True)[1]]
 
@@ -445,8 +451,8 @@ def _fold_losses(model: PolicyClassifier, data: Data, points: np.ndarray) -> np.
 class FETANAClassifier(PolicyClassifier):
     """ETANA with linear thresholds on the belief, trained by SPSA, in place of the recursion.
 
-    The parameters and attributes are those of `ETANAClassifier`, without the adaptive order and
-    the options of the solver, and with these.
+    The parameters and attributes are those of `ETANAClassifier`, without ``model``, the adaptive
+    order and the options of the solver, and with these. The model is naive Bayes.
 
     Parameters
     ----------

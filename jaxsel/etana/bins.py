@@ -35,18 +35,18 @@ def bin_edges(values: jax.Array, weights: jax.Array, bins: int, binning: str) ->
 
 
 def edges_by_class(
-    values: jax.Array, mass: jax.Array, class_factors: jax.Array, bins: int
+    values: jax.Array, mass: jax.Array, class_factors: jax.Array, at: np.ndarray
 ) -> jax.Array:
-    """Return quantile edges, with some moved to where the classes change within a bin.
+    """Return edges at the quantiles ``at / bins``, some moved to where the classes change.
 
     ``mass`` (n, N) holds each row's observations under its class. A move makes the best new cut,
     and takes away the one that matters least. It must raise the log-likelihood of the classes by
     ``1.5 log n + N - 1``, which chance hardly ever does, so small sets keep their quantiles.
     """
-    values, mass = sort_column(values, mass)
+    (values, mass), bins = _sort_column(values, mass), len(at) + 1
     index = jnp.arange(len(values), dtype=jnp.int32)
     (is_gap, middle), below = gaps_between(values), jnp.cumsum(mass, axis=0)
-    nearest = nearest_gaps(is_gap, mass @ class_factors, bins, np.arange(1, bins))
+    nearest = nearest_gaps(is_gap, mass @ class_factors, bins, at)
     price = 1.5 * jnp.log(jnp.maximum(below[-1].sum(), 2)) + jnp.sum(below[-1] > 0) - 1
 
     def ends(places: jax.Array) -> jax.Array:
@@ -71,7 +71,7 @@ def edges_by_class(
     return jnp.where(is_gap[places], middle[places], 0)
 
 
-def sort_column(values: jax.Array, mass: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _sort_column(values: jax.Array, mass: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Sort values with their (n, N) mass. Gaps and weightless rows come last, and have no mass."""
     seen = (mass.sum(axis=1) > 0) & jnp.isfinite(values)
     index = jnp.arange(len(values), dtype=jnp.int32)

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsel._core.branching import first_status, select
-from jaxsel._core.numerics import take_padded
+from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
@@ -15,7 +16,7 @@ from jaxsel._models.etana.naive_bayes import NaiveBayes
 from jaxsel._models.etana.plan import Plan
 from jaxsel.etana import bins, gaps, ranking, screening
 from jaxsel.etana.problem import Problem
-from jaxsel.etana.rows import LabelledRows, by_class
+from jaxsel.etana.rows import LabelledRows, by_class, is_enough
 from jaxsel.etana.stopping.sweep import Courses
 
 _SCORES = {"variance": ranking.variance_score, "error": ranking.error_score}
@@ -26,8 +27,10 @@ class Learnt(NamedTuple):
 
     plan: Plan
     status: jax.Array  # why its order ends
-    # A model whose beliefs cannot be simulated is stopped by a sweep over those of left-out rows.
+    # A model whose beliefs cannot be simulated is stopped by a sweep over those of held-out rows.
     courses: Courses | None = None
+    halves: jax.Array | None = None  # a mask of half of those rows, with their copies
+    rival: Courses | None = None  # the same under the fineness that was not chosen
 
 
 class ColumnTables(Record):
@@ -36,7 +39,10 @@ class ColumnTables(Record):
     edges: jax.Array
     counts: jax.Array
     gaps_tell: jax.Array
+    evidence: jax.Array  # that each column tells the classes apart, as -log p
+    tells_alone: jax.Array  # whether that is more than chance explains
     class_totals: jax.Array  # of the observations
+    is_learnt: jax.Array  # the classes that are counted; any other has only its prior
     prior: jax.Array
     best: jax.Array
     scores: jax.Array
@@ -48,12 +54,17 @@ def tabulate(problem: Problem, rows: LabelledRows, count: Bounded) -> ColumnTabl
     mass, rows = by_class(rows.labels, rows.weights, problem.n_classes), rows.shared()
     class_totals = rows.class_totals
     prior = problem.class_prior(class_totals * rows.class_factors)
+    is_learnt = is_enough(class_totals) if rows.is_learnt is None else rows.is_learnt
+    mass, is_paper = mass * is_learnt[None], problem.model == "naive_bayes"
     score = _SCORES.get(problem.order, ranking.gain_score)
+    at: np.ndarray = np.arange(1, problem.bins)
+    if not is_paper:  # bins are narrower in the tails, where rare classes tend to lie
+        at = (1 - np.cos(np.pi * at / problem.bins)) / 2 * problem.bins
 
     def column(values: jax.Array, mass: jax.Array, n_levels: jax.Array | None) -> tuple:
         weights = mass @ rows.class_factors
         if problem.binning == "auto":
-            edges = bins.edges_by_class(values, mass, jnp.asarray(rows.class_factors), problem.bins)
+            edges = bins.edges_by_class(values, mass, jnp.asarray(rows.class_factors), at)
         else:
             edges = bins.bin_edges(values, weights, problem.bins, problem.binning)
         if n_levels is not None:
@@ -61,26 +72,31 @@ def tabulate(problem: Problem, rows: LabelledRows, count: Bounded) -> ColumnTabl
         counts = bins.count_bins(values, mass, edges)
         infinite = jnp.any(jnp.isinf(values) & (weights > 0))
         tells = gaps.gaps_tell(counts)
-        worth, is_noise = score(counts, edges, prior, tells), None
-        if n_levels is not None:
+        is_numeric, is_noise = True if n_levels is None else n_levels == 0, None
+        worth = score(counts, edges, prior, tells)
+        if n_levels is not None and is_paper:
             charged = ranking.charged_score(problem, worth, counts)
             worth = jnp.where((n_levels > 0) & ~tells, charged, worth)
-        if n_levels is not None and problem.model == "naive_bayes":
             # Merge the levels of a category that chance explains. Were it only ranked low, the
             # stopping rule would still read on for the sake of its false evidence.
             is_noise = (n_levels > 0) & ranking.is_chance(counts)
             edges, counts = select(is_noise, bins.as_one_bin(edges, counts), (edges, counts))
             is_noise &= ~tells
-        p_value = screening.p_value(counts[:-1], True if n_levels is None else n_levels == 0)
+        evidence = -screening.log_p_value(counts[:-1], is_numeric)
+        if (
+            not is_paper
+        ):  # a few rows in many bins make a gain mostly noise, which a test allows for
+            by_row = safe_divide(evidence.clip(min=0), counts.sum())
+            worth = jnp.where(tells, jnp.maximum(worth, by_row), by_row)
         varies = bins.varies(counts[:-1]) | tells
-        p_value = jnp.where(tells, 0, p_value)
-        return edges, counts, tells, worth, varies, is_noise, p_value, infinite
+        return edges, counts, tells, worth, varies, is_noise, evidence, infinite
 
-    edges, counts, tells, worth, varies, is_noise, p_values, infinite = rows.matrix.map_columns(
+    edges, counts, tells, worth, varies, is_noise, evidence, infinite = rows.matrix.map_columns(
         column, mass, problem.levels, entry_size=min(problem.width, FEW_BINS)
     )
-    if problem.model == "naive_bayes" and problem.order in ("greedy", "adaptive"):
-        passes = screening.discoveries(p_values, varies & ~problem.always & ~problem.exclude)
+    p_values = jnp.where(tells, 0, jnp.exp(-evidence))
+    passes = screening.discoveries(p_values, varies & ~problem.always & ~problem.exclude)
+    if is_paper and problem.order in ("greedy", "adaptive"):
         is_noise = ~passes if is_noise is None else is_noise | ~passes
     best, worth = ranking.rank_features(problem, worth, varies, is_noise, count)
     status = first_status(
@@ -93,7 +109,10 @@ def tabulate(problem: Problem, rows: LabelledRows, count: Bounded) -> ColumnTabl
         edges=edges,
         counts=counts,
         gaps_tell=gaps.once_each(problem, rows, tells, best),
+        evidence=evidence,
+        tells_alone=passes | (problem.always & (p_values < 0.01)),
         class_totals=class_totals,
+        is_learnt=is_learnt,
         prior=prior,
         best=best,
         scores=take_padded(worth, best),
@@ -104,10 +123,7 @@ def tabulate(problem: Problem, rows: LabelledRows, count: Bounded) -> ColumnTabl
 def lay_out(
     problem: Problem, tables: ColumnTables, order: jax.Array, worth: jax.Array
 ) -> tuple[Plan[NaiveBayes], jax.Array]:
-    """Give the free columns, and then those of each feature in the order, a stage each.
-
-    Returns them under naive Bayes, with the `Status` that says why the order ends.
-    """
+    """Give the free columns, and then those of each feature in the order, a stage each."""
     groups, n_steps = problem.groups, len(order)
     places = jnp.arange(n_steps, dtype=jnp.int32)
     if groups.are_columns and not problem.n_free:
@@ -120,6 +136,19 @@ def lay_out(
         columns = jnp.where(place[columns] < n_steps, columns, -1)
         step = take_padded(place, columns, fill=-1)
 
+    return plan_of(problem, tables, order, worth, columns, step)
+
+
+def plan_of(
+    problem: Problem,
+    tables: ColumnTables,
+    order: jax.Array,
+    worth: jax.Array,
+    columns: jax.Array,
+    step: jax.Array,
+) -> tuple[Plan[NaiveBayes], jax.Array]:
+    """Return some stages under naive Bayes, and the `Status` that says why their order ends."""
+    groups, n_steps = problem.groups, len(order)
     opens = (step >= 0) & (step != jnp.pad(step[:-1], (1, 0), constant_values=-1))
     stages = jnp.arange(len(columns), dtype=jnp.int32)
     edges, counts = take_padded(tables.edges, columns), take_padded(tables.counts, columns)

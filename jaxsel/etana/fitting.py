@@ -11,9 +11,9 @@ from jaxsel._core.types import ArrayLike, Scalar
 from jaxsel._data.chunks import Chunk
 from jaxsel._data.matrix import MatrixLike
 from jaxsel._data.weighting import Weighting
-from jaxsel.etana.naive_bayes.chunks import CheckedChunks, check_chunks
+from jaxsel.etana.chunks import CheckedChunks, check_chunks
 from jaxsel.etana.policy import Policy
-from jaxsel.etana.problem import Limits, check_problem
+from jaxsel.etana.problem import Limits, check_model, check_problem
 from jaxsel.etana.rows import check_rows
 from jaxsel.etana.stopping.recursion import check_solver
 from jaxsel.etana.stopping.solver import Solver
@@ -27,15 +27,15 @@ def fit(
     y: ArrayLike,
     *,
     n_classes: int,
-    model: str = "naive_bayes",
+    model: str = "auto",
     costs: ArrayLike = 0.01,
     setups: ArrayLike | None = None,
     setup_costs: ArrayLike | None = None,
     misclassification: ArrayLike | None = None,
-    bins: int = 8,
+    bins: int | None = None,
     binning: str = "auto",
     groups: ArrayLike | None = None,
-    order: str | ArrayLike = "greedy",
+    order: str | ArrayLike = "auto",
     prior: str | ArrayLike = "empirical",
     solver: str | Solver = "auto",
     resolution: int | None = None,
@@ -51,7 +51,7 @@ def fit(
     chunks: Iterable[Chunk] | CheckedChunks | None = None,
     progress: Progress | None = None,
 ) -> Policy:
-    """Learn when an instance should stop buying features, by dynamic programming (ETANA).
+    """Learn when an instance should stop buying features, by backward induction (ETANA).
 
     The policy minimises the expected cost of the features read plus that of the answer, under a
     model of binned columns. Bins make it a step function of the data, so no derivative flows
@@ -64,10 +64,11 @@ def fit(
     y : array of shape (n,)
         Class numbers, from 0.
     n_classes : int, static
-    model : {"naive_bayes", "kernel"}, static
-        The kernel model is a belief over up to 8192 training rows, so features may depend on each
-        other. It stops by `backward_sweep`, and refuses ``bins``, ``binning``, ``solver``,
-        ``resolution``, ``n_beliefs``, ``chunks`` and the orders "variance" and "error".
+    model : {"auto", "kernel", "naive_bayes"}, static
+        "auto" is a belief over cells of like rows, so features may depend on each other. Folds
+        choose how finely, down to naive Bayes, calibrate it, and stop it by `backward_sweep`.
+        "kernel" never goes that far down. ``bins``, ``binning``, ``solver``, ``resolution``,
+        ``n_beliefs`` and the orders "variance" and "error" belong to "naive_bayes", and imply it.
     costs : float or array of shape (g,)
         In the units of ``misclassification``: by default, a feature must save one error in a
         hundred.
@@ -77,18 +78,20 @@ def fit(
         An instance pays each at most once. ``costs`` are then the prices beyond those.
     misclassification : array of shape (N, N), optional
         The cost of answering j (column) when the truth is i (row). By default 1 for every error.
-    bins : int, static
+    bins : int, static, optional
+        By default 8.
     binning : {"auto", "quantile", "uniform", "rounded"}, static
         Equal shares of the rows, equal widths, or equal widths between integer ends. "auto" starts
         from equal shares, and moves an edge to where the classes clearly change within a bin.
     groups : array of shape (p,), static, optional
         A label for each column. A group is one feature, paid for once; groups are numbered in the
         order of their sorted labels.
-    order : {"greedy", "variance", "error", "adaptive"} (static), or array of group numbers
+    order : {"auto", "greedy", "variance", "error", "adaptive"} (static), or group numbers
         "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost, until
         none does; naive Bayes is not offered those that chance explains. "variance" and "error"
         rank each feature alone, as published. "adaptive" lets each instance choose among the
-        greedy features by expected information.
+        greedy features by expected information. So does "auto" under cells, among no more than
+        ``max_features``; under naive Bayes it is "greedy".
     prior : {"empirical", "uniform"} (static), or array of shape (N,)
     solver : {"auto", "grid", "points"}, static
         The recursion runs on a grid over the simplex, or at simulated beliefs. "auto" takes the
@@ -140,6 +143,10 @@ def fit(
     ([0, 1, 0], [1, 1, 1])
     """
     rows = check_rows(X, y, weights, weighting, check_count("n_classes", n_classes, 2))
+    model = check_model(
+        model, order=order, bins=bins, binning=binning,
+        solver=solver, resolution=resolution, n_beliefs=n_beliefs,
+    )  # fmt: skip
     problem = check_problem(
         rows.matrix.shape, rows.matrix.dtype,
         n_classes=n_classes, misclassification=misclassification,

@@ -1,26 +1,25 @@
 """Scaling the costs until new rows read no more than a given number of features on average."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxsel._core.branching import first_status, select
 from jaxsel._core.compiling import compiled
-from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.numerics import safe_divide, take_padded, weighted_mean
 from jaxsel._core.sizes import padded_rows
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, Scalar
 from jaxsel._data.folds import N_FOLDS
 from jaxsel._models.etana.plan import Plan
-from jaxsel._models.etana.rules import RiskRule
+from jaxsel.etana.folds import ENOUGH_ROWS, Deal, over_folds
 from jaxsel.etana.policy import Policy
 from jaxsel.etana.problem import Problem
-from jaxsel.etana.rows import LabelledRows, Sample, by_class
+from jaxsel.etana.rows import LabelledRows, Sample
 from jaxsel.etana.stopping.solver import Solver
 from jaxsel.etana.stopping.sweep import Courses
 
@@ -30,20 +29,16 @@ Solved: TypeAlias = tuple[Policy, jax.Array | None]
 
 HALVINGS = 12
 _COST_RANGE = 1e6  # searched below the costs at which nothing is worth reading
-_ENOUGH_ROWS = 2048  # held out, after which no further fold is fitted
 
 
 def _mean_read(policy: Policy, trial: Trial) -> jax.Array:
     """Return the mean number of features that some rows read."""
     weights = jnp.asarray(trial.weights)
     if isinstance(trial, Sample):
-        counts = policy.read_all(
-            lambda at: take_padded(trial.values, at, 1), len(weights)
-        ).n_features
+        take = functools.partial(take_padded, trial.values, axis=1)
+        counts = policy.read_all(take, len(weights)).n_features
     else:
-        assert isinstance(policy.rule, RiskRule)
-        goes_on = policy.plan.risk(trial.proba[:-1]) > policy.rule.thresholds[:, None]
-        counts = jnp.cumprod(goes_on, 0).sum(0)
+        counts = trial.stops_at(policy.plan, policy.rule)
     # Taken from the most, so that rounding cannot put rows that all read k above a target of k.
     most = jnp.max(jnp.where(weights > 0, counts, 0))
     return most - weighted_mean(most - counts, weights)
@@ -92,25 +87,14 @@ def target_for_new_rows(
         policy, own = fit(training)
         return own, _held_out_reads(policy, held_out, problem.limits.trial_rows)
 
-    n_folds = min(-(-N_FOLDS * _ENOUGH_ROWS // padded_rows(len(rows.labels))), N_FOLDS)
-    folds = np.arange(n_folds, dtype=np.int32)
-    if not is_outermost():
-        return _lowered(target, *lax.map(reads, folds))
-    # A loop on the host shares the programs of the fit itself.
-    return _lowered(target, *np.array(jax.device_get([reads(np.array(fold)) for fold in folds])).T)
+    n_folds = min(-(-N_FOLDS * ENOUGH_ROWS // padded_rows(len(rows.labels))), N_FOLDS)
+    return _lowered(target, over_folds(reads, n_folds)[:n_folds])
 
 
 @compiled()
 def _split(rows: LabelledRows, fold: Array) -> tuple[LabelledRows, LabelledRows]:
-    """Deal each class's observations round like cards; return those outside a fold, and in it."""
-    counts = by_class(rows.labels, lax.stop_gradient(rows.counts), len(rows.class_factors))
-    totals = counts.sum(axis=0)
-    dealt = jnp.cumsum(counts, axis=0) + (jnp.cumsum(totals) - totals)[None]
-    ends = jnp.where(counts > 0, dealt, 0).sum(axis=1)
-    before, after = (
-        x // N_FOLDS + jnp.clip(x % N_FOLDS - fold, 0, 1) for x in (ends - rows.counts, ends)
-    )
-    held = safe_divide(after - before, rows.counts).clip(0, 1)
+    """Return the observations outside a fold, and those in it."""
+    held = Deal.in_order(rows).held(fold)
     training = rows.replace(weights=rows.weights * (1 - held))
     return training, rows.replace(weights=rows.weights * held)
 
@@ -122,8 +106,9 @@ def _held_out_reads(policy: Policy, rows: LabelledRows, n_sampled: int | None) -
 
 
 @compiled()
-def _lowered(target: Scalar, own: Array, held_out: Array) -> jax.Array:
+def _lowered(target: Scalar, reads: list[tuple[Array, Array]]) -> jax.Array:
     """Shrink what a target allows beyond the first feature, which all rows read or none do."""
+    own, held_out = jnp.array(reads).T
     is_counted = jnp.isfinite(held_out)  # a fold of a tiny table may be empty
     own, held_out = (jnp.where(is_counted, x - 1, 0).clip(min=0).sum() for x in (own, held_out))
     share = jnp.where(held_out > own, safe_divide(own, held_out), 1)

@@ -20,7 +20,7 @@ from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width
 from jaxsel._models.etana.adaptive import AdaptiveRule
-from jaxsel._models.etana.kernel import KernelModel
+from jaxsel._models.etana.cells import Cells
 from jaxsel._models.etana.plan import Plan
 from jaxsel._models.etana.reading import Decision, Reader, Reading
 from jaxsel._models.etana.rules import RiskRule, StoppingRule
@@ -54,6 +54,8 @@ class Policy(Reader):
 
     status: jax.Array
     depth: jax.Array
+    # Under cells, the mean held-out cost of this model, and then of any that it was chosen over.
+    losses: jax.Array | None = None
 
     @classmethod
     def of(cls, plan: Plan, rule: StoppingRule, status: jax.Array) -> "Policy":
@@ -253,13 +255,16 @@ def _on_undecided(
     return lax.fori_loop(jnp.int32(0), place[-1] // size + 1, one_block, reading)
 
 
-def cut(policy: Policy, count: int) -> Policy:
-    """Return a NumPy policy that stops after some features at the latest. Its shapes stay."""
+def cut(policy: Policy, count: int, *, keeps_choice: bool) -> Policy:
+    """Return a NumPy policy that stops after some features at the latest. Its shapes stay.
+
+    They are the first of the order, unless instances choose their own and ``keeps_choice``.
+    """
     plan, rule = policy.plan, policy.rule
     if isinstance(rule, AdaptiveRule):
         cap = np.array(min(count, int(rule.max_features)), np.int32)
         return policy.replace(rule=rule.replace(max_features=cap))
-    if isinstance(rule, RiskRule) and not rule.follows_order:
+    if isinstance(rule, RiskRule) and not rule.follows_order and keeps_choice:
         thresholds = resize(rule.thresholds[:count], len(plan.order), fill=np.inf)
         return policy.replace(rule=rule.replace(thresholds=thresholds))
     has_step, has_stage = np.arange(len(plan.order)) < count, plan.step < count
@@ -276,10 +281,12 @@ def cut(policy: Policy, count: int) -> Policy:
 
 
 def for_table(policy: Policy, n_columns: int) -> Policy:
-    """Return a NumPy policy for a table without its added columns, and store no added row."""
+    """Return a NumPy policy for a table without its added columns, and with no spare cell."""
     plan = policy.plan.replace(n_columns=n_columns)
-    if isinstance(model := plan.model, KernelModel):
-        rows = np.flatnonzero(model.weights)
-        stored, labels, weights = model.stored[:, rows], model.labels[rows], model.weights[rows]
-        plan = plan.replace(model=model.replace(stored=stored, labels=labels, weights=weights))
+    if isinstance(model := plan.model, Cells):
+        if np.isinf(model.bandwidth):  # a class's cells are then all alike
+            model = model.replace(mass=model.prior[:, None])
+        cells = slice(np.count_nonzero(model.mass, axis=1).max(initial=1))
+        parts = {name: getattr(model, name)[..., cells].copy() for name in ("mass", "likelihood")}
+        plan = plan.replace(model=model.replace(**parts))
     return policy.replace(plan=plan, rule=settled(policy.rule))

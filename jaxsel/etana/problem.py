@@ -25,9 +25,12 @@ from jaxsel._models.prices import Prices, check_prices
 from jaxsel.etana.bins import BINNINGS
 from jaxsel.linalg.groups import Groups, group_layout
 
-ORDERS = ("greedy", "variance", "error", "adaptive")
-MODELS = ("naive_bayes", "kernel")
-_KERNEL_STEPS = 32  # unless `max_features` asks for more
+ORDERS = ("auto", "greedy", "variance", "error", "adaptive")
+MODELS = ("auto", "naive_bayes", "kernel")
+_BINS = 8
+_BINS_OF_CELLS, _MANY_ROWS = 16, 2048  # a larger table has twice the bins
+_STEPS_OF_CELLS = 32  # unless `max_features` asks for more
+_LONGEST_GIVEN = 64  # order for which "auto" fits cells, whose time grows with its square
 
 _FEWEST_CANDIDATES = 32  # that the smallest size class has room for
 _SAMPLE_ELEMENTS, _FEWEST_SAMPLED = 2**23, 4096
@@ -124,7 +127,7 @@ class Problem(Record):
             "n_classes": self.n_classes,
             "misclassification": self.misclassification,
             "prior": "empirical" if self.prior is None else self.prior,
-            "bins": self.bins,
+            "bins": self.bins if self.model == "naive_bayes" else None,
             "binning": self.binning,
             "order": self.order,
             "max_features": limits,
@@ -163,7 +166,7 @@ def check_problem(
     n_classes: int,
     costs: ArrayLike,
     misclassification: ArrayLike | None,
-    bins: int,
+    bins: int | None,
     binning: str,
     groups: ArrayLike | Groups | None,
     order: str | ArrayLike | Bounded,
@@ -182,13 +185,10 @@ def check_problem(
     An estimator that pads its table passes what would be static as records, which it has checked.
     """
     (n_rows, n_columns), n_classes = shape, check_count("n_classes", n_classes, 2)
-    bins = check_count("bins", bins, 2)
+    bins = _BINS if bins is None else check_count("bins", bins, 2)
     check_option("binning", binning, BINNINGS)
-    check_option("model", model, MODELS)
-    if model == "kernel":
-        refuse_for_kernel_model(bins=bins != 8, binning=binning not in ("auto", "quantile"))
-        if isinstance(order, str) and order in ("variance", "error"):
-            refuse_for_kernel_model(**{f"order={order!r}": True})
+    if model != "naive_bayes":
+        bins, binning = _BINS_OF_CELLS * (1 + (n_rows > _MANY_ROWS)), "auto"
     layout = group_layout(groups, n_columns)
     always, exclude, n_free = check_always_and_exclude(always, exclude, n_columns)
     levels = _check_levels(levels, n_columns)
@@ -229,7 +229,7 @@ def check_problem(
         exclude=exclude,
         levels=None if levels is None else levels.value,
         given_order=given_order,
-        order=order,
+        order=order if order != "auto" else "greedy" if model == "naive_bayes" else "adaptive",
         bins=bins,
         binning=binning,
         width=width,
@@ -252,11 +252,11 @@ def _check_limits(
         asked = check_count("max_features", max_features, 1)
         asked = clip_size("max_features", asked, n_groups, "features")
     n_candidates, cap = check_count("n_candidates", n_candidates, 1), asked or n_groups
-    if order in ("greedy", "adaptive"):
+    if order in ("auto", "greedy", "adaptive"):
         n_ranked = min(max(n_candidates, asked), n_groups)
     n_steps = n_ranked if order == "adaptive" else min(cap, n_ranked)
-    if model == "kernel" and order != "given":
-        n_steps = min(n_steps, max(_KERNEL_STEPS, asked))
+    if model != "naive_bayes" and order != "given":
+        n_steps = min(n_steps, max(_STEPS_OF_CELLS, asked))
     return Limits(
         n_candidates=Bounded.exactly(n_ranked),
         n_steps=Bounded.exactly(n_steps),
@@ -264,10 +264,34 @@ def _check_limits(
     )
 
 
-def refuse_for_kernel_model(**is_set: bool) -> None:
-    """Name the first of some options of naive Bayes that is not at its default."""
-    for name in filter(is_set.get, is_set):
-        raise ValueError(f"{name} applies only to model='naive_bayes'; leave it at its default.")
+def check_model(
+    model: str,
+    *,
+    order: object,
+    bins: int | None,
+    binning: str,
+    solver: object,
+    resolution: int | None,
+    n_beliefs: int | None,
+) -> str:
+    """Return the model to fit. An option that only the paper's has makes "auto" naive Bayes."""
+    check_option("model", model, MODELS)
+    is_named = isinstance(order, str)
+    is_set = {
+        "bins": bins is not None and (model, bins) != ("kernel", _BINS),
+        "binning": binning != "auto" and (model, binning) != ("kernel", "quantile"),
+        f"order={order!r}" if is_named else "order": is_named and order in ("variance", "error"),
+        "solver": isinstance(solver, str) and solver != "auto",
+        "resolution": resolution is not None,
+        "n_beliefs": n_beliefs is not None,
+    }
+    if model == "kernel":
+        for name in filter(is_set.get, is_set):
+            raise ValueError(
+                f"{name} applies only to model='naive_bayes'; leave it at its default."
+            )
+    is_long = not isinstance(order, str | Bounded) and np.size(order) > _LONGEST_GIVEN  # type: ignore[arg-type]
+    return "naive_bayes" if model == "auto" and (any(is_set.values()) or is_long) else model
 
 
 def check_misclassification(given: ArrayLike | None, n_classes: int, dtype: DTypeLike) -> jax.Array:

@@ -15,11 +15,19 @@ from jaxsel._core.numerics import coarsen, hashed_uniform, safe_divide
 from jaxsel._core.pytree import Record
 from jaxsel._core.shapes import all_non_negative, require_shape
 from jaxsel._core.status import Status
-from jaxsel._core.types import Array, ArrayLike
+from jaxsel._core.types import AnyArray, Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix
 from jaxsel._data.weighting import Weighting, check_sample
 from jaxsel._models.etana.belief import normalise
 from jaxsel.etana.devices import everywhere, submatrix
+
+# No model keeps a summary of fewer rows than this, so that none can be read back from it.
+FEWEST_ROWS = 5
+
+
+def is_enough(size: AnyArray) -> AnyArray:
+    """Tell whether effective numbers of rows reach `FEWEST_ROWS`, to within rounding."""
+    return size >= FEWEST_ROWS - 1e-3
 
 
 class Sample(Record):
@@ -44,6 +52,8 @@ class LabelledRows(Record):
     counts: jax.Array  # the observations that each row stands for
     class_factors: Array  # (N,) of which the largest is 1
     status: Array  # RUNNING, or what is wrong with the weights that were given
+    # (N,) the classes whose rows are counted. By default, those that have enough of them.
+    is_learnt: jax.Array | None = None
 
     def shared(self) -> Self:
         """Give every device all the labels and weights."""

@@ -4,9 +4,11 @@ Among hundreds of useless columns, dozens lower even the leave-one-out loss by l
 sees a column only through its own counts, so those can tell whether it is worth offering at all.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtr, xlogy
+from jax.scipy.special import log_ndtr, xlogy
 
 from jaxsel._core.numerics import safe_divide
 from jaxsel._models.etana.belief import normalise
@@ -15,8 +17,8 @@ from jaxsel._models.etana.belief import normalise
 _FALSE_COUNT, _FALSE_SHARE = 0.2, 0.1
 
 
-def p_value(counts: jax.Array, is_ordered: jax.Array | bool) -> jax.Array:
-    """Return the chance that a useless column would have (W, N) counts so far from independence.
+def log_p_value(counts: jax.Array, is_ordered: jax.Array | bool) -> jax.Array:
+    """Return the log-chance that a useless column has (W, N) counts so far from independence.
 
     One test is against any difference between the classes. Bins that are in order also get an
     analysis of variance of their ranks, in Bartlett's form: it needs far fewer rows to see a shift.
@@ -33,15 +35,15 @@ def p_value(counts: jax.Array, is_ordered: jax.Array | bool) -> jax.Array:
     between = safe_divide(jnp.square(rank @ counts), by_class).sum()
     explained = safe_divide(between, by_bin @ rank**2).clip(max=0.999)
     shift = _chi_squared_tail(-(n - 1 - classes / 2) * jnp.log1p(-explained), classes - 1)
-    either = 2 * jnp.minimum(any_difference, shift)
+    either = math.log(2) + jnp.minimum(any_difference, shift)
     return jnp.where(is_ordered & (bins > 2), either, any_difference)
 
 
 def _chi_squared_tail(x: jax.Array, df: jax.Array) -> jax.Array:
-    """Return ``P(chi^2 > x)`` by Wilson and Hilferty's cube root, which needs no loop."""
+    """Return ``log P(chi^2 > x)`` by Wilson and Hilferty's cube root, which needs no loop."""
     df = jnp.maximum(df, 1)
     variance = 2 / (9 * df)
-    return ndtr((1 - variance - jnp.cbrt(x.clip(min=0) / df)) / jnp.sqrt(variance))
+    return log_ndtr((1 - variance - jnp.cbrt(x.clip(min=0) / df)) / jnp.sqrt(variance))
 
 
 def discoveries(p_values: jax.Array, tested: jax.Array) -> jax.Array:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsel._core.checks import check_scalar
@@ -14,9 +16,8 @@ from jaxsel._core.types import Scalar
 from jaxsel._data.chunks import Block
 from jaxsel._models.etana.plan import Plan
 from jaxsel.etana.candidates import Learnt
-from jaxsel.etana.kernel.learning import learn_kernel_model
+from jaxsel.etana.cells.learning import learn_cells
 from jaxsel.etana.mean_features import HALVINGS, Solved, meet_target, target_for_new_rows
-from jaxsel.etana.naive_bayes.chunks import recount
 from jaxsel.etana.naive_bayes.learning import learn_naive_bayes
 from jaxsel.etana.policy import Policy
 from jaxsel.etana.problem import Problem
@@ -26,7 +27,7 @@ from jaxsel.etana.stopping.solver import Solver
 from jaxsel.etana.stopping.sweep import Courses, SweepSolver
 
 # The function that learns each `BeliefModel`, along with its order.
-LEARNERS = {"naive_bayes": learn_naive_bayes, "kernel": learn_kernel_model}
+LEARNERS = {"naive_bayes": learn_naive_bayes, "kernel": learn_cells, "auto": learn_cells}
 _OPERATIONS_A_NUMBER = 64
 
 
@@ -39,8 +40,6 @@ def train(
     progress: Progress | None,
 ) -> Policy:
     """Return the policy for the given costs, or for a mean number of features on new rows."""
-    if problem.model != "naive_bayes" and chunks is not None:
-        raise ValueError("chunks applies only to model='naive_bayes'; pass a sample as X.")
     target, learn, size = mean_features, LEARNERS[problem.model], problem.limits.trial_rows
     if target is not None:
         target = check_scalar("mean_features", target, problem.dtype, positive=True)
@@ -49,22 +48,47 @@ def train(
         require_sample_room(rows, size, problem.n_stages)
 
     def solved(learnt: Learnt, rows: LabelledRows, target: Scalar | None) -> Solved:
-        if needs_sample:
-            return solve(solver, learnt.plan, learnt.status, rows, target, size)
-        return solve(solver, learnt.plan, learnt.status, learnt.courses, target)
+        tried = (rows, target, size) if needs_sample else (None, target)
+        return solve(solver, learnt.plan, learnt.status, *tried)
 
     def fit_fold(training: LabelledRows) -> Solved:
-        return solved(learn(problem, training, None), training, target)
+        return solved(learn(problem, training, None, None), training, target)
 
-    learnt = learn(problem, rows, progress)
-    if chunks is not None:
-        learnt = recount(problem, learnt, chunks)
+    learnt = learn(problem, rows, chunks, progress)
+    if learnt.courses is not None:  # they are those of new rows already
+        return _swept(solver, learnt, target)
     if target is not None:
         policy, _ = solved(learnt, rows, target_for_new_rows(problem, rows, fit_fold, target))
         return policy.replace(rule=settled(policy.rule)) if is_outermost() else policy
     if isinstance(solver, EitherSolver) and is_outermost():  # then only one need be compiled
         solver = solver.grid if solver.suits_grid(jax.device_get(learnt.plan)) else solver.points
     return solved(learnt, rows, None)[0]
+
+
+@compiled(work=lambda *_: 2**20)
+def _swept(solver: Solver, learnt: Learnt, target: Scalar | None) -> Policy:
+    """Return the policy of a model's courses, with their loss and that of its rival's.
+
+    A rule flatters the rows that made it, so each half of them is judged by the other half's.
+    """
+    assert learnt.courses is not None and learnt.halves is not None
+    both = [own for own in (learnt.courses, learnt.rival) if own is not None]
+    stacked, weights = jax.tree.map(lambda *own: jnp.stack(own), *both), learnt.courses.weights
+    halves = jnp.stack([learnt.halves, ~learnt.halves])
+    swept = jnp.concatenate([jnp.ones_like(halves[:1]), *[halves] * len(both)])
+    models = jnp.array([0, *np.repeat(range(len(both)), 2)], jnp.int32)
+
+    def sweep(turn: tuple[jax.Array, jax.Array]) -> tuple[Policy, jax.Array]:
+        courses = jax.tree.map(lambda part: part[turn[0]], stacked)
+        own = courses.replace(weights=weights * turn[1])
+        policy = solve(solver, learnt.plan, learnt.status, own, target)[0]
+        losses = courses.losses(policy.plan, policy.rule, priced=target is None)
+        return policy.replace(plan=policy.plan.replace(model=None)), losses @ (weights * ~turn[1])
+
+    policies, totals = lax.map(sweep, (models, swept))
+    policy = jax.tree.map(lambda part: part[0], policies)
+    losses = totals[1:].reshape(-1, 2).sum(axis=1) / weights.sum()
+    return policy.replace(plan=policy.plan.replace(model=learnt.plan.model), losses=losses)
 
 
 def _work(

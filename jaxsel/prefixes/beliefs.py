@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Self
 
 import jax
@@ -12,9 +13,10 @@ from jaxsel._core.driver import Progress
 from jaxsel._core.pytree import Record
 from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.types import Scalar
-from jaxsel._data.folds import N_FOLDS
+from jaxsel._data.folds import N_FOLDS, held_out_weights
+from jaxsel._models.etana.cells import Cells
+from jaxsel._models.etana.plan import Plan
 from jaxsel._models.etana.rules import RiskRule
-from jaxsel.etana.model_choice import held_out, prior_factors
 from jaxsel.etana.policy import Policy
 from jaxsel.etana.stopping.sweep import Courses, SweepSolver
 from jaxsel.etana.training import solve
@@ -74,6 +76,48 @@ def _shifted(proba: np.ndarray, factors: np.ndarray) -> np.ndarray:
     return mass / mass.sum(axis=-1, keepdims=True)
 
 
+def _held_out(data: Data) -> Iterator[np.ndarray]:
+    """Yield the weight that each fold holds out. Observations are dealt, whatever they weigh."""
+    if data.factors is None:
+        return held_out_weights(data.codes, np.asarray(data.y), data.weights)
+    counts = data.weights / np.where(data.weights > 0, data.factors, 1).astype(float)
+    counts = np.where(np.isclose(counts, counts.round()), counts.round(), counts)
+    folds = held_out_weights(data.codes, np.asarray(data.y), counts)
+    whole = np.where(counts > 0, counts, 1)
+    return (data.weights * (held / whole).astype(data.weights.dtype) for held in folds)
+
+
+def _prior_factors(policy: Policy, data: Data) -> np.ndarray:
+    """Return the factor on each class's weights that gives it its share of the policy's prior."""
+    totals = np.bincount(np.asarray(data.y), data.weights, data.table.n_classes)
+    factors = policy.plan.prior * totals.sum() / np.where(totals > 0, totals, np.inf)
+    return np.asarray(factors, data.table.dtype)
+
+
+def _with_whole_features(plan: Plan[Cells], table: Table) -> Plan:
+    """Give every column of the order's features a stage. The cells took only those that help."""
+    features, source, n_steps = table.features, table.source, len(plan.order)
+    place = np.full(len(features.labels) + 1, n_steps, np.int32)
+    place[plan.order] = np.arange(n_steps)
+    place = np.where(features.exclude, n_steps, place[features.of_column])
+    place = np.where(features.always, -1, place)[source]
+    columns = np.argsort(place, kind="stable")[: np.sum(place < n_steps)].astype(np.int32)
+    if len(columns) == np.sum(plan.columns >= 0):
+        return plan
+    step, is_same = place[columns], columns[:, None] == plan.columns[None]
+    opens = (step >= 0) & (np.diff(step, prepend=-1) > 0)
+    model = plan.model.at_stages(is_same.argmax(axis=1))
+    of_bin = np.where(is_same.any(axis=1)[:, None], model.slots.of_bin, model.missing)
+    return plan.replace(
+        columns=columns,
+        step=step,
+        opens=opens,
+        costs=plan.costs[plan.first_stage[step]] * opens,
+        first_stage=resize(np.flatnonzero(opens).astype(np.int32), n_steps, fill=-1),
+        model=model.replace(slots=model.slots.replace(of_bin=of_bin)),
+    )
+
+
 def fit_clone_beliefs(
     model: BaseEstimator,
     data: Data,
@@ -82,7 +126,8 @@ def fit_clone_beliefs(
     progress: Progress | None,
 ) -> tuple[Policy, CloneBeliefs]:
     """Learn when to stop along an order from out-of-fold probabilities, and fit the clones."""
-    plan, y, factors = ordered.plan, np.asarray(data.y), prior_factors(ordered, data)
+    plan = _with_whole_features(ordered.plan, data.table)
+    y, factors = np.asarray(data.y), _prior_factors(ordered, data)
     steps = np.arange(int(ordered.n_steps) + 1)
     columns = [np.asarray(plan.columns[(plan.columns >= 0) & (plan.step < k)]) for k in steps]
     fits = itertools.count(1)
@@ -92,7 +137,7 @@ def fit_clone_beliefs(
             progress(next(fits), (N_FOLDS + 1) * len(steps))
 
     proba, labels, weights = [], [], []
-    for held in held_out(data):
+    for held in _held_out(data):
         training = dataclasses.replace(data, weights=data.weights - held)
         clones, rows = PrefixModels.fit(model, training, columns, report), np.flatnonzero(held)
         codes = data.codes[rows]

@@ -82,7 +82,7 @@ class PolicyPredictor(Sequential):
             check_budget(budget, np.size(budget), bills.dtype).max()  # type: ignore[arg-type]
         )
         steps = np.flatnonzero(bills[: self.policy_.depth] <= limit)
-        return self.table_.support_of(np.asarray(plan.columns)[np.isin(plan.step, [-1, *steps])])
+        return self.table_.features.support_of(np.asarray(plan.order)[steps])
 
     def _on_host(self) -> HostPolicy:
         self._require_fitted()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxsel._core.types import ArrayLike
-from jaxsel._models.etana.adaptive import KernelAdaptiveRule, pays_alone
+from jaxsel._models.etana.adaptive import CellRule, pays_alone
 from jaxsel._models.etana.belief import UNKNOWN, BeliefModel
 from jaxsel._models.etana.naive_bayes import NaiveBayes
 from jaxsel._models.etana.reading import Decision, Reader, Reading
@@ -250,7 +250,7 @@ class PolicyReader:
         """Return how far the case follows the policy for free, with a state that has seen all."""
         reader, reading, unread = self._policy.reader, self._reading, dict(self._unread)
         unknown = np.full(1, UNKNOWN, reading.cost.dtype)
-        # The kernel model's belief depends a little on the order, so keep to the policy's own.
+        # A belief may depend a little on the order, so keep to the policy's own.
         while (stage := reading.stage[0]) >= 0 and self._is_paid(stage):
             reading = reader.observe(reading, stage, unread.pop(stage, unknown))
         state = reading.state
@@ -265,7 +265,7 @@ class PolicyReader:
             return unpriced[0] if len(unpriced) else -1
         reading, following = self._with_all_in_hand(), lacking[0]
         belief = plan.model.probabilities(reading.state)
-        if isinstance(rule, KernelAdaptiveRule):
+        if isinstance(rule, CellRule):
             # Its thresholds count the features that it chose. Were others counted, a weak one in
             # hand would use up the only read that is worth making.
             stops = rule.stops_after(plan, reading.n_features, belief)[0]

@@ -19,6 +19,7 @@ _BOOSTING = """
     step=_step last_step=_last_step
 """
 _ETANA = "policy_ order_ cumulative_cost_ prices=_prices"
+_CELLS = "slots likelihood mass prior bandwidth calibration"
 _SPLITTERS = """
     GroupKFold GroupShuffleSplit KFold LeaveOneGroupOut LeaveOneOut LeavePGroupsOut LeavePOut
     PredefinedSplit RepeatedKFold RepeatedStratifiedKFold ShuffleSplit StratifiedGroupKFold
@@ -95,7 +96,7 @@ CLASSES: dict[str, Layout] = {
     "boosting.Spline": Layout("boosting:Spline", "df n_knots"),
     "boosting.ThinPlate": Layout("boosting:ThinPlate", "df n_knots"),
     "boosting.Stump": Layout("boosting:Stump", "max_bins"),
-    "etana.Policy": Layout("etana:Policy", "plan rule status depth"),
+    "etana.Policy": Layout("etana:Policy", "plan rule status depth losses"),
     "etana.Plan": Layout(
         "_models.etana.plan:Plan",
         """order scores columns costs model misclassification cost_scale step opens first_stage
@@ -104,12 +105,12 @@ CLASSES: dict[str, Layout] = {
     "etana.NaiveBayes": Layout(
         "_models.etana.naive_bayes:NaiveBayes", "edges likelihood missing prior missing_by_class"
     ),
-    "etana.KernelModel": Layout(
-        "_models.etana.kernel:KernelModel", "slots log_kernels stored labels weights prior"
-    ),
-    "etana.Slots": Layout("_models.etana.kernel:Slots", "edges of_bin"),
+    "etana.Cells": Layout("_models.etana.cells:Cells", _CELLS),
+    "etana.RowCells": Layout("_models.etana.stored_rows:RowCells", f"{_CELLS} stored"),
+    "etana.Slots": Layout("_models.etana.cells:Slots", "edges of_bin"),
     "etana.RiskRule": Layout("_models.etana.rules:RiskRule", "thresholds"),
-    "etana.KernelAdaptiveRule": Layout("_models.etana.adaptive:KernelAdaptiveRule", "thresholds"),
+    "etana.CellRule": Layout("_models.etana.adaptive:CellRule", "thresholds"),
+    "etana.RowRule": Layout("_models.etana.stored_rows:RowRule", "thresholds"),
     "etana.GridRule": Layout("_models.etana.rules:GridRule", "table value resolution"),
     "etana.PointRule": Layout("_models.etana.rules:PointRule", "functions=alpha_vectors"),
     "etana.AdaptiveRule": Layout(

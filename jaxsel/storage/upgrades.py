@@ -65,6 +65,8 @@ def _from_1(name: str, arguments: Fields, state: Fields, arrays: Arrays) -> Node
     if name == "etana.Plan":
         model = {key: arguments.pop(key) for key in ("edges", "likelihood", "missing", "prior")}
         arguments["model"] = ["object", "etana.NaiveBayes", model, {}]
+    if name == "ETANAClassifier":
+        arguments["model"] = "naive_bayes"
     if name == "FoBaCRF":
         arguments["fit_intercept"] = False
     fitted = {key: state.pop(key) for key in _FITTED_IN_1 if key in state}
@@ -99,7 +101,9 @@ def _from_2(name: str, arguments: Fields, state: Fields, arrays: Arrays) -> Node
     if name == "etana.EitherRule":  # it held a blank rule beside the one in use
         return arguments["grid" if arrays[arguments["on_grid"]] else "points"]
     if name == "etana.KernelModel":
-        del arguments["copies"]  # which only training had
+        return _cells_of_rows(arguments, arrays)
+    if name == "etana.KernelAdaptiveRule":
+        name = "etana.RowRule"
     if "cumulative_cost_" in state and "prices" not in state:
         state["prices"] = _prices_of_order(state, arrays)
     if name in ("AnytimeRegressor", "FoBaRegressor") and "path_" in state:
@@ -110,6 +114,40 @@ def _from_2(name: str, arguments: Fields, state: Fields, arrays: Arrays) -> Node
         if name == "SparseBoostClassifier":
             state["links"] = _links_of_least_squares(state["path_"][2], arrays)
     return ["object", name, arguments, state]
+
+
+def _cells_of_rows(model: Fields, arrays: Arrays) -> Node:
+    """Turn the kernel model into cells of one row each, laid out class by class."""
+    labels, weights, prior = (arrays[model[key]] for key in ("labels", "weights", "prior"))
+    log_kernels, slots = arrays[model["log_kernels"]], model["slots"][2]
+    members = [np.flatnonzero((labels == i) & (weights > 0)) for i in range(len(prior))]
+    rows = np.full((len(prior), max(map(len, members))), -1)
+    for i, own in enumerate(members):
+        rows[i, : len(own)] = own
+
+    # A column without a kernel is no evidence, as a missing value is.
+    has_kernel, missing = log_kernels.any(axis=(1, 2), keepdims=True), log_kernels.shape[1] - 1
+    slots["of_bin"] = arrays.add(
+        np.where(has_kernel, arrays[slots["of_bin"]][:, None], missing)[:, 0]
+    )
+    stored = arrays[model["stored"]][:, rows].swapaxes(0, 1)
+    kernels = np.exp(log_kernels)[None]
+    parts = {
+        "likelihood": np.take_along_axis(kernels, stored[:, :, None].astype(int), axis=3),
+        "mass": np.where(rows >= 0, weights[rows], 0),
+        "bandwidth": np.zeros((), prior.dtype),  # each column had its own
+        "calibration": np.zeros((0, 2), prior.dtype),
+        "stored": stored,
+    }
+    fields = {
+        key: arrays.add(np.ascontiguousarray(own).reshape(own.shape)) for key, own in parts.items()
+    }
+    return [
+        "object",
+        "etana.RowCells",
+        fields | {key: model[key] for key in ("slots", "prior")},
+        {},
+    ]
 
 
 def _links_of_least_squares(path: Fields, arrays: Arrays) -> Node:

@@ -74,7 +74,7 @@ ESTIMATORS = [
     Row("SparseBoostRegressor"),
     Row("SparseBoostClassifier"),
     Row("ETANAClassifier", takes_gaps=True),
-    Row("ETANAClassifier", {"model": "kernel"}, takes_gaps=True),
+    Row("ETANAClassifier", {"model": "naive_bayes"}, takes_gaps=True),
     Row("FETANAClassifier", {"random_state": 0}, random=True, takes_gaps=True),
 ]
 RESAMPLERS = [

@@ -8,11 +8,11 @@ import scipy.sparse
 import scipy.stats
 
 from jaxsel import ETANAClassifier, PathCV, Status, etana
-from jaxsel.etana.screening import p_value
+from jaxsel.etana.screening import log_p_value
 from tests.contracts.estimators import ESTIMATORS, Row, over
 
 POLICIES = [row for row in ESTIMATORS if "ETANA" in row.name]
-NAIVE_BAYES = [row for row in POLICIES if "model" not in row.options]
+NAIVE_BAYES = [row for row in POLICIES if row.id != "ETANAClassifier"]
 SEEDS, N = range(3), 1000
 
 
@@ -65,10 +65,12 @@ def test_relative_weights_are_worth_their_effective_size_in_kernels_and_chunks()
     chunks = [(X[:300], y[:300], w[:300]), (X[300:], y[300:], w[300:])]
 
     def fit(weights, **options):
-        return etana.fit(X, y, n_classes=2, weights=weights, solver="points", **options)
+        return etana.fit(
+            X, y, n_classes=2, model="naive_bayes", weights=weights, solver="points", **options
+        )
 
     traced = jax.jit(fit)
-    streamed = ETANAClassifier().fit_chunks(chunks).policy_
+    streamed = ETANAClassifier(model="naive_bayes").fit_chunks(chunks).policy_
     for policy in (fit(w), traced(w), fit(w, chunks=chunks), streamed):
         likelihood = np.asarray(policy.plan.model.likelihood[0])
         expected = (counts + 1) / (counts + 1).sum(axis=0)
@@ -140,7 +142,7 @@ def test_sparse_rows_get_the_same_edges_and_columns_without_a_sharp_change_keep_
     _, X, _ = table(0)
     X, y = X[:N].clip(0), X[:N, 0] > 2
     dense, sparse, plain = (
-        ETANAClassifier(order=range(6), costs=1e-4, binning=binning)
+        ETANAClassifier(model="naive_bayes", order=range(6), costs=1e-4, binning=binning)
         .fit(own, y)
         .policy_.plan.model.edges[:6]
         for own, binning in [(X, "auto"), (scipy.sparse.csr_array(X), "auto"), (X, "quantile")]
@@ -168,7 +170,7 @@ def test_noise_columns_cost_little(make, class_weight):
 
 def test_the_p_values_of_screening_are_near_scipys():
     counts = np.array([[30.0, 18], [22, 25], [14, 31], [25, 26]])
-    p_of = jax.jit(p_value)
+    p_of = jax.jit(lambda *given: jax.numpy.exp(log_p_value(*given)))
     assert p_of(counts, False) == pytest.approx(scipy.stats.chi2_contingency(counts)[1], rel=0.05)
     counts = np.array([[30.0, 18], [26, 22], [22, 26], [18, 30]])
     ranks = [np.repeat(np.arange(4), own.astype(int)) for own in counts.T]

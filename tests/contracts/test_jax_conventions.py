@@ -257,7 +257,7 @@ def assert_fits_alike(rows_stay, make, X, y, **more):
     return found_warnings
 
 
-@over([row for row in ESTIMATORS if row.options.get("model", "kernel") == "kernel"])
+@over([row for row in ESTIMATORS if row.options.get("model", "naive_bayes") == "naive_bayes"])
 def test_estimators_leave_a_device_array_on_the_device(make, rows_stay):
     X, y = table(make.classifies)
     assert_fits_alike(rows_stay, make, X, y, sample_weight=np.arange(700) % 3)

@@ -21,7 +21,9 @@ def table(seed=0, n_rows=1000):
 def test_groups_are_paid_once_and_fetched_only_for_undecided_rows(order):
     (X, y), (new, _) = table(), table(1, 60)
     costs = {"ac": 0.02, "b": 0.01, "def": 0.03}
-    model = ETANAClassifier(groups=GROUPS, costs=costs, always=["e"], order=order).fit(X, y)
+    model = ETANAClassifier(
+        model="naive_bayes", groups=GROUPS, costs=costs, always=["e"], order=order
+    ).fit(X, y)
     decision, asked = model.decide(new, trace=True), [[] for _ in range(60)]
     columns = GROUPS | {("always", "def"): ["e"]}
     assert len(set(decision.n_features)) > 1
@@ -82,25 +84,27 @@ def test_a_rare_class_that_is_dear_to_miss_is_found(make):
 
 def test_auto_leaves_the_grid_for_a_prior_that_it_cannot_resolve():
     X, y = table()
-    assert ETANAClassifier().fit(X, y).solver_ == "grid"
+    assert ETANAClassifier(model="naive_bayes").fit(X, y).solver_ == "grid"
     y = np.arange(1000) == 0  # a class with one row
     X["d"] = 1.0 * y
     weights = np.where(y, 5, 20)
-    model = ETANAClassifier(misclassification=[[0, 1], [2000, 0]], weighting="counts").fit(
-        X, y, weights
-    )
+    model = ETANAClassifier(
+        model="naive_bayes", misclassification=[[0, 1], [2000, 0]], weighting="counts"
+    ).fit(X, y, weights)
     assert model.solver_ == "points" and model.predict(X).tolist() == y.tolist()
-    with pytest.warns(UserWarning, match="reads no feature"):
-        assert np.isfinite(ETANAClassifier().fit(X, y).predict_proba(X)).all()
+    with pytest.warns(UserWarning, match="reads no feature|fewer than 5 rows"):
+        assert np.isfinite(ETANAClassifier(model="naive_bayes").fit(X, y).predict_proba(X)).all()
 
 
 def test_a_policy_that_reads_nothing_says_why_and_the_support_ends_where_reading_does():
     X, y = table()
     with pytest.warns(UserWarning, match="units of misclassification"):
-        model = ETANAClassifier(costs=5).fit(X, y)
+        model = ETANAClassifier(model="naive_bayes", costs=5).fit(X, y)
     assert not model.support_.any() and not model.decide(X).n_features.any()
     assert model.next_decision({}).feature is None
-    model = ETANAClassifier(costs=[0.01, 0.01, 0.01, 0.01, 0.01, 0.6]).fit(X, y)
+    model = ETANAClassifier(model="naive_bayes", costs=[0.01, 0.01, 0.01, 0.01, 0.01, 0.6]).fit(
+        X, y
+    )
     assert model.path_table()["feature"][-1] == "f"
     assert model.get_feature_names_out().tolist() == NAMES[:5]
     assert model.selected_features_.tolist() == model.feature_order_[:-1].tolist()
@@ -109,12 +113,12 @@ def test_a_policy_that_reads_nothing_says_why_and_the_support_ends_where_reading
 
 
 def test_values_outside_the_range_and_new_levels():
-    model = ETANAClassifier().fit([[0], [0], [1], [1]], [0, 0, 1, 1])
-    np.testing.assert_allclose(model.predict_proba([[-5], [99]]), [[0.75, 0.25], [0.25, 0.75]])
+    model = ETANAClassifier(model="naive_bayes").fit([[0], [1]] * 6, [0, 1] * 6)
+    np.testing.assert_allclose(model.predict_proba([[-5], [99]]), np.array([[7, 1], [1, 7]]) / 8)
 
     letters = pd.DataFrame({"letter": list("abcdefghijkl") * 4})
     y = np.arange(48) % 2
-    model = ETANAClassifier(prior={1: 0.6, 0: 0.4}).fit(letters, y)
+    model = ETANAClassifier(model="naive_bayes", prior={1: 0.6, 0: 0.4}).fit(letters, y)
     assert model.predict(letters).tolist() == y.tolist()  # twelve levels, though bins is 8
     decision = model.decide(pd.DataFrame({"letter": ["z", None]}))
     np.testing.assert_allclose(decision.proba, [[0.4, 0.6]] * 2)
@@ -129,7 +133,9 @@ def test_chunks_are_all_counted():
         return [(X.iloc[part], y[part]) for part in np.array_split(rows, 7)]
 
     for stream in (iter(chunks(np.arange(5000))), chunks(by_class)):
-        model = ETANAClassifier().fit_chunks(stream, classes=["ham", "spam"], sample_size=1000)
+        model = ETANAClassifier(model="naive_bayes").fit_chunks(
+            stream, classes=["ham", "spam"], sample_size=1000
+        )
         decision = model.decide(X)
         assert model.order_[0] == 1
         for count in set(decision.n_features):
@@ -144,13 +150,14 @@ def test_chunks_are_all_counted():
         model.fit_chunks(iter(chunks(np.arange(5000))), sample_size=1000)
 
 
-def test_twenty_classes():
+@pytest.mark.parametrize(("kind", "solver"), [("auto", "sweep"), ("naive_bayes", "points")])
+def test_twenty_classes(kind, solver):
     rng = np.random.default_rng(0)
     y, centres = np.arange(2000) % 20, rng.normal(0, 2, (20, 12))
     X = rng.normal(centres[y])
-    model = ETANAClassifier().fit(X[:1000], y[:1000])
+    model = ETANAClassifier(model=kind).fit(X[:1000], y[:1000])
     decision = model.decide(X[1000:])
-    assert model.solver_ == "points"
+    assert model.solver_ == solver
     assert np.mean(decision.label == y[1000:]) > 0.9 and decision.n_features.mean() < 9
 
 
@@ -160,3 +167,13 @@ def test_sparse_text(shared_data):
     decision = model.decide(data["X_test"])
     assert np.mean(decision.label == data["y_test"]) > 0.8 and decision.n_features.mean() < 15
     np.testing.assert_array_equal(model.predict_proba(data["X_test"].toarray()), decision.proba)
+
+
+def test_cells_come_from_a_sample_and_the_classes_histograms_from_all_chunks():
+    X, y = table(n_rows=5000)
+    order = np.argsort((np.arange(5000) >= 600) * (1 + (y == "ham")), kind="stable")[:3000]
+    chunks = ((X.iloc[part], y[part]) for part in np.array_split(order, 10))
+    model = ETANAClassifier().fit_chunks(chunks, sample_size=600)
+    share = np.mean(y[order] == "spam")
+    assert model.next_decision({}).proba[1] == pytest.approx(share) and share > 0.7
+    assert model.predict_proba(X.iloc[order])[:, 1].mean() == pytest.approx(share, abs=0.03)

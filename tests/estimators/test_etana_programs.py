@@ -14,7 +14,7 @@ def table(n, p, n_classes=2):
     return rng.normal(size=(n, p)) + y[:, None] * rng.uniform(0.3, 1, p), y
 
 
-def assert_same_answers(model, policy, X, codes=None):
+def assert_same_answers(model, policy, X, codes=None, rtol=1e-7):
     padded, policy, codes = model.policy_, jax.device_get(policy), X if codes is None else codes
     assert jax.tree.structure(padded) == jax.tree.structure(policy)
     assert np.all(padded.order[len(policy.order) :] == -1)
@@ -22,7 +22,7 @@ def assert_same_answers(model, policy, X, codes=None):
     parts = ((own.rule, own.plan.replace(model=None), own.depth) for own in (padded, policy))
     for own, other in zip(*map(jax.tree.leaves, parts), strict=True):
         real = own[tuple(map(slice, other.shape))]
-        np.testing.assert_allclose(real, other, rtol=1e-7, atol=1e-10, strict=True)
+        np.testing.assert_allclose(real, other, rtol=rtol, atol=1e-10, strict=True)
     expected = etana.predict(policy, codes)
     for found in (model.decide(X), etana.predict(padded, codes)):
         np.testing.assert_array_equal(found.n_features, expected.n_features)
@@ -46,7 +46,9 @@ def test_orders_groups_and_levels_are_data(compilations):
         X, y = table(n, p)
         frame = pd.DataFrame(X).assign(last=pd.Categorical(np.arange(n) % n_levels))
         groups = 10 + np.arange(p + 1) // (p // 3)
-        ETANAClassifier(order=order, groups=groups, always=[0]).fit(frame.rename(columns=str), y)
+        ETANAClassifier(model="naive_bayes", order=order, groups=groups, always=[0]).fit(
+            frame.rename(columns=str), y
+        )
 
     fit(200, 7, 4, [12, 11])
     compilations.clear()
@@ -55,9 +57,9 @@ def test_orders_groups_and_levels_are_data(compilations):
 
 
 def test_cross_validation_shares_its_programs(compilations):
-    PathCV(ETANAClassifier(), cv=3).fit(*table(200, 10))
+    PathCV(ETANAClassifier(model="naive_bayes"), cv=3).fit(*table(200, 10))
     compilations.clear()
-    PathCV(ETANAClassifier(max_features=6), cv=3).fit(*table(330, 21))
+    PathCV(ETANAClassifier(model="naive_bayes", max_features=6), cv=3).fit(*table(330, 21))
     assert compilations == []
 
 
@@ -73,9 +75,19 @@ def test_cross_validation_shares_its_programs(compilations):
 )
 def test_the_policy_is_the_kernels(shape, options):
     X, y = table(*shape)
-    model = ETANAClassifier(**options).fit(X, y)
+    model = ETANAClassifier(model="naive_bayes", **options).fit(X, y)
     with jax.enable_x64(True):
-        assert_same_answers(model, etana.fit(X, y, n_classes=shape[2], **options), X)
+        assert_same_answers(
+            model, etana.fit(X, y, n_classes=shape[2], model="naive_bayes", **options), X
+        )
+
+
+def test_the_cells_are_the_kernels():
+    X, y = table(300, 7, 3)
+    options = {"groups": [0, 0, 1, 2, 3, 4, 5], "always": [6], "exclude": [2]}
+    model = ETANAClassifier(**options).fit(X, y)
+    with jax.enable_x64(True):  # gains and thresholds are found in float32
+        assert_same_answers(model, etana.fit(X, y, n_classes=3, **options), X, rtol=1e-5)
 
 
 def test_levels_and_a_mean_number_of_features_are_the_kernels():

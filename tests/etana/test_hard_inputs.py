@@ -21,7 +21,11 @@ def table(levels, effect=0.0, seed=0, n=1000):
 @pytest.mark.parametrize(
     ("model", "levels"),
     [
-        *((ETANAClassifier(order=own), 200) for own in ("greedy", "variance", "error", "adaptive")),
+        (ETANAClassifier(), 200),
+        *(
+            (ETANAClassifier(model="naive_bayes", order=own), 200)
+            for own in ("greedy", "variance", "error", "adaptive")
+        ),
         (FETANAClassifier(order="error", random_state=0), 200),
         (ETANAClassifier(order="variance"), 12),
     ],
@@ -42,11 +46,11 @@ def test_a_wide_category_is_counted_exactly_and_a_chunk_may_have_no_weight():
     level, y = np.arange(1000) % 200, y.to_numpy(int)
     X = frame.assign(code=level).to_numpy()
     chunks = [(X[:10], y[:10], np.zeros(10)), (X, y)]
-    plan = etana.fit(X, y, n_classes=2, levels=[0, 0, 200], chunks=chunks).plan
+    plan = etana.fit(X, y, n_classes=2, model="naive_bayes", levels=[0, 0, 200], chunks=chunks).plan
     counts = pd.crosstab(level, y).to_numpy() + 1
     np.testing.assert_allclose(plan.model.likelihood[0], counts / counts.sum(axis=0))
     with pytest.raises(ValueError, match="no row with a positive weight"):
-        etana.fit(X, y, n_classes=2, levels=[0, 0, 200], chunks=chunks[:1])
+        etana.fit(X, y, n_classes=2, model="naive_bayes", levels=[0, 0, 200], chunks=chunks[:1])
 
 
 def test_a_backup_skips_only_the_outcomes_that_cannot_occur():

@@ -14,15 +14,18 @@ import jaxsel
 from jaxsel import ETANAClassifier, FETANAClassifier, PathCV, etana
 from tests.clinic import LABELS, PRICES, X, bill
 
-OPTIONS = {**PRICES, "misclassification": [[0, 400], [400, 0]]}
+PRICED = {**PRICES, "misclassification": [[0, 400], [400, 0]]}
+OPTIONS = {**PRICED, "model": "naive_bayes"}
 GIVEN = ["age", "T3", "scan", "TSH", "bmi"]
-KINDS = ["greedy", "adaptive", "error", "given", "thresholds"]
+KINDS = ["greedy", "adaptive", "error", "given", "thresholds", "cells"]
 
 
 @functools.cache
 def fitted(kind):
     if kind == "thresholds":
-        return FETANAClassifier(**OPTIONS, random_state=0).fit(X, LABELS)
+        return FETANAClassifier(**PRICED, random_state=0).fit(X, LABELS)
+    if kind == "cells":
+        return ETANAClassifier(**PRICED).fit(X, LABELS)
     return ETANAClassifier(**OPTIONS, order=GIVEN if kind == "given" else kind).fit(X, LABELS)
 
 

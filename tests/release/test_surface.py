@@ -28,6 +28,11 @@ CORRECTED = {
     "jaxsel.FETANAClassifier: the default of binning was 'quantile'",
     "jaxsel.etana.fit: the default of binning was 'quantile'",
     "jaxsel.etana.fit_thresholds: the default of binning was 'quantile'",
+    *(
+        f"jaxsel.{name}: the default of {option}"
+        for name in ("ETANAClassifier", "etana.fit")
+        for option in ("model was 'naive_bayes'", "order was 'greedy'", "bins was 8")
+    ),
     "jaxsel.foba.fit: the default of rule was 'gradient'",
 }
 # Each has its upgrade step in the changelog.

@@ -15,8 +15,9 @@ MODELS = {
     "grid": ETANAClassifier(solver="grid", groups=list("aabcde"), always=[1]),
     "points": ETANAClassifier(solver="points", **SET_UP),
     "thresholds": FETANAClassifier(random_state=0),
-    "adaptive": ETANAClassifier(order="adaptive", **SET_UP),
-    "kernel": ETANAClassifier(model="kernel", costs=0.003),
+    "adaptive": ETANAClassifier(model="naive_bayes", order="adaptive", **SET_UP),
+    "kernel": ETANAClassifier(model="kernel", order="greedy", costs=0.003),
+    "default": ETANAClassifier(**SET_UP),
 }
 every_model = pytest.mark.parametrize("name", MODELS)
 pytestmark = pytest.mark.xdist_group("served-policies")

@@ -1,7 +1,5 @@
 """An order of each instance's own: next comes the most information for the price."""
 
-import functools
-
 import numpy as np
 
 from jaxsel._core.arrays import epsilon, namespace, with_rank
@@ -9,13 +7,13 @@ from jaxsel._core.pytree import static
 from jaxsel._core.types import AnyArray
 from jaxsel._models.bundles import narrowed_to_bundle, shares_together
 from jaxsel._models.etana.belief import bayes_update, entropy_terms
-from jaxsel._models.etana.kernel import SMOOTHING, Evidence, KernelModel
+from jaxsel._models.etana.cells import Cells, Evidence
 from jaxsel._models.etana.naive_bayes import NaiveBayes, with_gaps
 from jaxsel._models.etana.plan import Plan
 from jaxsel._models.etana.rules import RiskRule, StoppingRule, should_stop
-from jaxsel._models.loops import over_rows, segment_sum, stack_over
+from jaxsel._models.loops import map_where, only_if, over_rows, segment_sum
 
-# The weight of the greedy order's own gains, which decide where few training rows are near.
+# The weight of the greedy order's own gains, which decide where no feature tells much alone.
 _FIXED_ORDER = 0.1
 
 
@@ -106,56 +104,60 @@ class AdaptiveRule(StoppingRule):
         return -xp.expm1(segment_sum(log_left.T, plan.step, len(plan.order)).T)
 
 
-class KernelAdaptiveRule(RiskRule):
-    """The kernel model's, which reads what best parts the stored rows near to an instance.
+class CellRule(RiskRule):
+    """That of the cells, which reads what would remove the most of a belief's impurity.
 
     It stops by a threshold for each number of features read, whichever they were.
     """
 
     follows_order = False
-    work = 2**27  # the size of job to compile for: even one instance sums all rows by every column
+    work = 2**27  # the size of job to compile for: even one instance sums all cells by every slot
 
     def stops_everywhere(self, plan: Plan) -> AnyArray:
-        return np.zeros(len(plan.opens), bool)
+        return namespace(plan.opens).broadcast_to(self.thresholds[0] == np.inf, plan.opens.shape)
 
     def choose(self, plan: Plan, stage: AnyArray, state: Evidence, bought_at: AnyArray) -> AnyArray:
-        model, bought, xp = plan.model, bought_at >= 0, namespace(state.belief)
-        gains = model.map_weights(functools.partial(_expected_information, model), state)
-        gains = segment_sum(xp.maximum(gains, 0).T, plan.step, len(plan.order)).T
-        entropy = entropy_terms(state.belief).sum(axis=1, keepdims=True)
-        share = gains / xp.where(entropy > 0, entropy, np.inf)
-        share += (
-            _FIXED_ORDER * plan.scores[None] / xp.maximum(entropy_terms(plan.prior).sum(), 1e-30)
-        )
+        bought, xp = bought_at >= 0, namespace(state.belief)
+        count = bought.sum(axis=1)
+        goes_on = (count < (plan.order >= 0).sum()) & ~self.stops_after(plan, count, state.belief)
 
         def best_of(share: AnyArray, bought: AnyArray) -> AnyArray:
             return _best_buy(plan, share.clip(1e-6, 1), bought, len(plan.order))[0]
 
-        best = over_rows(best_of, share, bought, row_size=len(plan.order) + _size_of_bundles(plan))
+        def first_stage(_: AnyArray) -> AnyArray:
+            share = segment_sum(self._shares(plan, state).T, plan.step, len(plan.order)).T
+            entropy = xp.maximum(entropy_terms(plan.prior).sum(), 1e-30)
+            share += _FIXED_ORDER * plan.scores[None] / entropy
+            size = len(plan.order) + _size_of_bundles(plan)
+            return plan.first_stage[over_rows(best_of, share, bought, row_size=size)]
 
-        count = bought.sum(axis=1)
-        stops = self.stops_after(plan, count, state.belief)
-        return xp.where((count < (plan.order >= 0).sum()) & ~stops, plan.first_stage[best], -1)
+        none = xp.full(len(count), -1, np.int32)
+        return xp.where(goes_on, only_if(goes_on.any(), first_stage, none), -1)
 
+    def _shares(self, plan: Plan[Cells], state: Evidence) -> AnyArray:
+        """Return the (m, K) share of ``1 - sum_i pi(i)^2`` that each column is expected to remove.
 
-def _expected_information(model: KernelModel, weights: AnyArray, state: Evidence) -> AnyArray:
-    """Return the (m, K) fall in log-loss that each column gives the rows near each instance.
+        The fall is ``sum_v P(v) |pi_v - pi|^2``, which unlike the entropy's needs no logarithm.
+        """
+        model, xp = plan.model, namespace(state.belief)
+        (n_classes, n_stages, n_slots, n_cells), tiny = model.likelihood.shape, 1e-30
 
-    Each of those rows is judged without itself, as if it had their typical weight.
-    """
-    xp, mass = namespace(weights), weights * model.weights[:, None]
-    total = mass.sum(axis=0)
-    total = xp.where(total > 0, total, 1)
-    own, belief = with_rank((mass * weights).sum(axis=0) / total, 4), with_rank(state.belief.T, 4)
+        def of_tile(likelihoods: AnyArray, _: Evidence) -> AnyArray:
+            weights = likelihoods * model.mass[:, None]
+            by_class = weights.sum(axis=2)
+            total = by_class.sum(axis=0, keepdims=True)
+            belief = by_class / total
 
-    def log_likelihood(judged: AnyArray, near: AnyArray) -> AnyArray:
-        others, rest = xp.maximum(near - own, 0), near.sum(axis=2, keepdims=True) - near
-        chance = (others + SMOOTHING * belief) / (others + rest + SMOOTHING)
-        return (judged * xp.log(xp.maximum(chance, np.finfo(np.float32).tiny))).sum(axis=(1, 2))
+            def fall(stages: AnyArray) -> AnyArray:
+                table = model.likelihood if xp is np else model.likelihood[:, stages]
+                joint = table.reshape(n_classes, -1, n_cells) @ weights.mT
+                chance = joint.sum(axis=0)
+                moves = xp.square(joint - belief[:, None] * chance[None]).sum(axis=0)
+                return (moves / (chance + tiny)).reshape(len(stages), n_slots, -1).sum(axis=1)
 
-    stages = xp.arange(len(model.stored), dtype=np.int32)
-    by_slot = stack_over(functools.partial(model.mass_by_slot, mass), stages)  # (K, B + 1, N, m)
-    near = xp.exp(model.log_kernels) @ by_slot.reshape(*by_slot.shape[:2], -1)
-    pooled = by_slot.sum(axis=1, keepdims=True)
-    gains = log_likelihood(by_slot, near.reshape(by_slot.shape)) - log_likelihood(pooled, pooled)
-    return (gains / total[None]).T
+            stages = xp.arange(n_stages, dtype=np.int32)
+            falls = map_where(plan.step >= 0, fall, stages, item_size=2 * weights.size)
+            impurity = (belief * (1 - belief)).sum(axis=0, keepdims=True)
+            return (falls / (total * (impurity + 1e-6))).T
+
+        return model.map_weights(of_tile, state)

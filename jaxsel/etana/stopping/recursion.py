@@ -14,11 +14,11 @@ from jaxsel._core.memory import require_memory
 from jaxsel._core.pytree import static
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Array
-from jaxsel._models.etana.adaptive import KernelAdaptiveRule
+from jaxsel._models.etana.adaptive import CellRule
 from jaxsel._models.etana.belief import FEW_BINS
 from jaxsel._models.etana.plan import Plan
 from jaxsel._models.etana.rules import GridRule, PointRule, RiskRule, StoppingRule
-from jaxsel.etana.problem import Problem, refuse_for_kernel_model
+from jaxsel.etana.problem import Problem
 from jaxsel.etana.stopping.grid import GridSolver, grid_counts, grid_size
 from jaxsel.etana.stopping.point_based import PointSolver
 from jaxsel.etana.stopping.solver import AdaptiveSolver, Solver
@@ -97,10 +97,8 @@ def check_solver(
     """Check the options of ETANA. An estimator that pads has done so for the real sizes."""
     if isinstance(solver, Solver):
         return solver
-    if problem.model == "kernel":
-        is_set = {"resolution": resolution is not None, "n_beliefs": n_beliefs is not None}
-        refuse_for_kernel_model(solver=solver != "auto", **is_set)
-        return SweepSolver(rule=KernelAdaptiveRule if problem.order == "adaptive" else RiskRule)
+    if problem.model != "naive_bayes":
+        return SweepSolver(rule=CellRule if problem.order == "adaptive" else RiskRule)
     if problem.order != "adaptive":
         return _recursion(problem, solver, resolution, n_beliefs)
     if (solver, resolution, n_beliefs) != ("auto", None, None):

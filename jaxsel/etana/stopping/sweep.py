@@ -158,6 +158,7 @@ def _backward_sweep(
     weights: jax.Array,
     costs: jax.Array,
     penalties: jax.Array | None,
+    trust: Array | None = None,
 ) -> Sweep:
     proba, weights, costs, penalties = lax.stop_gradient((proba, weights, costs, penalties))
     shares, counted = normalise(weights), (weights > 0)[None]
@@ -176,6 +177,8 @@ def _backward_sweep(
         if penalties is None
         else penalties[y[None], answers]
     )
+    if trust is not None:
+        errors = trust * errors + (1 - trust) * jnp.where(counted, risks, 0)
 
     def back_up(later: jax.Array, stage: tuple) -> tuple[jax.Array, jax.Array]:
         risk, error, price = stage
@@ -206,6 +209,22 @@ class Courses(Record):
     costs: Array  # (steps, n); 0 past the end of a row's course
     labels: Array
     weights: Array
+    # Among few rows, a calibrated risk is a steadier guide than the errors that they made.
+    # This is the share that the errors have in the sweep; None for all.
+    trust: Array | None = None
+
+    def stops_at(self, plan: Plan, rule: Any) -> jax.Array:
+        """Return the number of features that each row reads under a `RiskRule`."""
+        goes_on = plan.risk(jnp.asarray(self.proba[:-1])) > rule.thresholds[:, None]
+        return jnp.cumprod(goes_on & (self.costs > 0), axis=0).sum(axis=0)
+
+    def losses(self, plan: Plan, rule: Any, *, priced: bool) -> jax.Array:
+        """Return the cost of each row's answer under a `RiskRule`, with its bill if ``priced``."""
+        counts, rows = self.stops_at(plan, rule), jnp.arange(len(self.labels))
+        losses = plan.misclassification[self.labels, plan.answer(self.proba[counts, rows])]
+        is_paid = jnp.arange(len(self.costs))[:, None] < counts[None]
+        bills = jnp.where(is_paid, self.costs, 0).sum(axis=0)
+        return losses + bills if priced else losses
 
 
 class SweepSolver(Solver):
@@ -219,5 +238,5 @@ class SweepSolver(Solver):
         is_waived = plan.costs[plan.first_stage[0]] == 0  # as a target for the mean may ask
         costs = costs.at[:1].multiply(~(is_waived & (rows.costs[:1] > 0)))
         penalties = jnp.asarray(plan.misclassification)
-        sweep = _backward_sweep(rows.proba, rows.labels, rows.weights, costs, penalties)
+        sweep = _backward_sweep(rows.proba, rows.labels, rows.weights, costs, penalties, rows.trust)
         return self.rule(thresholds=sweep.thresholds[:-1])

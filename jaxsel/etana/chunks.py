@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,9 @@ from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.chunks import Block, Chunk, read_chunks
 from jaxsel._data.matrix import MatrixLike
 from jaxsel._data.weighting import Tally, Weighting, relative_factors
-from jaxsel.etana.bins import count_bins, naive_bayes_of
-from jaxsel.etana.candidates import Learnt
+from jaxsel.etana.bins import count_bins
 from jaxsel.etana.problem import Problem
-from jaxsel.etana.rows import by_class, check_labels
+from jaxsel.etana.rows import by_class, check_labels, is_enough
 
 _BLOCK_ELEMENTS = 2**20
 
@@ -57,11 +56,25 @@ def check_chunks(
         tally.require_clear()
 
 
-def recount(problem: Problem, learnt: Learnt, blocks: Iterable[Block]) -> Learnt:
-    """Estimate the likelihoods and the prior again, from all that `check_chunks` yields."""
-    if is_traced(learnt):
+class Stream(NamedTuple):
+    """What all the rows of a stream hold in K columns."""
+
+    counts: Any  # (K, W + 1, N); 0 for a class with too few rows to be summarised
+    totals: Any  # (N,) weights
+    is_finite: Array
+
+    def status(self, of_sample: jax.Array) -> jax.Array:
+        """Return the status of the whole fit."""
+        return first_status((~self.is_finite, Status.NON_FINITE), otherwise=of_sample)
+
+
+def count_stream(
+    problem: Problem, columns: Array, edges: jax.Array, blocks: Iterable[Block]
+) -> Stream:
+    """Count all that `check_chunks` yields into the bins of some columns."""
+    if is_traced(columns):
         raise ValueError("chunks are read on the host; drop them under jit, vmap or grad.")
-    columns, edges = np.asarray(learnt.plan.columns), learnt.plan.model.edges
+    columns = np.asarray(columns)
     # Blocks have one shape, so that chunks of any length share a program.
     width = min(power_of_two(int(np.count_nonzero(columns >= 0))), len(columns))
     columns, size = columns[:width], max(_BLOCK_ELEMENTS // width, 1)
@@ -82,8 +95,9 @@ def recount(problem: Problem, learnt: Learnt, blocks: Iterable[Block]) -> Learnt
             counts[:width] += np.asarray(_count(edges, block, n_classes=problem.n_classes))
         totals += np.bincount(labels, weights, problem.n_classes)
         squares += np.bincount(labels, weights.astype(float) * factors, problem.n_classes)
-    counts *= totals / np.where(squares > 0, squares, 1)  # to each class's effective size
-    return _refit(problem, learnt, counts.astype(edges.dtype), totals.astype(edges.dtype), finite)
+    factors = totals / np.where(squares > 0, squares, 1)  # to each class's effective size
+    counts *= factors * is_enough(totals * factors)
+    return Stream(counts.astype(edges.dtype), totals.astype(edges.dtype), np.array(finite))
 
 
 def _check_chunk(
@@ -102,11 +116,3 @@ def _count(edges: jax.Array, block: Sequence[Array], n_classes: int) -> jax.Arra
     values, labels, weights = map(jnp.asarray, block)
     mass = by_class(labels, weights, n_classes)
     return lax.map(lambda own: count_bins(own[0], mass, own[1]), (values, edges[: len(values)]))
-
-
-@compiled()
-def _refit(problem: Problem, learnt: Learnt, counts: Any, totals: Any, finite: bool) -> Learnt:
-    sampled = learnt.plan.model
-    model = naive_bayes_of(sampled.edges, counts, problem.class_prior(totals), sampled.gaps_tell)
-    status = first_status((jnp.logical_not(finite), Status.NON_FINITE), otherwise=learnt.status)
-    return Learnt(learnt.plan.replace(model=model), status)

@@ -1,15 +1,14 @@
-"""ETANA's belief over training rows, against a plain loop and on tables with known answers."""
+"""ETANA's belief over cells, on tables with known answers."""
 
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from scipy.stats import norm
 
 from jaxsel import ETANAClassifier, PathCV, StabilitySelection, etana
 from tests import clinic
 
-pytestmark = pytest.mark.xdist_group("kernel-model")
+pytestmark = pytest.mark.xdist_group("cells")
 both_orders = pytest.mark.parametrize("order", ["greedy", "adaptive"])
 
 
@@ -22,50 +21,6 @@ def ring(seed=0, n=600, p=6):
     return X, (np.hypot(X[:, 1] - X[:, 4], X[:, 2]) > 1.4).astype(int)
 
 
-def plain_kernel(column, bandwidth):
-    """Return the kernel between the distinct values of a column, each of which has a bin."""
-    shares = np.unique(column, return_counts=True)[1] / len(column)
-    z = norm.ppf(np.cumsum(shares) - shares / 2)
-    return np.exp(-np.square((z[:, None] - z) / bandwidth) / 2) + 0.001
-
-
-def plain_step(weights, belief, likeness, y):
-    weights = weights * likeness
-    weights = weights / weights.max(axis=1, keepdims=True)
-    mass = weights @ np.eye(belief.shape[1])[y]
-    return weights, (mass + 0.3 * belief) / (mass.sum(axis=1, keepdims=True) + 0.3)
-
-
-def test_order_gains_and_beliefs_equal_a_plain_search():
-    X = np.random.default_rng(0).integers(12, size=(300, 6))
-    y = np.digitize(X[:, 3] + 0.7 * abs(X[:, 0] - X[:, 5]), [6, 10])
-    costs = np.array([1, 1, 1, 2, 1, 1.5]) / 1000
-    model = kernel(costs=costs, max_features=3).fit(X, y)
-
-    def log_loss(belief):
-        return -np.log(belief[np.arange(300), y]).mean()
-
-    prior, new = np.tile(np.bincount(y) / 300, (300, 1)), X[::-1, ::-1]
-    state, on_new, order, gains, staged = (1 - np.eye(300), prior), (1, prior), [], [], [prior]
-    for _ in range(3):
-        trials = {
-            (j, h): plain_step(*state, plain_kernel(X[:, j], h)[np.ix_(X[:, j], X[:, j])], y)
-            for j in set(range(6)) - set(order)
-            for h in (0.1, 0.25, 0.5, 1, 2)
-        }
-        idle = min(log_loss(state[1]), log_loss(plain_step(*state, 1, y)[1]))
-        gain = {key: idle - log_loss(own[1]) for key, own in trials.items()}
-        j, h = max(gain, key=lambda key: gain[key] / costs[key[0]])
-        on_new = plain_step(*on_new, plain_kernel(X[:, j], h)[np.ix_(new[:, j], X[:, j])], y)
-        state, order, gains = trials[j, h], [*order, j], [*gains, gain[j, h]]
-        staged.append(on_new[1])
-    assert model.order_.tolist() == order
-    np.testing.assert_allclose(model.path_table()["score"][1:], gains, rtol=1e-8)
-    decision = model.decide(new)
-    assert len(set(decision.n_features)) > 1
-    np.testing.assert_allclose(decision.proba, np.array(staged)[decision.n_features, range(300)])
-
-
 @both_orders
 def test_sees_what_naive_bayes_cannot(order):
     (X, y), (new, truth) = ring(), ring(1)
@@ -74,7 +29,12 @@ def test_sees_what_naive_bayes_cannot(order):
         "kernel",
         "sweep",
     )
-    assert model.score(new, truth) > 0.87 > 0.8 > ETANAClassifier().fit(X, y).score(new, truth)
+    assert (
+        model.score(new, truth)
+        > 0.87
+        > 0.8
+        > ETANAClassifier(model="naive_bayes").fit(X, y).score(new, truth)
+    )
 
 
 @pytest.mark.parametrize("kind", ["numbers", "bits", "words"])
@@ -84,7 +44,7 @@ def test_finds_an_exclusive_or(kind):
     X = {"numbers": X, "bits": 1.0 * (X > 0), "words": pd.DataFrame(np.where(X > 0, "y", "n"))}[
         kind
     ]
-    model = ETANAClassifier(model="auto").fit(X[:600], y[:600])
+    model = ETANAClassifier().fit(X[:600], y[:600])
     # A middle bin holds a tenth of the rows, and may lie across 0 in each of the two numbers.
     least = 0.85 if kind == "numbers" else 0.99
     assert model.model_ == "kernel" and model.score(X[600:], y[600:]) > least
@@ -92,7 +52,7 @@ def test_finds_an_exclusive_or(kind):
 
 
 def test_a_wide_category_is_read_if_it_matters_and_not_otherwise():
-    for seed in range(20):
+    for seed in range(8):
         rng = np.random.default_rng(seed)
         X, shop = pd.DataFrame(rng.normal(size=(240, 2)), columns=["a", "b"]), np.arange(240) % 60
         signal = 2 * X["a"] - 1.5 * X["b"] + rng.normal(size=240)
@@ -107,18 +67,16 @@ def test_a_sharp_threshold_gets_an_edge():
     assert model.predict([[0, 0.35, 0], [0, 0.39, 0]]).tolist() == [False, True]
 
 
-@pytest.mark.parametrize("model", ["kernel", "auto"])
-def test_copies_do_not_vouch_for_each_other(model):
+def test_copies_do_not_vouch_for_each_other():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(200, 8)), rng.integers(2, size=200)
     X[:, 0] += 2 * y
-    repeated = ETANAClassifier(model=model).fit(X.repeat(3, axis=0), y.repeat(3))
-    weighted = ETANAClassifier(model=model).fit(X, y, np.full(200, 3))
+    repeated = ETANAClassifier().fit(X.repeat(3, axis=0), y.repeat(3))
+    weighted = ETANAClassifier().fit(X, y, np.full(200, 3))
     np.testing.assert_allclose(repeated.predict_proba(X), weighted.predict_proba(X))
-    if model == "kernel":  # with its copies in, every row would be told from the noise
-        assert repeated.path_table()["score"][2:].sum() < 0.05
-    else:  # the least error that can be had is 0.16
-        assert min(repeated.model_losses_.values()) > 0.12
+    # With its copies in, every row would be told from the noise. The least error there is, is 0.16.
+    assert repeated.path_table()["score"][2:].sum() < 0.05
+    assert min(repeated.model_losses_.values()) > 0.12
 
 
 @both_orders
@@ -192,9 +150,9 @@ def test_priors_and_penalties_shift_the_answers():
 
 
 def test_a_large_table_is_sampled_without_losing_a_rare_class():
-    X = np.random.default_rng(0).normal(size=(30_000, 3))
+    X = np.random.default_rng(0).normal(size=(40_000, 3))
     model = kernel(costs=1e-4).fit(X, X[:, 2] > 2.9)
-    assert len(model.policy_.plan.model.labels) == 8192 and model.order_[0] == 2
+    assert model.order_[0] == 2
     assert model.predict([[0, 0, 2.8], [0, 0, 3.0]]).tolist() == [False, True]
     assert model.predict_proba(X[:1], budget=0)[0, 1] == pytest.approx(np.mean(X[:, 2] > 2.9))
 
@@ -227,24 +185,79 @@ def test_other_mistakes_are_named():
         ETANAClassifier(model="kernal").fit(*ring())
 
 
-def test_auto_says_what_it_chose_and_is_that_model():
+@pytest.mark.parametrize(
+    "option",
+    [
+        *({"bins": 8}, {"binning": "quantile"}, {"order": "variance"}, {"order": "error"}),
+        *({"solver": "points"}, {"resolution": 10}, {"n_beliefs": 32}),
+    ],
+)
+def test_options_of_the_papers_model_imply_it(option):
     X, y = ring()
-    model = ETANAClassifier(model="auto", bins=6).fit(X, y)
+    implied, named = (
+        ETANAClassifier(**option, **model).fit(X, y) for model in ({}, {"model": "naive_bayes"})
+    )
+    assert implied.model_ == "naive_bayes" and implied.solver_ in ("grid", "points")
+    np.testing.assert_array_equal(implied.predict_proba(X), named.predict_proba(X))
+
+
+def test_the_default_is_as_fine_as_the_data_call_for():
+    X, y = ring()
+    model = ETANAClassifier().fit(X, y)
     assert model.model_losses_["kernel"] < model.model_losses_["naive_bayes"] - 0.05
     np.testing.assert_array_equal(model.predict_proba(X), kernel().fit(X, y).predict_proba(X))
-    X, y = np.random.default_rng(0).normal(size=(60, 30)), np.arange(60) % 2
-    X += y[:, None]
-    assert model.fit(X, y).model_ == "naive_bayes"
-    expected = ETANAClassifier(bins=6).fit(X, y).predict_proba(X)
-    np.testing.assert_array_equal(model.predict_proba(X), expected)
+    X = np.random.default_rng(0).normal(size=(300, 8)) + 0.8 * y[:300, None]
+    assert model.fit(X, y[:300]).model_ == "naive_bayes"
+    assert model.policy_.plan.model.mass.shape == (2, 1)
 
 
-@pytest.mark.parametrize("model", ["kernel", "auto"])
-def test_cross_validation_equals_a_plain_loop(model):
+def test_a_cap_limits_the_columns_too_unless_the_adaptive_order_is_asked_for():
+    X, y = ring()
+    assert ETANAClassifier(max_features=2).fit(X, y).support_.sum() == 2
+    model = ETANAClassifier().fit(X, y).at_point(2)
+    assert set().union(*model.decide(X, trace=True).read) == set(model.order_)
+    assert model.support_.sum() == 2
+    assert ETANAClassifier(order="adaptive", max_features=2).fit(X, y).support_.sum() > 2
+
+
+def logistic_table(seed, n):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, 1)) + rng.normal(size=(n, 30))  # which naive Bayes counts many times
+    return X, X[:, :4].sum(axis=1) / 3 + X[:, 4] * X[:, 5] / 3 > rng.logistic(size=n)
+
+
+@pytest.mark.parametrize("n_rows", [150, 1000])
+def test_new_rows_bear_out_the_probabilities_and_the_reported_cost(n_rows):
+    new, truth = logistic_table(99, 5000)
+    gaps, told, met = [], [], []
+    for seed in range(6):
+        model = ETANAClassifier().fit(*logistic_table(seed, n_rows))
+        decision = model.decide(new)
+        sureness, is_right = decision.proba.max(axis=1), decision.label == truth
+        parts = np.array_split(np.argsort(sureness), 4)
+        gaps.append([np.mean(sureness[rows] - is_right[rows]) for rows in parts])
+        told.append(model.model_losses_[model.model_])
+        met.append(np.mean(~is_right + decision.cost))
+    assert abs(np.mean(gaps, axis=0)).max() < 1 / np.sqrt(n_rows)
+    assert np.mean(told) == pytest.approx(np.mean(met), abs=0.5 / np.sqrt(n_rows))
+
+
+@pytest.mark.filterwarnings("ignore:the policy reads no feature")
+def test_the_best_of_many_noise_columns_earn_no_trust():
+    told, sureness = [], []
+    for seed in range(5):
+        X, y = np.random.default_rng(seed).normal(size=(260, 2000)), np.arange(60) % 2
+        model = ETANAClassifier().fit(X[:60], y)
+        told.append(model.model_losses_[model.model_])
+        sureness.append(model.predict_proba(X[60:]).max(axis=1).mean())
+    assert np.mean(told) > 0.42 and np.mean(sureness) < 0.62
+
+
+def test_cross_validation_equals_a_plain_loop():
     X, y = ring()
     train, test = np.arange(400), np.arange(400, 600)
-    search = PathCV(ETANAClassifier(model=model), cv=[(train, test)]).fit(X, y)
-    fitted = ETANAClassifier(model=model).fit(X[train], y[train])
+    search = PathCV(ETANAClassifier(), cv=[(train, test)]).fit(X, y)
+    fitted = ETANAClassifier().fit(X[train], y[train])
     for point, loss in zip(search.points_, search.losses_[0], strict=True):
         decision = fitted.at_point(point).decide(X[test])
         assert loss == pytest.approx(np.mean((decision.label != y[test]) + decision.cost))

@@ -1,0 +1,1 @@
+"""Fitting the belief over cells of training rows."""

@@ -1,1 +1,0 @@
-"""Fitting the kernel model, a belief over stored training rows."""
