@@ -29,7 +29,6 @@ ETANA = {
     "default": {},
     "one order": {"order": "greedy"},
     "naive Bayes": {"model": "naive_bayes"},
-    "LightGBM as model": {"model": lightgbm.LGBMClassifier(**BOOSTING)},
 }
 
 

@@ -29,7 +29,7 @@ from jaxsel.etana import Policy
 from jaxsel.etana.chunks import CheckedChunks
 from jaxsel.etana.policy import cut, for_table
 from jaxsel.etana.problem import MODELS, Problem, check_model, check_problem
-from jaxsel.etana.rows import FEWEST_ROWS, is_enough
+from jaxsel.etana.rows import FEWEST_ROWS
 from jaxsel.etana.stopping.recursion import check_solver
 from jaxsel.etana.stopping.thresholds import check_training
 from jaxsel.prefixes import models
@@ -141,11 +141,12 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
 
     def _accept(self, result: Policy, data: Data | None = None) -> None:
         self._report(result.status, data)
-        if data is not None and len(rare := _rare_classes(data)):
+        plan = result.plan
+        if (rare := np.flatnonzero(~np.asarray(plan.is_learnt) & (plan.prior > 0))).size:
             warn(
-                f"the classes {rare.tolist()} have fewer than {FEWEST_ROWS} rows each, so only "
-                "their share of the rows is learnt: more would disclose those rows. Merge them "
-                "with others, or add rows."
+                f"the classes {self.table_.label(rare).tolist()} have fewer than {FEWEST_ROWS} "
+                "rows each, copies aside, so only their share of the rows is learnt: more would "
+                "disclose those rows. Merge them with others, or add rows."
             )
         self._unpack(result)
 
@@ -182,6 +183,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         count = check_count("max_features", point, 1)
         other = copy.copy(self).set_params(max_features=count)
         other._follow(cut(self.policy_, count, keeps_choice=not _is(self.order, "auto")))
+        vars(other).pop("model_losses_", None)  # they are those of the whole policy
         return other
 
     def mean_cost(self, X: TableLike) -> float:
@@ -418,15 +420,6 @@ class ETANAClassifier(PolicyClassifier):
 
 
 _SOLVERS = {GridRule: "grid", PointRule: "points", AdaptiveRule: "adaptive"}
-
-
-def _rare_classes(data: Data) -> np.ndarray:
-    """Return the labels of the classes that have rows, but too few in effect to be summarised."""
-    weights, y = data.weights.astype(float), np.asarray(data.y)
-    units = 1 if data.factors is None else data.factors
-    totals, squares = (np.bincount(y, own) for own in (weights, weights * units))
-    present = np.flatnonzero(totals)
-    return data.table.label(present[~is_enough(totals[present] ** 2 / squares[present])])
 
 
 def _is(option: object, name: str) -> bool:

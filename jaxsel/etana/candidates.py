@@ -62,6 +62,11 @@ def tabulate(problem: Problem, rows: LabelledRows, count: Bounded) -> ColumnTabl
         at = (1 - np.cos(np.pi * at / problem.bins)) / 2 * problem.bins
 
     def column(values: jax.Array, mass: jax.Array, n_levels: jax.Array | None) -> tuple:
+        infinite = jnp.any(jnp.isinf(values) & mass.any(axis=1))
+        # The few values of a class that has mostly gaps would be disclosed as a few rows are.
+        is_gap = jnp.isnan(values)[:, None]
+        seen, gaps_of = (jnp.where(own, mass, 0).sum(axis=0) for own in (~is_gap, is_gap))
+        mass *= is_gap | (is_enough(seen) | (gaps_of == 0))[None]
         weights = mass @ rows.class_factors
         if problem.binning == "auto":
             edges = bins.edges_by_class(values, mass, jnp.asarray(rows.class_factors), at)
@@ -70,7 +75,6 @@ def tabulate(problem: Problem, rows: LabelledRows, count: Bounded) -> ColumnTabl
         if n_levels is not None:
             edges = bins.with_levels(edges, n_levels, problem.width)
         counts = bins.count_bins(values, mass, edges)
-        infinite = jnp.any(jnp.isinf(values) & (weights > 0))
         tells = gaps.gaps_tell(counts)
         is_numeric, is_noise = True if n_levels is None else n_levels == 0, None
         worth = score(counts, edges, prior, tells)
@@ -168,6 +172,7 @@ def plan_of(
         opens=opens,
         first_stage=jnp.full_like(order, -1).at[jnp.where(opens, step, n_steps)].set(stages),
         n_columns=len(problem.always),
+        is_learnt=tables.is_learnt,
         price_list=problem.prices_of(order) if prices_vary else None,
     )
     n_available = groups.max(~problem.always & ~problem.exclude).sum()

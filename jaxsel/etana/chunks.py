@@ -61,6 +61,7 @@ class Stream(NamedTuple):
 
     counts: Any  # (K, W + 1, N); 0 for a class with too few rows to be summarised
     totals: Any  # (N,) weights
+    is_learnt: Array
     is_finite: Array
 
     def status(self, of_sample: jax.Array) -> jax.Array:
@@ -69,9 +70,16 @@ class Stream(NamedTuple):
 
 
 def count_stream(
-    problem: Problem, columns: Array, edges: jax.Array, blocks: Iterable[Block]
+    problem: Problem,
+    columns: Array,
+    edges: jax.Array,
+    blocks: Iterable[Block],
+    units: Array | float = 1.0,
 ) -> Stream:
-    """Count all that `check_chunks` yields into the bins of some columns."""
+    """Count all that `check_chunks` yields into the bins of some columns.
+
+    ``units`` says how many rows of each class are one observation.
+    """
     if is_traced(columns):
         raise ValueError("chunks are read on the host; drop them under jit, vmap or grad.")
     columns = np.asarray(columns)
@@ -96,8 +104,13 @@ def count_stream(
         totals += np.bincount(labels, weights, problem.n_classes)
         squares += np.bincount(labels, weights.astype(float) * factors, problem.n_classes)
     factors = totals / np.where(squares > 0, squares, 1)  # to each class's effective size
-    counts *= factors * is_enough(totals * factors)
-    return Stream(counts.astype(edges.dtype), totals.astype(edges.dtype), np.array(finite))
+    factors /= np.asarray(units)
+    is_learnt = is_enough(totals * factors)
+    counts *= factors * is_learnt
+    counts[:, :-1] *= is_enough(counts[:, :-1].sum(axis=1, keepdims=True))
+    return Stream(
+        counts.astype(edges.dtype), totals.astype(edges.dtype), is_learnt, np.array(finite)
+    )
 
 
 def _check_chunk(

@@ -277,7 +277,7 @@ def check_model(
     """Return the model to fit. An option that only the paper's has makes "auto" naive Bayes."""
     check_option("model", model, MODELS)
     is_named = isinstance(order, str)
-    is_set = {
+    is_set = {  # "kernel" takes the values that are, or were, naive Bayes's defaults
         "bins": bins is not None and (model, bins) != ("kernel", _BINS),
         "binning": binning != "auto" and (model, binning) != ("kernel", "quantile"),
         f"order={order!r}" if is_named else "order": is_named and order in ("variance", "error"),

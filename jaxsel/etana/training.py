@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxsel._core.checks import check_scalar
@@ -74,18 +73,19 @@ def _swept(solver: Solver, learnt: Learnt, target: Scalar | None) -> Policy:
     assert learnt.courses is not None and learnt.halves is not None
     both = [own for own in (learnt.courses, learnt.rival) if own is not None]
     stacked, weights = jax.tree.map(lambda *own: jnp.stack(own), *both), learnt.courses.weights
-    halves = jnp.stack([learnt.halves, ~learnt.halves])
-    swept = jnp.concatenate([jnp.ones_like(halves[:1]), *[halves] * len(both)])
-    models = jnp.array([0, *np.repeat(range(len(both)), 2)], jnp.int32)
+    # The first sweep makes the rule from all rows. Then each model has one for each half.
+    turns = [(0, jnp.ones_like(learnt.halves))]
+    turns += [(k, half) for k in range(len(both)) for half in (learnt.halves, ~learnt.halves)]
 
     def sweep(turn: tuple[jax.Array, jax.Array]) -> tuple[Policy, jax.Array]:
-        courses = jax.tree.map(lambda part: part[turn[0]], stacked)
-        own = courses.replace(weights=weights * turn[1])
+        model, is_swept = turn
+        courses = jax.tree.map(lambda part: part[model], stacked)
+        own = courses.replace(weights=weights * is_swept)
         policy = solve(solver, learnt.plan, learnt.status, own, target)[0]
         losses = courses.losses(policy.plan, policy.rule, priced=target is None)
-        return policy.replace(plan=policy.plan.replace(model=None)), losses @ (weights * ~turn[1])
+        return policy.replace(plan=policy.plan.replace(model=None)), losses @ (weights * ~is_swept)
 
-    policies, totals = lax.map(sweep, (models, swept))
+    policies, totals = lax.map(sweep, jax.tree.map(lambda *own: jnp.array(own), *turns))
     policy = jax.tree.map(lambda part: part[0], policies)
     losses = totals[1:].reshape(-1, 2).sum(axis=1) / weights.sum()
     return policy.replace(plan=policy.plan.replace(model=learnt.plan.model), losses=losses)

@@ -100,7 +100,7 @@ CLASSES: dict[str, Layout] = {
     "etana.Plan": Layout(
         "_models.etana.plan:Plan",
         """order scores columns costs model misclassification cost_scale step opens first_stage
-        n_columns price_list""",
+        n_columns price_list is_learnt""",
     ),
     "etana.NaiveBayes": Layout(
         "_models.etana.naive_bayes:NaiveBayes", "edges likelihood missing prior missing_by_class"

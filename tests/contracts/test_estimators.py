@@ -250,7 +250,7 @@ def test_every_family_names_its_path_its_order_and_its_choice_alike(make):
     assert model.path_.status >= 0
     assert model.feature_order_.tolist() == frame.columns[model.order_].tolist()
     selected = model.selected_features_.tolist()
-    is_naive_bayes = "ETANA" in make.name and "model" not in make.options  # whose bins favour c
+    is_naive_bayes = "ETANA" in make.name and make.id != "ETANAClassifier"  # whose bins favour c
     assert selected[:2] == (["c", "a"] if is_naive_bayes else ["a", "c"])
     assert sorted(selected) == model.get_feature_names_out().tolist()
     assert make().fit(X, y).selected_features_.tolist() == [*map(NAMES.index, selected)]

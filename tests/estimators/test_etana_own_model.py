@@ -17,7 +17,7 @@ import jaxsel
 from jaxsel import ETANAClassifier, PathCV
 from jaxsel._data.folds import held_out_weights
 from tests import clinic
-from tests.etana.test_kernel_model import ring
+from tests.etana.test_cells import ring
 
 pytestmark = pytest.mark.xdist_group("kernel-model")
 
@@ -26,7 +26,7 @@ def test_each_row_is_answered_by_a_clone_on_what_it_read(capsys):
     (X, y), (new, truth), own = ring(), ring(1), QuadraticDiscriminantAnalysis()
     model = ETANAClassifier(model=own, verbose=True).fit(X, y)
     assert "100%" in capsys.readouterr().err and model.model_ == "own"
-    assert model.order_.tolist() == ETANAClassifier(model="kernel").fit(X, y).order_.tolist()
+    assert model.order_.tolist() == ETANAClassifier(order="greedy").fit(X, y).order_.tolist()
     decision = model.decide(new)
     assert np.mean(decision.label == truth) > 0.92 and len(set(decision.n_features)) > 1
     for count in set(decision.n_features):

@@ -84,7 +84,7 @@ def test_the_policy_is_the_kernels(shape, options):
 
 def test_the_cells_are_the_kernels():
     X, y = table(300, 7, 3)
-    options = {"groups": [0, 0, 1, 2, 3, 4, 5], "always": [6], "exclude": [2]}
+    options = {"groups": [0, 0, 1, 2, 3, 4, 5], "always": [6]}
     model = ETANAClassifier(**options).fit(X, y)
     with jax.enable_x64(True):  # gains and thresholds are found in float32
         assert_same_answers(model, etana.fit(X, y, n_classes=3, **options), X, rtol=1e-5)

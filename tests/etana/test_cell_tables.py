@@ -158,3 +158,23 @@ def test_the_rows_of_a_tiny_class_reach_no_histogram_or_edge(model):
         found.append((plan.order[0], getattr(plan.model, "slots", plan.model).edges[0], of_class))
     for first, second in zip(*found, strict=True):
         np.testing.assert_allclose(np.ravel(first), np.ravel(second))
+
+
+@pytest.mark.filterwarnings("ignore:the policy reads no feature")
+@pytest.mark.parametrize(("distinct", "copies"), [(1, 5), (4, 50)])
+def test_copies_make_no_class_large_enough(distinct, copies):
+    X, y = ring()
+    y[:distinct] = 2
+    with pytest.warns(UserWarning, match=r"the classes \[2\] have fewer than 5 rows"):
+        ETANAClassifier().fit(X, y, np.where(y == 2, copies, 1))
+
+
+@pytest.mark.parametrize("model", ["kernel", "naive_bayes"])
+def test_a_classs_only_value_in_a_column_is_not_kept(model):
+    X, y = ring()
+    y[:10], X[1:10, 2], found = 2, np.nan, []
+    for value in (-1.0, 1.0):
+        X[0, 2] = value
+        cells = ETANAClassifier(model=model, order=[2, 1, 4]).fit(X, y).policy_.plan.model
+        found.append(cells.likelihood[2, 0] if model == "kernel" else cells.likelihood[0])
+    np.testing.assert_allclose(*found)

@@ -216,8 +216,20 @@ def test_a_cap_limits_the_columns_too_unless_the_adaptive_order_is_asked_for():
     assert ETANAClassifier(max_features=2).fit(X, y).support_.sum() == 2
     model = ETANAClassifier().fit(X, y).at_point(2)
     assert set().union(*model.decide(X, trace=True).read) == set(model.order_)
-    assert model.support_.sum() == 2
+    assert model.support_.sum() == 2 and not hasattr(model, "model_losses_")
     assert ETANAClassifier(order="adaptive", max_features=2).fit(X, y).support_.sum() > 2
+
+
+def test_oversampling_a_class_is_as_good_as_weighting_it():
+    errors = []
+    for seed in range(3):
+        X, y = np.random.default_rng(seed).normal(size=(2504, 8)), np.arange(2504) % 2
+        y[:504] = np.arange(504) < 24
+        X[:, :4] += 0.8 * y[:, None]
+        repeated = ETANAClassifier().fit(X[:504], y[:504], 1 + 19 * y[:504])
+        weighted = ETANAClassifier(class_weight="balanced").fit(X[:504], y[:504])
+        errors.append([1 - model.score(X[504:], y[504:]) for model in (repeated, weighted)])
+    assert np.ptp(np.mean(errors, axis=0)) < 0.03
 
 
 def logistic_table(seed, n):

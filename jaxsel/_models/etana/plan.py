@@ -53,6 +53,7 @@ class Plan(Record, Generic[Model]):
     first_stage: AnyArray  # (steps,) of each feature, padded with -1
     n_columns: int = static()
     price_list: Prices | None = None
+    is_learnt: AnyArray | None = None  # (N,) the classes with enough rows to have more than a prior
 
     @property
     def prior(self) -> AnyArray:

@@ -41,6 +41,8 @@ def calibration_of(
     fit = fold_where(n_read.any(axis=1), add, zeros).at[0].set(0)
     counts = jnp.arange(length, dtype=proba.dtype)
     fit = jnp.tensordot(_NEIGHBOUR ** abs(counts[:, None] - counts[None]), fit, 1)
-    posterior = jax.nn.softmax(fit - jnp.square(jnp.log(powers))[None, :, None], axis=(1, 2))
+    # Few rows cannot tell a low power from much doubt. The prior favours a power of 1 and no doubt.
+    log_prior = -jnp.square(jnp.log(powers))[:, None] - 15 * doubts[None]
+    posterior = jax.nn.softmax(fit + log_prior[None], axis=(1, 2))
     means = jnp.stack([posterior.sum(axis=2) @ powers, posterior.sum(axis=1) @ doubts], axis=1)
     return lax.reduce_precision(means, 8, 4)  # the other digits are noise, and rounding

@@ -3,7 +3,8 @@
 A row that is judged by its own copy, or by the rest of its own whole weight, is always right. And
 five copies disclose as much as one. But a table of a few discrete columns has equal rows by
 chance, and they are all that it can learn from. So equal rows count as one only where independent
-columns would not have given another, and they are no large part of their class.
+columns would not have given another. In discrete columns, which may be far from independent, they
+must also be no large part of their class.
 """
 
 import jax
@@ -19,20 +20,36 @@ from jaxsel._models.etana.plan import Plan
 from jaxsel.etana.candidates import ColumnTables
 from jaxsel.etana.devices import everywhere, map_rows
 from jaxsel.etana.folds import Deal
-from jaxsel.etana.rows import LabelledRows
+from jaxsel.etana.problem import Problem
+from jaxsel.etana.rows import LabelledRows, is_enough
 
 _LARGE_PART = 0.2
+_FINE = 12  # bins in use, from which a numeric column is a measurement
 _COLUMNS_AT_A_TIME = 8
 
 
 class Copies(Record):
     """How n rows belong together."""
 
-    own: jax.Array  # the weight that is the same observation as each row, itself included
+    own: jax.Array  # the weight, after `once_each`, that is one observation with each row
     deal: Deal
+    units: jax.Array  # (N,) the weight that an observation of each class had, on average
+
+    def once_each(self, rows: LabelledRows) -> LabelledRows:
+        """Scale each class's weights to its effective size, as relative weights are.
+
+        Which classes are learnt is settled too, so that folds count those that the whole fit does.
+        """
+        factors = rows.class_factors * self.units
+        rows = rows.replace(
+            weights=rows.weights / self.units[rows.labels], class_factors=factors / factors.max()
+        )
+        return rows.replace(is_learnt=is_enough(rows.class_totals))
 
 
-def find_copies(rows: LabelledRows, tables: ColumnTables, candidates: Plan) -> Copies:
+def find_copies(
+    problem: Problem, rows: LabelledRows, tables: ColumnTables, candidates: Plan
+) -> Copies:
     """Compare the rows in the candidates' columns.
 
     The deal follows a hash of the rows' bins, with the columns ranked by their evidence. So neither
@@ -44,8 +61,19 @@ def find_copies(rows: LabelledRows, tables: ColumnTables, candidates: Plan) -> C
     counted = (columns >= 0) & (jnp.sum(shares > 0, axis=1) > 1)
     evidence = jnp.where(counted, coarsen(tables.evidence[columns].astype(jnp.float32)), -jnp.inf)
     rank = jnp.sum(evidence[None] > evidence[:, None], axis=1, dtype=jnp.int32)
-    by_column = jnp.where(counted, columns, -1), edges, jnp.log(shares.clip(min=1e-30)), rank
-    *keys, log_chance = everywhere(rows.matrix, *map_rows(_hashes, rows.matrix, by_column))
+    is_fine = jnp.sum(shares > 0, axis=1) >= _FINE
+    if problem.levels is not None:
+        is_fine &= problem.levels[columns] == 0
+    by_column = (
+        jnp.where(counted, columns, -1),
+        edges,
+        jnp.log(shares.clip(min=1e-30)),
+        rank,
+        is_fine,
+    )
+    *keys, n_measured, log_chance = everywhere(
+        rows.matrix, *map_rows(_hashes, rows.matrix, by_column)
+    )
 
     labels = jnp.where(rows.weights > 0, rows.labels, len(rows.class_factors))
     *keys, order = lax.sort((labels, *keys, jnp.arange(len(labels), dtype=jnp.int32)), num_keys=4)
@@ -53,20 +81,26 @@ def find_copies(rows: LabelledRows, tables: ColumnTables, candidates: Plan) -> C
     pattern, weights = jnp.cumsum(is_first, dtype=jnp.int32) - 1, rows.weights[order]
     together = jax.ops.segment_sum(weights, pattern, len(order))[pattern]
     is_one = (jnp.log(rows.counts.sum()) + log_chance[order] < 0) & (weights > 0)
-    is_one &= together < _LARGE_PART * rows.class_totals[rows.labels[order]] * 0.999
+    is_small = together < _LARGE_PART * rows.class_totals[rows.labels[order]] * 0.999
+    is_one &= is_small | (n_measured[order] > 0)
 
     sizes = jnp.where(is_one, 1, rows.counts[order])
     ends = jnp.cumsum(jnp.where(is_one & ~is_first, 0, sizes))
     own = jnp.where(is_one, together, safe_divide(weights, sizes))
     own, ends, sizes = (jnp.zeros_like(part).at[order].set(part) for part in (own, ends, sizes))
-    return Copies(own=own, deal=Deal(ends=ends, sizes=sizes))
+    squares = (
+        jax.ops.segment_sum(rows.weights * part, rows.labels, problem.n_classes)
+        for part in (own, safe_divide(rows.weights, rows.counts))
+    )
+    units = jnp.maximum(coarsen(safe_divide(*squares)), 1)
+    return Copies(own=own / units[rows.labels], deal=Deal(ends=ends, sizes=sizes), units=units)
 
 
 def _hashes(matrix: Matrix, by_column: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    """Return a hash of each row's bins, two of its bits, and the log-chance of those bins."""
+    """Return a hash of each row's bins, two of its bits, its measurements, and their log-chance."""
 
     def add(totals: tuple, block: list[jax.Array]) -> tuple[tuple, None]:
-        columns, edges, log_shares, rank = block
+        columns, edges, log_shares, rank, is_fine = block
         values = matrix.take(columns - 1).T.astype(edges.dtype)
         bins = bin_of(values, edges[:, None])
         values = jnp.where(jnp.isnan(values), jnp.inf, jnp.where(values == 0, 0, values))
@@ -77,6 +111,7 @@ def _hashes(matrix: Matrix, by_column: tuple[jax.Array, ...]) -> tuple[jax.Array
             hash_integers(bins.astype(jnp.uint32) ^ hash_integers(rank)[:, None]),
             bits,
             hash_integers(bits ^ salt),
+            is_fine[:, None] & jnp.isfinite(values) & (values != 0),
             jnp.take_along_axis(log_shares, bins, axis=1),
         )
         return tuple(
@@ -87,4 +122,4 @@ def _hashes(matrix: Matrix, by_column: tuple[jax.Array, ...]) -> tuple[jax.Array
     columns, *others = by_column
     blocks = [in_blocks(part, _COLUMNS_AT_A_TIME) for part in (columns + 1, *others)]
     zeros = jnp.zeros_like(matrix.take(columns[:1])[:, 0], others[1].dtype)
-    return lax.scan(add, (*[zeros.astype(jnp.uint32)] * 3, zeros), blocks)[0]
+    return lax.scan(add, (*[zeros.astype(jnp.uint32)] * 4, zeros), blocks)[0]

@@ -124,13 +124,9 @@ def _prepare(
     problem: Problem, rows: LabelledRows, start: Start, own: jax.Array, n_steps: Array
 ) -> tuple[CellOrder, _Sample]:
     problem, rows = lax.stop_gradient((problem, rows))
-    (tables, candidates), rows, n_classes = (
-        (start.tables, start.candidates),
-        rows.shared(),
-        problem.n_classes,
-    )
+    tables, candidates = start.tables, start.candidates
+    rows, n_classes = rows.shared(), problem.n_classes
     chosen, labels, weights = None, rows.labels, rows.weights * tables.is_learnt[rows.labels]
-    unit = safe_divide(weights @ own, weights.sum())  # the weight of one observation
     if len(labels) > COUNTED_ROWS:
         chosen, weights, own = _merged_sample(labels, weights, own, n_classes, COUNTED_ROWS)
         labels = labels[chosen]
@@ -140,16 +136,16 @@ def _prepare(
 
     def column(given: tuple[jax.Array, ...]) -> tuple[jax.Array, Column, jax.Array]:
         values, edges, counts, is_category, gaps_tell = given
-        counts = safe_divide(counts, unit)
         of_bin = slots_of_bins(counts, is_category, gaps_tell)
-        counts = counts_by_slot(counts, of_bin)
+        is_counted = counts[:-1].any(axis=0)[labels] | jnp.isnan(values)
         slots = of_bin[bin_of(values.astype(edges.dtype), edges[None])]
+        counts = counts_by_slot(counts, of_bin)
+        slots = jnp.where(is_counted, slots, len(counts) - 1)
         return of_bin, Column.of(counts, is_category), slots.astype(jnp.int8)
 
     model, counts = candidates.model, take_padded(tables.counts, candidates.columns)
     by_column = values, model.edges, counts, levels > 0, model.gaps_tell
     of_bin, columns, slots = map_in_batches(column, by_column, item_size=16 * len(labels))
-    weights, own = safe_divide(weights, unit), safe_divide(own, unit)
     scores = jax.vmap(normal_scores)(columns.shares)
     points = Points(slots=slots, scores=scores, labels=labels, weights=weights, own=own)
 

@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxsel._core.compiling import compiled
 from jaxsel._core.driver import Progress
+from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import safe_divide
 from jaxsel._core.types import Array
@@ -60,7 +61,9 @@ def learn_cells(
     _require_room(problem, rows)
     rows = _with_learnt_classes(rows)
     start = start_of(problem, rows)
-    copies, trials = _hold_out(rows, start)
+    rows, copies, trials, has_copies = _hold_out(problem, rows, start)
+    if not is_outermost() or has_copies:  # they had a say in the bins and the screening
+        start = start_of(problem, rows)
     plan, status = fit_cells(
         problem, rows, start, copies.own, np.array(-1, np.int32), _part(progress, 0)
     )
@@ -74,7 +77,7 @@ def learn_cells(
 
     folds = over_folds(fit_fold, n_folds)
     if chunks is not None:
-        stream = count_stream(problem, plan.columns, plan.model.slots.edges, chunks)
+        stream = count_stream(problem, plan.columns, plan.model.slots.edges, chunks, copies.units)
         plan, status = _recounted(problem, plan, status, stream)
     return _judge(problem, plan, status, folds, trials)
 
@@ -106,10 +109,15 @@ def _part(progress: Progress | None, number: Array | int) -> Progress | None:
 
 
 @compiled()
-def _hold_out(rows: LabelledRows, start: Start) -> tuple[Copies, Trials]:
-    rows = lax.stop_gradient(rows)
-    copies = find_copies(rows, start.tables, start.candidates)
-    return copies, Trials.of(rows.shared(), copies, start.tables.prior)
+def _hold_out(
+    problem: Problem, rows: LabelledRows, start: Start
+) -> tuple[LabelledRows, Copies, Trials, jax.Array]:
+    """Return the rows with copies counted once, those that folds hold out, and if any changed."""
+    problem, rows = lax.stop_gradient((problem, rows))
+    copies = find_copies(problem, rows, start.tables, start.candidates)
+    rows = copies.once_each(rows)
+    trials = Trials.of(rows.shared(), copies, start.tables.prior)
+    return rows, copies, trials, jnp.any(copies.units > 1)
 
 
 @compiled()
@@ -120,7 +128,7 @@ def _extent(plan: Plan, trials: Trials) -> tuple[jax.Array, jax.Array]:
 
 @compiled()
 def _with_learnt_classes(rows: LabelledRows) -> LabelledRows:
-    """Settle which classes are counted, so that a fold counts those that the whole fit does."""
+    """Give the rows the structure that a fold's have, so that all share their programs."""
     return rows.replace(is_learnt=is_enough(rows.class_totals))
 
 
@@ -158,7 +166,7 @@ def _recounted(
 
     columns = jax.vmap(column)(stream.counts, sampled.slots.of_bin, sampled.columns.is_category)
     model = sampled.replace(columns=columns, prior=problem.class_prior(stream.totals))
-    return plan.replace(model=model), stream.status(status)
+    return plan.replace(model=model, is_learnt=stream.is_learnt), stream.status(status)
 
 
 @compiled(work=lambda *_: 2**27)

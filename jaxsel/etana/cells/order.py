@@ -114,14 +114,16 @@ class CellOrder(Method[OrderState]):
         offered = state.left & (self.place == state.count if self.is_given else self.place >= 0)
         offered = jnp.where(inside, self._still_open(state), offered)
         partition, left_out = self._left_out(state.taken)
-        column, runner_up, gain = self._best_column(state, partition, left_out, offered, inside)
+        column, runner_up, gain, is_clear = self._best_column(
+            state, partition, left_out, offered, inside
+        )
         if self.is_given:  # even a feature that has nothing to offer gets a stage
             first = jnp.argmax(self.place == state.count).astype(jnp.int32)
             runner_up = jnp.where(runner_up < 0, first, runner_up)
         else:
-            wanted = (column < 0) & ~inside
+            wanted = ~is_clear & ~inside
             half = when(wanted, lambda _: self._half_of_a_pair(state, left_out, offered), column)
-            column = jnp.where(wanted, half, column)
+            column = jnp.where(wanted & (half >= 0), half, column)
         is_forced = (column < 0) & ~inside & (state.count < self.min_steps)
         column = jnp.where(is_forced, runner_up, column)
 
@@ -197,8 +199,11 @@ class CellOrder(Method[OrderState]):
         left_out: LeftOut,
         offered: jax.Array,
         inside: jax.Array,
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Return the best buy among columns that help, the best of all, and the gain; or -1."""
+    ) -> tuple[jax.Array, ...]:
+        """Return the best buy among the columns that help, and among all; either may be -1.
+
+        Then come the first one's gain, and whether that is beyond doubt.
+        """
         columns = jnp.where(offered, jnp.arange(len(offered), dtype=jnp.int32), -1)
         sample, rows = left_out.take(self.screen.rows), self.judged.rows[self.screen.rows]
         rough, error = self.screen.mean_and_error(self._row_gains(partition, sample, rows, columns))
@@ -220,7 +225,8 @@ class CellOrder(Method[OrderState]):
             for allowed in (gains > least + bar * errors, True)
         )
         found = (take_padded(best, own, fill=-1) for own in (pick, runner_up))
-        return *found, take_padded(gains, pick)  # type: ignore[return-value]
+        gain, error = take_padded(gains, pick), take_padded(errors, pick)
+        return *found, gain, gain > least + _STANDARD_ERRORS * error
 
     def _weighed_prices(
         self, state: OrderState, left_out: LeftOut, column_gains: jax.Array

@@ -63,4 +63,6 @@ def _by_picks(problem: Problem, tables: ColumnTables, picks: jax.Array, gains: j
 def _recounted(problem: Problem, learnt: Learnt, stream: Stream) -> Learnt:
     sampled, prior = learnt.plan.model, problem.class_prior(stream.totals)
     model = naive_bayes_of(sampled.edges, stream.counts, prior, sampled.gaps_tell)
-    return Learnt(learnt.plan.replace(model=model), stream.status(learnt.status))
+    return Learnt(
+        learnt.plan.replace(model=model, is_learnt=stream.is_learnt), stream.status(learnt.status)
+    )

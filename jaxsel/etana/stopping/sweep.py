@@ -239,4 +239,7 @@ class SweepSolver(Solver):
         costs = costs.at[:1].multiply(~(is_waived & (rows.costs[:1] > 0)))
         penalties = jnp.asarray(plan.misclassification)
         sweep = _backward_sweep(rows.proba, rows.labels, rows.weights, costs, penalties, rows.trust)
-        return self.rule(thresholds=sweep.thresholds[:-1])
+        if rows.trust is None:
+            return self.rule(thresholds=sweep.thresholds[:-1])
+        # No held-out row need have been so sure, but no feature saves more than a calibrated risk.
+        return self.rule(thresholds=jnp.maximum(sweep.thresholds[:-1], costs.min(axis=1)))
