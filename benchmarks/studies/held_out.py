@@ -34,7 +34,7 @@ CLASSIFIERS = {
     "Anytime": jaxsel.AnytimeClassifier(),
     "FoBa": jaxsel.FoBaClassifier(),
     "Boosting": jaxsel.SparseBoostClassifier(),
-    "ETANA": jaxsel.ETANAClassifier(),
+    "ETANA": jaxsel.ETANAClassifier(model="naive_bayes"),
 }
 REGRESSORS = {
     "Anytime": jaxsel.AnytimeRegressor(),

@@ -20,7 +20,7 @@ KERNELS = {
         X, y > 0, max_features=20, loss="logistic", rule="gradient"
     ),
     "boosting": lambda X, y: boosting.fit(X, y, route="blocks"),
-    "ETANA": lambda X, y: etana.fit(X, (y > 0).astype(np.int32), n_classes=2),
+    "ETANA": lambda X, y: etana.fit(X, (y > 0).astype(np.int32), n_classes=2, model="naive_bayes"),
 }
 
 

@@ -20,7 +20,7 @@ MODELS = {
     "FoBa, least squares": lambda: jaxsel.FoBaRegressor(max_features=50),
     "FoBa, logistic": lambda: jaxsel.FoBaClassifier(max_features=50, rule="gradient"),
     "boosting": lambda: jaxsel.SparseBoostRegressor(n_steps=50),
-    "ETANA": lambda: jaxsel.ETANAClassifier(),
+    "ETANA": lambda: jaxsel.ETANAClassifier(model="naive_bayes"),
     "F-ETANA": lambda: jaxsel.FETANAClassifier(random_state=0),
 }
 

@@ -33,7 +33,7 @@ MODELS = {
     "Anytime": jaxsel.AnytimeClassifier(missing="mean"),
     "FoBa": jaxsel.FoBaClassifier(missing="mean"),
     "Boosting": jaxsel.SparseBoostClassifier(missing="mean"),
-    "ETANA": jaxsel.ETANAClassifier(costs=0.001),
+    "ETANA": jaxsel.ETANAClassifier(model="naive_bayes", costs=0.001),
     "F-ETANA": jaxsel.FETANAClassifier(costs=0.001, random_state=0),
     "Anytime, squared": jaxsel.AnytimeRegressor(missing="mean"),
     "FoBa, squared": jaxsel.FoBaRegressor(missing="mean"),
