@@ -242,7 +242,7 @@ def logistic_table(seed, n):
 def test_new_rows_bear_out_the_probabilities_and_the_reported_cost(n_rows):
     new, truth = logistic_table(99, 5000)
     gaps, told, met = [], [], []
-    for seed in range(6):
+    for seed in range(12):
         model = ETANAClassifier().fit(*logistic_table(seed, n_rows))
         decision = model.decide(new)
         sureness, is_right = decision.proba.max(axis=1), decision.label == truth

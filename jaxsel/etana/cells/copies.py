@@ -36,15 +36,22 @@ class Copies(Record):
     units: jax.Array  # (N,) the weight that an observation of each class had, on average
 
     def once_each(self, rows: LabelledRows) -> LabelledRows:
-        """Scale each class's weights to its effective size, as relative weights are.
+        """Scale each class's weights to about its effective size, as relative weights are.
 
         Which classes are learnt is settled too, so that folds count those that the whole fit does.
         """
-        factors = rows.class_factors * self.units
-        rows = rows.replace(
-            weights=rows.weights / self.units[rows.labels], class_factors=factors / factors.max()
+        scales = _power_of_two(self.units)
+        factors = rows.class_factors * scales
+        return rows.replace(
+            weights=rows.weights / scales[rows.labels],
+            class_factors=factors / _power_of_two(factors.max()),
+            is_learnt=is_enough(rows.class_totals / self.units),
         )
-        return rows.replace(is_learnt=is_enough(rows.class_totals))
+
+
+def _power_of_two(values: jax.Array) -> jax.Array:
+    """Round to a factor that scales exactly, so that rounding breaks no tie between quantiles."""
+    return lax.reduce_precision(values, jnp.finfo(values.dtype).nexp, 0)
 
 
 def find_copies(
@@ -93,7 +100,9 @@ def find_copies(
         for part in (own, safe_divide(rows.weights, rows.counts))
     )
     units = jnp.maximum(coarsen(safe_divide(*squares)), 1)
-    return Copies(own=own / units[rows.labels], deal=Deal(ends=ends, sizes=sizes), units=units)
+    return Copies(
+        own=own / _power_of_two(units)[rows.labels], deal=Deal(ends=ends, sizes=sizes), units=units
+    )
 
 
 def _hashes(matrix: Matrix, by_column: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -117,7 +117,7 @@ def _hold_out(
     copies = find_copies(problem, rows, start.tables, start.candidates)
     rows = copies.once_each(rows)
     trials = Trials.of(rows.shared(), copies, start.tables.prior)
-    return rows, copies, trials, jnp.any(copies.units > 1)
+    return rows, copies, trials, jnp.any(copies.units > 1.001)
 
 
 @compiled()
