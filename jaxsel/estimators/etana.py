@@ -226,7 +226,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
     ) -> Self:
         """Fit from more rows than memory holds.
 
-        A sample decides the bins, the order and whose gaps are evidence; so it does any cells.
+        A sample decides the bins, the order, the cells, and whose gaps are evidence.
         The prior and the classes' histograms count every row. A classifier of your own learns from
         the sample alone. The first chunk fixes the columns and the levels of categories.
 
@@ -406,8 +406,8 @@ class ETANAClassifier(PolicyClassifier):
         return self._accept(self._run(sample), sample)
 
     def _accept(self, result: Policy, data: Data | None = None) -> None:
-        self._report(result.status, data)
         if data is not None and not isinstance(self.model, str):
+            self._report(result.status, data)  # before any clone is fitted to a failed order
             with progress_bar(self) as progress:
                 result, self._own = fit_clone_beliefs(
                     self.model, data, result, self.mean_features, progress

@@ -87,9 +87,8 @@ def tabulate(problem: Problem, rows: LabelledRows, count: Bounded) -> ColumnTabl
             edges, counts = select(is_noise, bins.as_one_bin(edges, counts), (edges, counts))
             is_noise &= ~tells
         evidence = -screening.log_p_value(counts[:-1], is_numeric)
-        if (
-            not is_paper
-        ):  # a few rows in many bins make a gain mostly noise, which a test allows for
+        if not is_paper:
+            # A few rows in many bins make a gain mostly noise, which a test allows for.
             by_row = safe_divide(evidence.clip(min=0), counts.sum())
             worth = jnp.where(tells, jnp.maximum(worth, by_row), by_row)
         varies = bins.varies(counts[:-1]) | tells

@@ -84,10 +84,8 @@ def learn_cells(
 
 def _require_room(problem: Problem, rows: LabelledRows) -> None:
     n_rows, n_classes, limits = rows.matrix.shape[0], problem.n_classes, problem.limits
-    n_candidates, n_slots = (
-        problem.most_stages(limits.n_candidates.bound),
-        min(problem.width, MOST_SLOTS) + 2,
-    )
+    n_candidates = problem.most_stages(limits.n_candidates.bound)
+    n_slots = min(problem.width, MOST_SLOTS) + 2
     tables = n_slots * n_classes * min(cells_a_class(n_classes), n_rows)
     require_memory(
         n_candidates * (3.0 * min(n_rows, COUNTED_ROWS) + 4 * n_candidates + 2 * n_slots**2)
