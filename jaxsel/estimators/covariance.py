@@ -27,7 +27,9 @@ from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import TableLike
 
 _MOST_NAMED = 5
-_OPERATIONS_AN_EDGE = 4  # times the cube of the columns
+# In units of the cube of the columns: for each edge, and for a search in rounds, of which a graph
+# with cycles takes dozens, with several factorisations each.
+_OPERATIONS_AN_EDGE, _OPERATIONS_IN_ROUNDS = 4, 400
 
 
 @parameters
@@ -41,10 +43,13 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
     ----------
     max_features : int, optional
         The number of edges. Given neither this nor ``tol``, the extended BIC chooses it.
+    rule : {"auto", "gradient", "objective"}
+        "auto" adds and removes many edges between two refits. The paper's rules move one edge at
+        a time, as in `FoBaRegressor`, and so their path holds a graph of every size.
     missing : {"error", "mean", "indicator"}
         The last two accept gaps. The graph, its evidence and the scores of rows then come from
         the likelihood of the observed cells, so no value is made up.
-    rule, backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
+    backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
 
     Attributes
     ----------
@@ -70,6 +75,7 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
     [[0, 1], [1, 2], [2, 3]]
     """
 
+    rule: str = "auto"
     missing: str = "error"
     outliers: str = "auto"
 
@@ -90,8 +96,11 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
         LogDet.require_room(p, table.dtype)
         # Each edge takes a few dense factorisations, and a graph worth having has an edge a node.
         wanted = p if self.max_features is None else check_count("max_features", self.max_features)
+        work = _OPERATIONS_AN_EDGE * min(wanted, n_edges)
+        if self.rule == "auto":
+            work = min(work, _OPERATIONS_IN_ROUNDS * max(min(wanted, n_edges) // p, 1))
         require_time(
-            _OPERATIONS_AN_EDGE * min(wanted, n_edges) * float(p) ** 3,
+            work * float(p) ** 3,
             f"A graph of {'about ' * (self.max_features is None)}{wanted} edges on {p} columns",
             "use fewer columns, or a lower max_features",
         )

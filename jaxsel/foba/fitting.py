@@ -1,5 +1,6 @@
 """The public entries to FoBa."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,14 +31,17 @@ from jaxsel.foba.functions import Function, Layout, check_function
 from jaxsel.foba.loop import FoBa, largest_model
 from jaxsel.foba.path import Path
 from jaxsel.foba.pruning import Pruning
+from jaxsel.foba.rounds import InRounds, largest_graph
 from jaxsel.foba.subsets import Result, SubsetSearch
 from jaxsel.linalg.routes import ROUTES
+from jaxsel.losses.log_det import LogDet
 from jaxsel.losses.named import as_loss
 from jaxsel.losses.objective import Loss
 from jaxsel.selection.candidates import check_candidates
 from jaxsel.selection.criteria import CRITERIA
 
 RULES = ("auto", "gradient", "objective")
+_EDGES_A_NODE = 2  # that a graph has room for at first
 _FIRST_ROOM, _GROWTH = 48, 4  # slots, where no limit on the size is given
 
 
@@ -101,10 +105,12 @@ def fit(
         A name from ``docs/losses.md``, such as "logistic", "log_det" or "crf", or an instance of a
         class of `jaxsel.losses`.
     max_features : int, static, optional
-        The run goes on to twice this size, and returns the last model of at most this size.
+        The run goes on to twice this size, and returns the last model of at most this size. Rounds
+        go on only while that improves the model.
     rule : {"auto", "gradient", "objective"}, static
         "auto" judges adds and removals by the loss after a refit: exactly for least squares, by
-        an estimate for another `jaxsel.losses.Family`, and for any other loss it is "gradient".
+        an estimate for another `jaxsel.losses.Family`, and for the log-determinant in rounds
+        of many edges, unless they have groups or prices. For any other loss it is "gradient".
         The paper's rules add the feature with the largest gradient, or the one that lowers the loss
         most when it alone is moved, and judge a removal with no refit.
     criterion : {"auto", "ebic", "fdr", None}, static
@@ -198,7 +204,11 @@ def fit(
         candidates = fitter.candidates.priced(costs, setups, setup_costs, fitter.dtype)
         fitter = fitter.replace(candidates=candidates)
     options = _Options(max_features, backward, tol, removal_share, max_steps, buffer_size, progress)
-    return _select(fitter, loss, options, route=route, budget=budget)
+    candidates, n_nodes = fitter.candidates, None
+    are_plain = candidates.groups.are_columns and candidates.price_list is None
+    if rule == "auto" and are_plain and isinstance(loss, LogDet):
+        n_nodes = math.isqrt(2 * candidates.groups.count) + 1
+    return _select(fitter, loss, options, route=route, budget=budget, n_nodes=n_nodes)
 
 
 @following_arguments
@@ -297,8 +307,9 @@ def _select(
     route: str = "auto",
     budget: Scalar | None = None,
     start: Array | None = None,
+    n_nodes: int | None = None,
 ) -> Path:
-    """Check the options of a search, and run it."""
+    """Check the options of a search, and run it; given the nodes of a graph, in rounds."""
     dtype, n_groups = fitter.dtype, fitter.candidates.groups.count
     max_features, backward, tol, removal_share, max_steps, buffer_size, progress = options
     backward = check_flag("backward", backward)
@@ -309,10 +320,12 @@ def _select(
     if max_features is not None:
         limit = check_limit("max_features", max_features, n_groups, "features")
         rooms = [largest_model(limit.bound, backward)]
+        if n_nodes is not None:
+            rooms = [largest_graph(limit.bound, n_nodes, backward)]
     elif buffer_size is not None:
         rooms = [check_count("buffer_size", buffer_size, 1)]
     else:
-        rooms = [_FIRST_ROOM]
+        rooms = [max(_FIRST_ROOM, _EDGES_A_NODE * (n_nodes or 0))]
         while rooms[-1] < n_groups and not is_traced((fitter, budget)):
             rooms.append(_GROWTH * rooms[-1])
     rooms = [min(room, n_groups) for room in rooms]
@@ -325,7 +338,7 @@ def _select(
         "max_features": limit,
         "max_steps": None if max_steps is None else check_count("max_steps", max_steps),
     }
-    search: SubsetSearch = FoBa(**shared)
+    search: SubsetSearch = FoBa(**shared) if n_nodes is None else InRounds(**shared)
     if budget is not None:
         search = WithinBudget(**shared, budget=check_budget(budget, 1, dtype))
     elif start is not None:

@@ -34,15 +34,16 @@ class History(Record):
     def after(
         self, action: jax.Array, group: jax.Array, value: jax.Array, criterion: jax.Array
     ) -> Self:
-        """Note a move; the action 0 notes the first fit."""
-        step = jnp.where(action != 0, self.n_steps, -1)
-        later = jnp.arange(len(self.values), dtype=jnp.int32) > step
+        """Note the move of a group, or of several padded with -1. The action 0 notes only a fit."""
+        steps = self.n_steps + jnp.arange(group.size, dtype=jnp.int32).reshape(group.shape)
+        steps = jnp.where((action != 0) & (group >= 0), steps, -1)
+        later = jnp.arange(len(self.values), dtype=jnp.int32) >= self.n_steps + (action != 0)
         return self.replace(
-            actions=set_padded(self.actions, step, action),
-            moved=set_padded(self.moved, step, group),
+            actions=set_padded(self.actions, steps, action),
+            moved=set_padded(self.moved, steps, group),
             values=jnp.where(later, value, self.values),
             criteria=None if self.criteria is None else jnp.where(later, criterion, self.criteria),
-            n_steps=step + 1,
+            n_steps=self.n_steps + size_of(steps),
         )
 
 

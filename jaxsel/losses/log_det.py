@@ -28,12 +28,15 @@ from jaxsel.losses.objective import (
     PerRow,
     Restriction,
     SolverTuning,
+    join,
 )
 from jaxsel.selection.evidence import Evidence, likelihood_evidence
 from jaxsel.solvers.anderson import anderson
-from jaxsel.solvers.descent import Point, Solution
+from jaxsel.solvers.descent import Map, Point, Solution
+from jaxsel.solvers.newton_cg import newton_cg
 
-_FEW_PARAMETERS, _MOST_PARAMETERS = 128, 4096  # for which Newton's method is quick, and possible
+# For so many, the whole Hessian is quick to factor; and for one derivative, still possible.
+_FEW_PARAMETERS, _MOST_PARAMETERS = 128, 4096
 
 
 class LogDet(Loss):
@@ -70,11 +73,7 @@ class LogDet(Loss):
         return _bind(rows, pairs)
 
     def arrange(self, weights: jax.Array, free: jax.Array) -> jax.Array:
-        # From each cell's place, as a list of all pairs would be written into the program.
-        p = len(free[0])
-        i, j = jnp.indices((p, p), jnp.int32)
-        upper = jnp.where(i < j, weights[i * p - i * (i + 1) // 2 + j - i - 1], 0)
-        return upper + upper.T + jnp.diag(free[0])
+        return take_padded(weights, edge_numbers(len(free[0]))) + jnp.diag(free[0])
 
     def row_losses(self, model: Model, X: MatrixLike, y: jax.Array) -> jax.Array:
         mean = model.free[1]
@@ -109,6 +108,14 @@ def _bind(rows: RowsView, pairs: jax.Array) -> "LogDetObjective":
     is_node = scaling.varies & (_originals(correlation) == jnp.arange(rows.shape[1]))
     usable = is_node[pairs].all(axis=1)
     return LogDetObjective(correlation=correlation, pairs=pairs, usable=usable, scaling=scaling)
+
+
+def edge_numbers(p: int) -> jax.Array:
+    """Return the edge of each cell of a (p, p) matrix, and -1 on the diagonal."""
+    # From each cell's place, as a list of all pairs would be written into the program.
+    rows, columns = jnp.indices((p, p), jnp.int32)
+    i, j = jnp.minimum(rows, columns), jnp.maximum(rows, columns)
+    return jnp.where(i < j, i * p - i * (i + 1) // 2 + j - i - 1, -1)
 
 
 def _originals(correlation: jax.Array) -> jax.Array:
@@ -163,10 +170,7 @@ class LogDetObjective(Objective):
     def on(
         self, columns: jax.Array, kept: jax.Array | None = None, tile: int = 1
     ) -> "LogDetRestriction":
-        if (
-            kept is None
-            and _FEW_PARAMETERS < len(self.correlation) + len(columns) <= _MOST_PARAMETERS
-        ):
+        if kept is None and len(self.correlation) + len(columns) > _FEW_PARAMETERS:
             kept = jnp.eye(len(self.correlation), dtype=self.dtype)
         return LogDetRestriction(self, columns, kept)
 
@@ -185,7 +189,7 @@ class LogDetObjective(Objective):
 
     @property
     def tuning(self) -> SolverTuning:
-        return super().tuning._replace(newton_limit=_MOST_PARAMETERS)
+        return super().tuning._replace(newton_limit=_MOST_PARAMETERS, keeps_pairs=False)
 
 
 class LogDetRestriction(Restriction):
@@ -203,7 +207,8 @@ class LogDetRestriction(Restriction):
         weights, diagonal = self.split(theta)
         return _symmetric(jnp.where(self.columns >= 0, weights[:, 0], 0), diagonal, self.pairs)
 
-    def _covariance(self, theta: jax.Array) -> jax.Array:
+    def covariance(self, theta: jax.Array) -> jax.Array:
+        """Return W."""
         return _inverse_from(cholesky(self._precision(theta)))
 
     def resumed(
@@ -211,8 +216,8 @@ class LogDetRestriction(Restriction):
     ) -> tuple[Solution, jax.Array] | None:
         """Repeat ``Theta += F(S) - F(W)``, for F the `_tree_precision`, until W matches S.
 
-        On a forest one step is exact, and cycles take several, which `anderson` combines. A step
-        costs p^3, where Newton's costs (p + edges)^3; so that is kept for when these fail.
+        On a forest one step is exact, and long or weak cycles take several, which `anderson`
+        combines. Among short and strong ones these steps fail, and Newton's method takes over.
         """
         if self.kept is None:
             return None
@@ -232,15 +237,39 @@ class LogDetRestriction(Restriction):
         quick = last.as_solution(is_exact), last.memory
 
         def by_newton(_: object) -> tuple[Solution, jax.Array]:
-            # These steps move every parameter. Where the Hessian, whose condition is the square of
+            # Those steps move every parameter. Where the Hessian, whose condition is the square of
             # Theta's, loses directions to rounding, Newton's method could not take that back.
             is_resolved = jnp.abs(last.params).max() ** 2 * dependence_tolerance(S) < 0.01
             is_closer = is_resolved & (last.value < self.value(start))
-            found = self.by_newton(jnp.where(is_closer, last.params, start), moving, magnitude)
+            found = newton_cg(self._expansion, jnp.where(is_closer, last.params, start), magnitude)
             return select(is_exact, quick, (found, self._value_and_root(found.params)[1]))
 
         solution, root = when(~is_exact, by_newton, quick)
         return solution, root @ root.T
+
+    def _expansion(self, theta: jax.Array) -> tuple[jax.Array, jax.Array, Map, Map]:
+        """Return the value, the gradient, the Hessian's product, and a rough inverse of that.
+
+        The Hessian takes a change D to ``W D W`` on the graph. Were every edge in the graph, its
+        inverse would be ``Theta D Theta``.
+        """
+        precision, (i, j) = self._precision(theta), self.pairs.T
+        lower, ones = cholesky(precision), jnp.ones(len(precision), theta.dtype)
+        W = _inverse_from(lower)
+        cells = join(jnp.full((len(i), 1), 2, theta.dtype), ones)  # that each parameter sets
+
+        def between(A: jax.Array, change: jax.Array) -> jax.Array:
+            half = A @ self._precision(change)
+            # On a CPU, a product with ones is twice as fast as a sum.
+            on_edges = jnp.where(self.columns >= 0, (half[i] * A[j]) @ ones, 0)
+            return jnp.concatenate([(half * A) @ ones, on_edges])
+
+        return (
+            jnp.vdot(self.objective.correlation, precision) - _log_det_from(lower),
+            self._gradient_from(*self._on_graph(W)),
+            lambda change: cells * between(W, change),
+            lambda slope: between(precision, slope / cells),
+        )
 
     def _tree_precision(self, variance: jax.Array, w: jax.Array) -> jax.Array:
         """Return ``sum_e inv(W_ee) - sum_v (degree(v) - 1) / W_vv`` as theta, from W on the graph.
@@ -287,7 +316,7 @@ class LogDetRestriction(Restriction):
         return value, self._gradient_from(*self._square_on_graph(root))
 
     def hessian(self, theta: jax.Array) -> jax.Array:
-        W = self._covariance(theta)
+        W = self.covariance(theta)
         nodes = jnp.arange(len(W), dtype=jnp.int32)
         i, j = (jnp.concatenate([nodes, ends]) for ends in self.pairs.T)
         entries = jnp.where(i == j, 1, 2).astype(W.dtype)
@@ -310,7 +339,7 @@ class LogDetRestriction(Restriction):
         return likelihood_evidence(sample, value / 2, n, jnp.inf, columns, usable)
 
     def _entries(self, theta: jax.Array, pairs: jax.Array) -> tuple[jax.Array, ...]:
-        W, (i, j) = self._covariance(theta), pairs.T
+        W, (i, j) = self.covariance(theta), pairs.T
         return self.objective.correlation[i, j], W[i, j], W[i, i] * W[j, j]
 
     def gradient(self, theta: jax.Array) -> jax.Array:
@@ -331,7 +360,7 @@ class LogDetRestriction(Restriction):
 class _Fitted(LogDetRestriction):
     """The same at its minimiser, whose W it keeps: its scores are right for that theta alone."""
 
-    def _covariance(self, theta: jax.Array) -> jax.Array:
+    def covariance(self, theta: jax.Array) -> jax.Array:
         return self.kept
 
 

@@ -54,7 +54,7 @@ def test_a_kept_hessian_survives_removals_and_longer_buffers():
 @pytest.mark.parametrize("width", [1, 4], ids=["chain", "grid"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_large_graph_matches_the_sample_on_its_edges(width, dtype):
-    X = grid_rows(2000, 40, width, dtype=dtype)
+    X = grid_rows(2000, 60, width, dtype=dtype)
     path = foba.fit(X, loss="log_det", max_features=70)
     assert path.status == Status.SIZE_REACHED
     precision, sample = np.asarray(path.params, float), np.cov(X.T, bias=True)
@@ -70,25 +70,25 @@ def test_a_large_graph_takes_the_steps_of_plain_newton(monkeypatch):
         X[:, first + 1 : first + 4] += X[:, first : first + 1]
         X[:, first + 4] += X[:, first + 1 : first + 4].sum(axis=1) / 2
 
-    found = foba.fit(X, loss="log_det", max_features=60)
+    found = foba.fit(X, loss="log_det", max_features=60, rule="gradient")
     monkeypatch.setattr(log_det, "_FEW_PARAMETERS", 10**6)
     with device_settings(most_operations=7e13):  # a setting of its own, so that it is traced again
-        expected = foba.fit(X, loss="log_det", max_features=60)
+        expected = foba.fit(X, loss="log_det", max_features=60, rule="gradient")
     assert (expected.actions < 0).any()
     np.testing.assert_array_equal(found.moved, expected.moved)
     np.testing.assert_allclose(found.values, expected.values, atol=1e-10)
 
 
 def test_a_grid_is_refitted_without_newton(monkeypatch):
-    def fails(self, start, *_):
+    def fails(_, start, __):
         return Point(start, np.nan, start, 0.0, None).as_solution(False)
 
-    monkeypatch.setattr(log_det.LogDetRestriction, "by_newton", fails)
-    X = grid_rows(2000, 40, 4)
+    monkeypatch.setattr(log_det, "newton_cg", fails)
+    X = grid_rows(2000, 60, 4)
     with device_settings(most_operations=9e13):  # a setting of its own, so that it is traced again
-        path = foba.fit(X, loss="log_det", max_features=66)
+        path = foba.fit(X, loss="log_det", max_features=101)
     assert path.status == Status.SIZE_REACHED
-    np.testing.assert_array_equal(path.params != 0, grid_precision(40, 4) != 0)
+    np.testing.assert_array_equal(path.params != 0, grid_precision(60, 4) != 0)
 
 
 def test_newton_ends_where_unusable_data_leave_no_magnitude():
@@ -183,9 +183,12 @@ def test_refits_of_ten_classes_converge_until_some_are_separated(shared_data):
 def test_a_graph_of_nearly_equal_columns_keeps_gaining_in_float32():
     rng = np.random.default_rng(5)
     X = 0.05 * rng.normal(size=(400, 60)) + rng.normal(size=(400, 1))
-    rough, exact = (foba.fit(X.astype(kind), loss="log_det", max_features=90) for kind in "fd")
-    assert rough.status == Status.SIZE_REACHED
-    assert rough.loss[90] == pytest.approx(exact.loss[90], abs=0.5)
+    options = {"loss": "log_det", "max_features": 90}
+    exact = foba.fit(X, rule="gradient", **options)
+    for rule in ("gradient", "auto"):
+        rough = foba.fit(X.astype(np.float32), rule=rule, **options)
+        assert rough.status == Status.SIZE_REACHED
+        assert rough.loss[90] < exact.loss[90] + 0.5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
