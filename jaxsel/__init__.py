@@ -7,7 +7,8 @@ from jaxsel._core import forks as _forks  # noqa: F401 (it must be there to see 
 from jaxsel._core.status import Status
 
 if TYPE_CHECKING:
-    from jaxsel._core.compiling import enable_cache, matmul_precision
+    from jaxsel._core.compiling import matmul_precision
+    from jaxsel._core.executables import enable_cache
     from jaxsel._core.tuning import device_settings
     from jaxsel.estimators.anytime import AnytimeClassifier, AnytimeRegressor
     from jaxsel.estimators.boosting import SparseBoostClassifier, SparseBoostRegressor
@@ -37,7 +38,7 @@ _HOMES = {
     "SparseBoostRegressor": "estimators.boosting",
     "StabilitySelection": "model_selection.stability",
     "device_settings": "_core.tuning",
-    "enable_cache": "_core.compiling",
+    "enable_cache": "_core.executables",
     "load": "storage",
     "matmul_precision": "_core.compiling",
     "save": "storage",

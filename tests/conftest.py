@@ -6,8 +6,8 @@ import pathlib
 import jax
 import pytest
 
-import jaxsel
 from benchmarks import datasets
+from jaxsel._core.jax_internals import use_disk_cache
 from tests import optional
 
 # Compiling takes most of the suite's time. Estimators and kernels called directly keep their own
@@ -36,7 +36,8 @@ if importlib.util.find_spec("hypothesis"):
 
 def pytest_configure(config):
     """Let the workers, and later runs, share what they compile."""
-    jaxsel.enable_cache(config.rootpath / ".pytest_cache" / "programs")
+    # Not enable_cache, whose programs are not traced, and so would miss what a test has patched.
+    use_disk_cache(str(config.rootpath / ".pytest_cache" / "programs"))
     config.pluginmanager.register(optional)  # this file's own hooks would not reach the doctests
 
 

@@ -5,9 +5,6 @@ import contextlib
 import functools
 import inspect
 import math
-import os
-import pathlib
-import stat
 import threading
 from collections.abc import Callable, Hashable
 
@@ -16,7 +13,8 @@ import numpy as np
 
 from jaxsel._core.arrays import is_jax_array
 from jaxsel._core.devices import following_arguments
-from jaxsel._core.jax_internals import cpu_options, default_device, is_outermost, use_disk_cache
+from jaxsel._core.executables import Stored
+from jaxsel._core.jax_internals import cpu_options, default_device, is_outermost
 from jaxsel._core.pytree import register_records
 from jaxsel._core.tuning import SETTINGS
 from jaxsel._core.types import Arguments, PyTree, Result, Returning
@@ -59,45 +57,6 @@ class Store:
 PROGRAMS = Store(capacity=96)
 # Functions that were called inside another program, or under a user's transformation.
 TRACES = Store(capacity=256)
-
-
-def enable_cache(path: str | os.PathLike[str] | None = None) -> pathlib.Path:
-    """Keep compiled programs on disk, so that later processes need not compile them again.
-
-    This turns on JAX's own persistent cache, for all programs of this process, yours included.
-    Whoever can write to the folder can run code as you. It is safe to delete at any time, and a
-    damaged entry is compiled and written again.
-
-    Parameters
-    ----------
-    path : path, optional
-        By default ``jaxsel`` in the user's cache folder, such as ``~/.cache/jaxsel``.
-
-    Returns
-    -------
-    pathlib.Path
-        The folder, which is made if need be.
-
-    Raises
-    ------
-    PermissionError
-        If the folder is another user's, or anyone can write to it.
-    """
-    if path is None:
-        import platformdirs
-
-        path = platformdirs.user_cache_dir("jaxsel")
-    folder = pathlib.Path(path).expanduser().resolve()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if hasattr(os, "getuid"):  # Windows keeps its permissions elsewhere
-        found = folder.stat()
-        if found.st_mode & stat.S_IWOTH or found.st_uid not in (os.getuid(), 0):
-            raise PermissionError(
-                f"{folder} belongs to another user, or anyone can write to it, so others could "
-                "make you run their code; choose a folder of your own, or run chmod o-w on it."
-            )
-    use_disk_cache(str(folder))
-    return folder
 
 
 def matmul_precision(precision: str) -> contextlib.AbstractContextManager[object]:
@@ -179,11 +138,17 @@ def compiled(
             if not is_outermost():  # only an outermost jit may carry options
                 return TRACES.get(key, lambda: jitted(None))(*args, **kwargs)
 
-            def make() -> Callable[Arguments, Result]:
+            def make() -> Returning[Result]:
                 size = sum(math.prod(shape) for shape, _ in types)
                 size = max(size, work(*args, **kwargs) if work else 0, *_stated_work(given))
-                effort = (size > _SMALL_JOB) + (size >= LONG_JOB)
-                return jitted(cpu_options(effort) if device.platform == "cpu" else None)
+                effort = (
+                    (size > _SMALL_JOB) + (size >= LONG_JOB) if device.platform == "cpu" else None
+                )
+                return Stored(
+                    (call, fixed, effort, _PRECISION.value),
+                    lambda: jitted(None if effort is None else cpu_options(effort)),
+                    statics={*static_names, *map(names.index, static_names)},
+                )
 
             return PROGRAMS.get(key, make)(*args, **kwargs)
 

@@ -1,16 +1,20 @@
 """All that leans on JAX's internals or unstable corners: look here first after an upgrade."""
 
 import functools
+import hashlib
 import math
+import os
 import pathlib
-from collections.abc import Iterator, Sequence
+import pickle
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.extend
 import numpy as np
-from jax._src import compilation_cache, lru_cache
-from jax.experimental import multihost_utils
+from jax._src import cache_key, compilation_cache, config, lru_cache
+from jax._src.lib import lapack
+from jax.experimental import multihost_utils, serialize_executable
 from jax.interpreters import ad, batching, mlir
 
 from jaxsel._core.arrays import is_traced
@@ -97,6 +101,49 @@ class _MendingCache(lru_cache.LRUCache):
     def put(self, key: str, value: bytes) -> None:
         pathlib.Path(self.path, key + lru_cache._CACHE_SUFFIX).unlink(missing_ok=True)
         super().put(key, value)
+
+
+def jit_settings() -> Hashable:
+    """Return the settings under which JAX would trace a jitted function anew."""
+    return config.trace_context()
+
+
+def compiler_identity(device: jax.Device) -> tuple[object, ...]:  # type: ignore[name-defined]
+    """Describe a device, its compiler and JAX's settings, alike in every process that has them."""
+    digest = hashlib.sha256()
+    cache_key._hash_accelerator_config(digest, np.array([device]))  # a CPU's instruction set too
+    settings = [(name, repr(own)) for name, own in sorted(config.config.values.items())]
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    settings = [own for own in settings if own[0] != "jax_compilation_cache_dir"]
+    return device.id, device.client.platform_version, digest.digest(), settings, flags
+
+
+def compiled_afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compile past JAX's disk cache: a CPU's program that was loaded loses its code when stored."""
+    # That cache cannot be switched off for one call. But it is asked for another kind of key, under
+    # which nothing is ever written.
+    other_key = config.compilation_cache_include_metadata_in_key
+    with other_key(not other_key.value), config.persistent_cache_min_compile_time_secs(math.inf):
+        return lowered.compile()
+
+
+def executable_to_bytes(program: jax.stages.Compiled) -> bytes:
+    """Return a compiled program as a pickle."""
+    return pickle.dumps(serialize_executable.serialize(program))
+
+
+def executable_from(content: bytes) -> jax.stages.Compiled:
+    """Load such a pickle on the default device."""
+    _link_lapack(device := default_device())
+    code, inputs, outputs = pickle.loads(content)
+    return serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
+
+
+@functools.cache
+def _link_lapack(device: jax.Device) -> None:  # type: ignore[name-defined]
+    """Have JAX look up LAPACK, as it does only when lowering: a loaded program would crash."""
+    if device.platform == "cpu":
+        lapack.prepare_lapack_call("potrf_ffi", np.float32)
 
 
 def with_vmap_rule(

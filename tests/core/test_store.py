@@ -1,9 +1,6 @@
 """How programs are compiled, kept and let go."""
 
 import gc
-import pathlib
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -79,19 +76,3 @@ def test_a_class_holds_its_problem_and_adds_little_to_a_large_one(p):
         assert sizes.rows >= n and sizes.columns >= p and sizes.length(77) >= 77
         if n * p > 2**18:
             assert sizes.columns <= 1.04 * p and sizes.rows <= max(1.125 * n, 256)
-
-
-@pytest.mark.slow
-def test_a_second_process_finds_the_programs_on_disk(tmp_path):
-    script = f"""
-import collections, jax, numpy as np, jaxsel
-jax.numpy.zeros(1) + 1  # JAX looks for its cache at the first compilation
-assert jaxsel.enable_cache({str(tmp_path / "new" / "folder")!r}).is_dir()
-events = collections.Counter()
-jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
-jaxsel.anytime.fit(np.eye(4), np.arange(4.0))
-print(events["cache_hits"], events["cache_misses"])
-"""
-    command, root = [sys.executable, "-c", script], pathlib.Path(__file__).parents[2]
-    first, second = (subprocess.check_output(command, cwd=root).split() for _ in range(2))
-    assert first[0] == second[1] == b"0" and int(second[0]) == int(first[1]) > 0
