@@ -1,4 +1,4 @@
-"""Anytime orderings and sparse codes, beside scikit-learn, fastcan, abess and a batched OMP."""
+"""Anytime orderings and sparse codes, beside scikit-learn, fastcan, abess, SPAMS and others."""
 
 import functools
 
@@ -88,7 +88,7 @@ def _gram_and_cholesky(X, y, steps, groups, answer):
     )
 
 
-def _many_targets(dtype, *, n, p, targets, steps):
+def _many_targets(names, dtype, *, n, p, targets, steps):
     X = synthetic(n, p, 1, dtype=dtype)[0] / np.sqrt(n).astype(dtype)
     Y = np.random.default_rng(1).standard_normal((targets, n)).astype(dtype)
 
@@ -113,14 +113,24 @@ def _many_targets(dtype, *, n, p, targets, steps):
 
         return orthogonal_mp(X, Y.T, n_nonzero_coefs=steps, precompute=True).T
 
+    def by_spams(atoms):
+        import spams
+
+        return spams.omp(Y.T, atoms, L=steps, eps=1e-8, lambda1=0, numThreads=-1)
+
+    peers = {
+        "batched OMP": Contender(run=batched_omp, answer=answer),
+        "scikit-learn": Contender(run=scikit_learn, answer=answer),
+        "SPAMS": Contender(
+            run=functools.partial(by_spams, np.asfortranarray(X)),
+            answer=lambda codes: answer(codes.T.toarray()),
+        ),
+    }
     return Case(
         input_bytes=X.nbytes + Y.nbytes,
         fit=coder(X, Y),
         kernel=lambda: coder(*jax.device_put((X, Y))),
-        peers={
-            "batched OMP": Contender(run=batched_omp, answer=answer),
-            "scikit-learn": Contender(run=scikit_learn, answer=answer),
-        },
+        peers={name: peers[name] for name in names},
         floor_bytes=targets * steps * p * X.itemsize,
         floor_flops=n * p * p + 2 * n * p * targets + targets * steps * steps * p,
     )
@@ -163,6 +173,15 @@ def _ordering_workload(name, rule, peers, *sizes):
     )
 
 
+def _coding_workload(name, peers, *sizes):
+    return Workload(
+        name=name,
+        shapes=shapes("n p targets steps", *sizes),
+        build=functools.partial(_many_targets, peers),
+        dtype="float32",
+    )
+
+
 WORKLOADS = [
     _ordering_workload(
         "omp-wide",
@@ -194,13 +213,20 @@ WORKLOADS = [
         {"NumPy Gram and Cholesky": _gram_and_cholesky},
         *[(500, 200, 6, 20, 10), (5000, 2000, 60, 200, 10), (20000, 5000, 150, 500, 10)],
     ),
-    Workload(
-        name="many-targets",
-        shapes=shapes(
-            "n p targets steps", (64, 128, 50, 8), (256, 1024, 2000, 32), (512, 2048, 10000, 32)
-        ),
-        build=_many_targets,
-        dtype="float32",
+    _coding_workload(
+        "many-targets",
+        ["batched OMP", "scikit-learn", "SPAMS"],
+        *[(64, 128, 50, 8), (256, 1024, 2000, 32), (512, 2048, 10000, 32)],
+    ),
+    _coding_workload(
+        "small-dictionary",
+        ["SPAMS"],
+        *[(16, 40, 50, 4), (64, 200, 20000, 10), (64, 200, 10**6, 10)],
+    ),
+    _coding_workload(
+        "large-dictionary",
+        ["SPAMS"],
+        *[(32, 256, 20, 4), (768, 8192, 500, 32), (768, 8192, 10000, 32)],
     ),
     Workload(
         name="anytime-logistic",

@@ -1,4 +1,4 @@
-"""Linear boosting stopped by gMDL, beside R's mboost."""
+"""Linear boosting stopped by gMDL, beside R's mboost; and splines beside boosted trees."""
 
 import pathlib
 import shutil
@@ -8,6 +8,7 @@ import warnings
 
 import jax
 import numpy as np
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.exceptions import ConvergenceWarning
 
 from benchmarks.datasets import synthetic
@@ -96,6 +97,28 @@ def _boost(dtype, method, *, n, p, s, steps):
     )
 
 
+def _curves(dtype, *, n, p):
+    X = synthetic(n + _TEST_ROWS, p, 1, dtype=dtype)[0]
+    first, second, third = X[:, [0, p // 2, p - 1]].T
+    noise = np.random.default_rng(1).normal(0, 0.7, len(X))
+    y = (np.sin(2 * first) + second**2 / 2 + np.abs(third) + noise).astype(dtype)
+
+    def contender(model):
+        return Contender(
+            run=lambda: model.fit(X[:n], y[:n]),
+            answer=lambda model: Answer(loss=float(np.mean((y[n:] - model.predict(X[n:])) ** 2))),
+        )
+
+    return Case(
+        input_bytes=X[:n].nbytes,
+        fit=contender(SparseBoostRegressor(learner="spline")),
+        kernel=None,
+        peers={"scikit-learn": contender(HistGradientBoostingRegressor(random_state=0))},
+        floor_bytes=16 * X[:n].nbytes,  # a basis of 16 functions for each column, read once
+        floor_flops=2 * n * p * 16**2,
+    )
+
+
 def _workload(name, method):
     return Workload(
         name=name,
@@ -106,4 +129,12 @@ def _workload(name, method):
     )
 
 
-WORKLOADS = [_workload("boost", "l2"), _workload("boost-sparse", "sparse")]
+WORKLOADS = [
+    _workload("boost", "l2"),
+    _workload("boost-sparse", "sparse"),
+    Workload(
+        name="boost-splines",
+        shapes=shapes("n p", (300, 10), (2000, 200), (10000, 500)),
+        build=_curves,
+    ),
+]

@@ -120,14 +120,19 @@ def stack_over_tiles(function: Returning[Result], length: int, *, size: int) -> 
     return jax.tree.map(join, lax.map(lambda start: function(start, tiles.size), starts))
 
 
+def batch_size(item_size: int) -> int:
+    """Return how many items should advance in lockstep, given the numbers that one works on."""
+    return max(block_sizes().batch_elements // max(item_size, 1), 1)
+
+
 def map_in_batches(function: Returning[Result], items: PyTree, *, item_size: int) -> Result:
     """Map over a leading axis, as many items at a time as the device's working memory suits."""
     count = len(jax.tree.leaves(items)[0])
-    most = max(block_sizes().batch_elements // max(item_size, 1), 1)
-    if count <= most:
-        return jax.vmap(function)(items)
+    most = batch_size(item_size)
     if most == 1:
         return lax.map(function, items)
+    if count <= most:
+        return jax.vmap(function)(items)
     return stack_over_tiles(
         lambda start, size: jax.vmap(function)(slice_tree(items, start, size)), count, size=most
     )

@@ -34,9 +34,14 @@ def is_outermost() -> bool:
         return current is jax.extend.core.find_top_trace(())
 
 
+def chosen_device() -> Any:
+    """Return what ``jax.default_device`` was given: a device, a platform or None."""
+    return jax.config.jax_default_device  # type: ignore[attr-defined]
+
+
 def default_device() -> jax.Device:  # type: ignore[name-defined]
     """Return the device on which uncommitted arrays are placed."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = chosen_device()
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 

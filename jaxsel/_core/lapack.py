@@ -17,16 +17,27 @@ from jaxsel._core.jax_internals import with_vmap_rule
 from jaxsel._core.numerics import with_derivative_of
 from jaxsel._core.types import Result, Returning
 
+_SMALL_TRIANGLE = 32
 
-def _one_at_a_time(function: Returning[Result]) -> Returning[Result]:
-    """Wrap a function through which no derivative will be taken."""
+
+def _one_at_a_time(
+    function: Returning[Result], in_lockstep: Returning[Result] | None = None
+) -> Returning[Result]:
+    """Wrap a function through which no derivative will be taken.
+
+    ``in_lockstep`` does the same without LAPACK, for work too small to be worth a call each.
+    """
 
     def rule(batched: list[bool], *arrays: jax.Array) -> Result:
         element, own = over_elements(wrapped, arrays, batched)
-        together = jax.vmap(function, [0 if flag else None for flag in batched])
-        return lax.platform_dependent(
-            cpu=lambda: lax.map(element, own), default=lambda: together(*arrays)
-        )
+        axes = [0 if flag else None for flag in batched]
+
+        def on_cpu() -> Result:
+            if in_lockstep is None:
+                return lax.map(element, own)
+            return jax.vmap(in_lockstep, axes)(*arrays)
+
+        return lax.platform_dependent(cpu=on_cpu, default=lambda: jax.vmap(function, axes)(*arrays))
 
     # The lambda hides default arguments, which JAX would take for arrays.
     wrapped = with_vmap_rule(lambda *arrays: function(*arrays), rule, batched_result=True)
@@ -40,12 +51,31 @@ def solve_triangular(matrix: jax.Array, b: jax.Array, *, lower: bool = False) ->
 
     def solver(trans: str) -> Returning[jax.Array]:
         solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=lower, trans=trans)
-        return lambda _, b: _one_at_a_time(solve)(matrix, b)
+
+        def substitute(matrix: jax.Array, b: jax.Array) -> jax.Array:
+            is_turned = trans == "T"
+            return _substitute(matrix if is_turned else matrix.T, b, forward=lower != is_turned)
+
+        is_small = b.size <= _SMALL_TRIANGLE
+        return lambda _, b: _one_at_a_time(solve, substitute if is_small else None)(matrix, b)
 
     triangle = jnp.tril(matrix) if lower else jnp.triu(matrix)
     columns = b.reshape(len(b), -1)
     x = lax.custom_linear_solve(lambda x: triangle @ x, columns, solver("N"), solver("T"))
     return x.reshape(b.shape)
+
+
+def _substitute(columns: jax.Array, b: jax.Array, *, forward: bool) -> jax.Array:
+    """Solve a triangular system, given its columns, by taking each unknown out of the rest."""
+    places = jnp.arange(len(b), dtype=jnp.int32)
+
+    def eliminate(x: jax.Array, place: jax.Array) -> tuple[jax.Array, None]:
+        column = columns[place]
+        known, is_later = x[place] / column[place], places > place if forward else places < place
+        x = jnp.where(is_later[:, None], x - column[:, None] * known[None], x)
+        return jnp.where((places == place)[:, None], known[None], x), None
+
+    return lax.scan(eliminate, b, places, reverse=not forward)[0]
 
 
 def cho_solve(lower: jax.Array, b: jax.Array) -> jax.Array:

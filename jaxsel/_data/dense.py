@@ -7,9 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsel._core.batching import map_over_tiles, slice_tree, stack_over_tiles, sum_over_tiles
-from jaxsel._core.branching import any_in_batch
-from jaxsel._core.numerics import take_padded, tied_to_index
+from jaxsel._core.batching import (
+    in_blocks,
+    map_over_tiles,
+    slice_tree,
+    stack_over_tiles,
+    sum_over_tiles,
+)
+from jaxsel._core.branching import any_in_batch, loop_while
+from jaxsel._core.numerics import set_padded, take_padded, tied_to_index
 from jaxsel._core.products import is_long, long_product, transposed
 from jaxsel._core.pytree import Record
 from jaxsel._core.shapes import is_half
@@ -134,6 +140,33 @@ class Dense(OneArray):
 
         n, p = self.shape
         return stack_over_tiles(columns, p, size=columns_at_a_time(n, mass, entry_size))
+
+    def update_columns(
+        self,
+        function: Returning[Result],
+        mass: jax.Array,
+        wanted: jax.Array,
+        results: Result,
+        *per_column: PyTree,
+    ) -> Result:
+        """Do as `map_columns` in the wanted columns, at a cost in proportion to their number.
+
+        The others keep their ``results``, or under a vmap may get new ones too.
+        """
+        n, p = self.shape
+        size = min(columns_at_a_time(n, mass, by_device(cpu=16, accelerator=1)), p)
+        wanted = any_in_batch(wanted)
+        listed = in_blocks(jnp.flatnonzero(wanted, size=p, fill_value=-1), size, fill=-1)
+        count = wanted.sum(dtype=jnp.int32)
+
+        def update(turn: tuple[jax.Array, Result]) -> tuple[jax.Array, Result]:
+            tile, results = turn
+            columns = listed[tile]
+            entries = jax.tree.map(lambda leaf: leaf[columns], per_column)
+            new = jax.vmap(lambda x, own: function(x, mass, *own))(self.take(columns).T, entries)
+            return tile + 1, jax.tree.map(lambda a, b: set_padded(a, columns, b), results, new)
+
+        return loop_while(lambda turn: turn[0] * size < count, update, (jnp.int32(0), results))[1]
 
     def _reduce(
         self, term: Returning[Result], w: jax.Array, V: jax.Array, shift: jax.Array, rows: int = 0

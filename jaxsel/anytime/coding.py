@@ -2,24 +2,32 @@
 
 import dataclasses
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsel._core.batching import map_in_batches
+from jaxsel._core.batching import (
+    batch_size,
+    in_blocks,
+    map_in_batches,
+    slice_tree,
+    stack_over_tiles,
+)
 from jaxsel._core.checks import as_array, check_count, check_flag, check_option, clip_size
-from jaxsel._core.compiling import compiled
-from jaxsel._core.jax_internals import vmap_size
+from jaxsel._core.compiling import LONG_JOB, compiled
+from jaxsel._core.jax_internals import is_outermost, vmap_size
 from jaxsel._core.lapack import cho_solve, cholesky, solve_triangular
 from jaxsel._core.memory import require_memory
 from jaxsel._core.meshes import kernel, on_own_rows
 from jaxsel._core.numerics import set_padded, take_padded, with_derivative_of
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.shapes import as_floats, require_shape
+from jaxsel._core.threads import across_cores, n_threads
 from jaxsel._core.tuning import block_sizes, by_device
-from jaxsel._core.types import ArrayLike, Returning
+from jaxsel._core.types import ArrayLike, PyTree, Returning
 from jaxsel.anytime.pursuit import Dictionary, Fit, Pursuit
 
 ROUTES = ("auto", "gram", "residuals")
@@ -157,10 +165,29 @@ class _Coder:
     has_tol: bool
 
     def __call__(self, D: jax.Array, Y: jax.Array, limits: jax.Array) -> Codes:
-        return _sparse_code(D, Y, limits, self)
+        # The steps on a small dictionary are too short for XLA to share out among the cores.
+        is_worth_it = is_outermost() and D.size * len(Y) * self.size >= LONG_JOB
+        threads = n_threads(self.size * D.nbytes // 8) if is_worth_it else 1
+        if threads == 1:
+            return _sparse_code(D, Y, limits, self)
+        parts = _dealt((Y, limits), threads)
+        codes = across_cores(lambda own: _sparse_code(D, own[0], own[1], self), parts, threads)
+        return _joined(list(codes), len(Y))
 
 
-@compiled("coder", work=lambda D, Y, _, coder: D.size * len(Y) * coder.size // 64)
+@compiled("count")
+def _dealt(arrays: PyTree, count: int) -> list[PyTree]:
+    """Cut the leading axis into equal parts, filling up the last with zeros."""
+    blocks = jax.tree.map(lambda own: in_blocks(own, -(-len(own) // count)), arrays)
+    return [jax.tree.map(operator.itemgetter(i), blocks) for i in range(len(blocks[0]))]
+
+
+@compiled("length")
+def _joined(parts: list[Codes], length: int) -> Codes:
+    return jax.tree.map(lambda *own: jnp.concatenate(own)[:length], *parts)
+
+
+@compiled("coder", work=lambda D, Y, _, coder: 4 * D.size * len(Y) * coder.size)
 def _sparse_code(D: jax.Array, Y: jax.Array, limits: jax.Array, coder: _Coder) -> Codes:
     pursuit = Pursuit(
         dictionary=Dictionary.of(lax.stop_gradient(D), with_gram=coder.with_gram),
@@ -171,11 +198,15 @@ def _sparse_code(D: jax.Array, Y: jax.Array, limits: jax.Array, coder: _Coder) -
     # Without a Gram matrix, each step reads all of D, which enough signals must share.
     fewest_signals = 1 if coder.with_gram else by_device(cpu=128, accelerator=1024)
     most = block_sizes().batch_elements // fewest_signals
-    fit, values, residual, status = map_in_batches(
-        lambda own: pursuit.code(*own),
-        lax.stop_gradient((Y, limits)),
-        item_size=min(pursuit.state_size, most),
-    )
+    given = lax.stop_gradient((Y, limits))
+
+    def code(start: jax.Array, count: int) -> tuple[Fit, jax.Array, jax.Array, jax.Array]:
+        # Far more signals can share their first product than have room for their factors.
+        signals = jax.vmap(pursuit.read)(*slice_tree(given, start, count))
+        return map_in_batches(pursuit.code, signals, item_size=min(pursuit.state_size, most))
+
+    together = batch_size(pursuit.front + len(D))
+    fit, values, residual, status = stack_over_tiles(code, len(Y), size=together)
     values, residual = with_derivative_of(_refit, (values, residual), D, Y, fit)
     return Codes(
         atoms=fit.atoms, values=values, residual=residual, status=status, n_atoms=D.shape[1]

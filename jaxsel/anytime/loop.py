@@ -187,7 +187,7 @@ class Anytime(Search[State]):
         # A refit is wasted on a clear winner, and on what BIC could not tell from noise.
         merit = shortlist.merit
         is_contested = jnp.sum(merit >= CONTENDING_SHARE * merit.max()) > 1
-        matters = 2 * hoped > fit.noise * jnp.log(fit.n) * fit.n_predictors
+        matters = fit.matters(hoped)
         if (stopping := state.stopping) is not None:
             matters &= ~(stopping.is_second_pass | stopping.is_spent(ordering))
         # As classes come apart, the gradient underrates a strong group many times over. That only

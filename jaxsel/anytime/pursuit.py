@@ -50,6 +50,16 @@ class Dictionary(Record):
         )
 
 
+class Signal(Record):
+    """A signal and its tolerance, in the ``unit`` of its largest entry."""
+
+    y: jax.Array
+    unit: jax.Array
+    tol: jax.Array
+    floor: jax.Array  # of a correlation that is more than rounding
+    front: jax.Array  # its correlations with the columns in front of the coordinate axes
+
+
 class State(Record):
     """Where one signal stands."""
 
@@ -87,22 +97,28 @@ class Pursuit(Record):
         p, n = self.dictionary.atoms.shape
         return self.size * (self.front + n) + p
 
-    def code(self, y: jax.Array, tol: jax.Array) -> tuple[Fit, jax.Array, jax.Array, jax.Array]:
-        """Return a signal's atoms, their values, the residual and a status."""
+    def read(self, y: jax.Array, tol: jax.Array) -> Signal:
+        """Scale a signal, and take its products with the atoms if the factor is to carry those."""
         largest = jnp.abs(y).max()
         unit = jnp.where(largest > 0, largest, 1)
-        y, tol = y / unit, tol / unit / unit
-        floor = resolution(y) * jnp.linalg.norm(y)  # of a correlation that is more than rounding
+        y, has_gram = y / unit, self.dictionary.gram is not None
+        front = y @ self.dictionary.atoms.T if has_gram else jnp.zeros(self.size, y.dtype)
+        floor = resolution(y) * jnp.linalg.norm(y)
+        return Signal(y=y, unit=unit, tol=tol / unit / unit, floor=floor, front=front)
+
+    def code(self, signal: Signal) -> tuple[Fit, jax.Array, jax.Array, jax.Array]:
+        """Return a signal's atoms, their values, the residual and a status."""
+        y, unit, tol = signal.y, signal.unit, signal.tol
 
         def step(state: State) -> State:
-            state = self._add(state, floor)
+            state = self._add(state, signal.floor)
             return self._checked(self._make_feasible(state) if self.positive else state, tol)
 
         length = min(self.size, by_device(cpu=2, accelerator=16))  # steps between checks
         state = repeat_while(
             lambda state: state.status == Status.RUNNING,
             lambda state: repeat(step, state, length),
-            self._checked(self._start(y, tol), tol),
+            self._checked(self._start(signal), tol),
         )
         atoms, values = self._atoms(state), state.factor.coefficients()[:, 0]
         chosen = take_padded(self.dictionary.atoms, atoms)
@@ -113,19 +129,19 @@ class Pursuit(Record):
         fit = Fit(atoms=atoms, inverse_norm=inverse_norm, triangle=state.factor.triangle)
         return fit, values * (unit * inverse_norm), (y - values @ chosen) * unit, state.status
 
-    def _start(self, y: jax.Array, tol: jax.Array) -> State:
-        has_gram, zeros = self.dictionary.gram is not None, jnp.zeros(self.size, y.dtype)
-        correlation = jnp.concatenate([y @ self.dictionary.atoms.T if has_gram else zeros, y])
+    def _start(self, signal: Signal) -> State:
+        y, has_gram = signal.y, self.dictionary.gram is not None
+        correlation = jnp.concatenate([signal.front, y])
         return State(
             factor=cholesky_start(
                 correlation[None], jnp.ones_like(correlation), capacity=self.size
             ),
             atom_in=None if has_gram else jnp.full(self.size, -1, jnp.int32),
-            feasible=zeros,
+            feasible=jnp.zeros(self.size, y.dtype),
             n_steps=jnp.int32(0),
             status=first_status(
                 (~(self.dictionary.is_finite & jnp.isfinite(y).all()), Status.NON_FINITE),
-                (~(tol >= 0), Status.INVALID_INPUT),
+                (~(signal.tol >= 0), Status.INVALID_INPUT),
                 otherwise=Status.RUNNING,
             ),
         )
@@ -163,9 +179,8 @@ class Pursuit(Record):
         else:
             column, products = pick, gram[pick]
         column = jnp.where(running & (pick >= 0), column, -1).astype(jnp.int32)
-        factor = factor.replace(
-            correlation=set_padded(factor.correlation[0], column, atom @ residual)[None]
-        )
+        own = (atom * residual) @ jnp.ones_like(atom)  # which a batch takes in one product
+        factor = factor.replace(correlation=set_padded(factor.correlation[0], column, own)[None])
         # Rounding can make an atom look independent of n others, which already span everything.
         factor, added, _ = cholesky_add(
             factor,

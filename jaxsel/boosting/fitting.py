@@ -1,12 +1,9 @@
 """The public entry to boosting."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxsel._core.arrays import is_traced
 from jaxsel._core.checks import (
@@ -17,30 +14,26 @@ from jaxsel._core.checks import (
     check_option,
     check_scalar,
 )
-from jaxsel._core.compiling import compiled
-from jaxsel._core.driver import Progress, run
+from jaxsel._core.driver import Progress
 from jaxsel._core.jax_internals import is_outermost
 from jaxsel._core.meshes import kernel
-from jaxsel._core.numerics import safe_divide
 from jaxsel._core.sizes import Bounded, SizeClass, padded_rows, power_of_two, round_up
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
-from jaxsel._data.views import DataLike, GramView, LazyGram, StoredGram, gram_view, sample_of
-from jaxsel._data.weighting import Sample, Weighting
+from jaxsel._data.views import DataLike, gram_view, sample_of
+from jaxsel._data.weighting import Weighting
 from jaxsel._models.boosted import LEAST_PROBABILITY
-from jaxsel.boosting.bernoulli import MOST_LOGARITHMS, for_rare_classes
-from jaxsel.boosting.criteria import CRITERIA, Criterion, Size, is_uniform, size_of
-from jaxsel.boosting.learner import Learner, rows_of, weights_of, with_rows
-from jaxsel.boosting.linear import Columns, Linear, Start, start_of
-from jaxsel.boosting.loop import Boosting
-from jaxsel.boosting.path import Path, predict, stacked
-from jaxsel.boosting.search import admission_of
+from jaxsel.boosting.bernoulli import MOST_LOGARITHMS
+from jaxsel.boosting.criteria import CRITERIA, Criterion, size_of
+from jaxsel.boosting.learner import Learner
+from jaxsel.boosting.linear import Linear
+from jaxsel.boosting.path import Path
+from jaxsel.boosting.runs import Runs
 from jaxsel.boosting.smoothers import Spline, ThinPlate
-from jaxsel.boosting.stopping import FIRST_STEPS, Stopping, better, longer, path_of
+from jaxsel.boosting.stopping import FIRST_STEPS
 from jaxsel.boosting.stumps import Stump
-from jaxsel.boosting.trackers import ROUTES, choose_tracker
+from jaxsel.boosting.trackers import ROUTES
 from jaxsel.selection.categories import Categories, check_categories
-from jaxsel.selection.evidence import effective_size
 
 _LEARNERS = {"linear": Linear(), "spline": Spline(), "thin_plate": ThinPlate(), "stump": Stump()}
 _IS_SPARSE = {"sparse": (True,), "l2": (False,), "best": (True, False)}
@@ -54,6 +47,7 @@ def fit(
     method: str = "sparse",
     learner: str | Learner = "linear",
     n_steps: int | Bounded | None = 1000,
+    stop_early: bool = False,
     learning_rate: Scalar = 0.1,
     criterion: str | None = "gmdl",
     gamma: Scalar | None = None,
@@ -87,7 +81,11 @@ def fit(
     n_steps : int or None, static
         None takes 1000 steps, and outside a transformation starts again with eight times as many
         for as long as the criterion is still falling, up to 64,000. Past step 1000 the learning
-        rate then rises in proportion to the steps, up to 1.
+        rate then rises in proportion to the steps, up to 1. Only those longer runs give a spline
+        all of its default knots.
+    stop_early : bool, static
+        Whether a run ends once its criterion has turned: past the best step by half as many again,
+        and by ``20 / learning_rate``.
     learning_rate : float in (0, 1]
     criterion : {"gmdl", "aicc", "aic", "bic", "fpe", "auto", None}, static
         With None the last step is the best, and candidates are scored by "gmdl" (or "bic" if
@@ -164,121 +162,29 @@ def fit(
         least_probability=np.array(LEAST_PROBABILITY, dtype),
     )
 
-    # All targets, and all runs of one target, share the candidates and their Gram matrix.
-    shared_view = _frozen(view)
-    prepared = learner.prepare(shared_view, exclude)
-    first_basis, first_tracker = choose_tracker(shared_view, prepared, first.bound, route)
-    gram, needs_rows = None, binary or not is_outermost()  # for the likelihood, or a derivative
-    if (
-        isinstance(first_basis, Columns)
-        and isinstance(first_basis.view, StoredGram)
-        and not needs_rows
-    ):
-        # The Gram matrix is all that the run needs, and without the rows any n shares its programs.
-        gram, first_basis = first_basis.view.gram, first_basis.replace(rows=None)
-
-    def run_once(view: GramView, limit: Bounded, size: Size) -> Path:
-        """Boost one target for a number of steps, by each of the methods."""
-        basis, tracker = first_basis, first_tracker
-        if limit.bound > first.bound and tracker.capacity < len(basis.eligible):
-            basis, tracker = choose_tracker(shared_view, prepared, limit.bound, route)
-        if gram is not None and isinstance(view, LazyGram):
-            view = view.with_gram(gram)
-        frozen = _frozen(view)
-        start, admission, searched = _start(frozen, always, max_always), None, basis.eligible
-        if layout is not None:
-            admission = admission_of(layout, frozen, basis, start, size, binary)
-            searched = admission.without_levels(searched)
-        rule = plain_criterion.replace(size=size)
-        if criterion == "auto":
-            if binary:
-                rule = for_rare_classes(rule, with_rows(view).y, rows_of(view).row_weights)
-            rule = rule.replace(searched=searched)
-        stopping = Stopping(
-            by_criterion=criterion is not None,
-            binary=binary,
-            n_steps=limit.value,
-            is_open_ended=np.array(n_steps is None),
-            weights_status=sample.status,
-            masks_agree=~(always & exclude).any(),
-        )
-        paths = []
-        for sparse in _IS_SPARSE[method]:
-            loop = Boosting(
-                view=frozen,
-                basis=basis,
-                tracker=tracker,
-                start=start,
-                criterion=rule,
-                sparse=sparse,
-                full_step=full_step,
-                admission=admission,
-                rate=rate,
-                steady_steps=first.value,
-                n_steps=limit,
-            )
-            history = run(loop, progress=progress)
-            paths.append(path_of(history, view, basis, start, rate, rule, stopping, sparse))
-        return better(*paths) if len(paths) == 2 else paths[0]
-
-    def boost(view: GramView) -> Path:
-        """Measure the effective size if the weights are relative, and run until a run is done."""
-        limit, size = first, plain_criterion.size
-        weighs_evidence = needs_size or layout is not None
-        if weighs_evidence and sample.shares is not None and isinstance(view, LazyGram):
-            pilot = run_once(view, first.replace(value=_pilot_steps(sample, first.value)), size)
-            size = _size_after(pilot, sample, view)
-        path = run_once(view, limit, size)
-        while n_steps is None and is_outermost() and path.status == Status.STEP_CAP:
-            if (more := longer(limit, first_basis, view.shape[0])) is None:
-                break
-            path = run_once(view, limit := more, size)
-        return path
-
-    return boost(view) if view.targets.is_vector else _each_target(boost, view, y)
-
-
-def _each_target(boost: Callable[[GramView], Path], view: GramView, y: ArrayLike | None) -> Path:
-    """Boost each column of y on its own, and stack the paths."""
-    view = with_rows(view, "boosting several targets")
-    rows, centre = view.rows, view.scaling.fit_intercept
-
-    def boost_target(y: Array) -> Path:
-        return boost(gram_view(rows.matrix, y, weights=rows.row_weights, fit_intercept=centre))
-
-    if not is_outermost():
-        return lax.map(boost_target, view.y.T)
-    on_device = isinstance(y, jax.Array) and view.y_remainder is None
-    targets = view.y.T if on_device else as_array(y).T  # not yet rounded to the dtype of X
-    return stacked([boost_target(y) for y in targets])
-
-
-@compiled()
-def _pilot_steps(sample: Sample, most: Array) -> jax.Array:
-    """Return the length of the run that `_size_after` reads; 0 where it could tell nothing."""
-    return jnp.where(is_uniform(sample), 0, jnp.minimum(most, FIRST_STEPS.value))
-
-
-@compiled()
-def _size_after(pilot: Path, sample: Sample, view: LazyGram) -> Size:
-    """Return the effective size that a first fit's residuals show.
-
-    Weights that are precisions give the heavy rows small residuals, and so count for all their
-    rows. Survey or class weights do not.
-    """
-    assert sample.shares is not None
-    weights = weights_of(view)
-    shares = sample.shares * safe_divide(weights, lax.stop_gradient(weights))
-    moving = sample.replace(shares=shares, effective_size=safe_divide(1, weights @ shares))
-    residual = view.y + 0.5 * pilot.binary - predict(pilot, view.rows.matrix)
-    squares = jnp.square(safe_divide(residual, view.targets.scale))
-    size = effective_size(moving, weights, squares, pilot.df[pilot.best_step])
-    size = jnp.where(is_uniform(sample), sample.effective_size, jnp.minimum(size, sample.n))
-    return size_of(sample, view.scaling.total_weight, size)
-
-
-def _frozen(view: GramView) -> GramView:
-    return lax.stop_gradient(view) if is_traced(view) else view
+    runs = Runs(
+        sparse=_IS_SPARSE[method],
+        first=first,
+        is_open_ended=n_steps is None,
+        stops_early=check_flag("stop_early", stop_early) and criterion is not None,
+        rate=rate,
+        criterion=plain_criterion,
+        by_criterion=criterion is not None,
+        pays_for_search=criterion == "auto",
+        full_step=full_step,
+        binary=binary,
+        categories=layout,
+        sample=sample,
+        always=Bounded(value=always, bound=max_always),
+        exclude=exclude,
+        route=route,
+        progress=progress,
+    )
+    if n_steps is None and (coarse := learner.coarse(view.shape[0])) is not None:
+        path = runs.of(coarse, view, y, may_grow=False)
+        if not is_outermost() or not np.any(np.asarray(path.status) == Status.STEP_CAP):
+            return path
+    return runs.of(learner, view, y, may_grow=n_steps is None and is_outermost())
 
 
 def _less_a_half(y: ArrayLike | None) -> Array:
@@ -305,11 +211,6 @@ def check_rate(learning_rate: Scalar, dtype: DTypeLike) -> jax.Array:
     if not is_traced(rate) and rate > 1:
         raise ValueError(f"learning_rate must be at most 1, not {learning_rate}.")
     return rate
-
-
-@compiled("max_always")
-def _start(view: GramView, always: jax.Array, max_always: int) -> Start:
-    return start_of(view, jnp.flatnonzero(always, size=max_always, fill_value=-1).astype(jnp.int32))
 
 
 def size_class_for(

@@ -76,7 +76,9 @@ class StoredBasis(Basis):
         return take_padded(self.vectors, candidates)
 
     def correlate(self, vectors: jax.Array) -> jax.Array:
-        return (vectors * self.weights[None]) @ self.vectors.reshape(-1, len(self.weights)).T
+        F, weighted = self.vectors.reshape(-1, len(self.weights)), vectors * self.weights[None]
+        # Before a product with one vector, a CPU would copy out the transpose.
+        return (F @ weighted[0])[None] if len(vectors) == 1 else weighted @ F.T
 
     def describe(self, candidates: jax.Array) -> tuple[Terms, jax.Array]:
         return take_terms(self.terms, candidates), take_padded(self.maps, candidates)
@@ -91,6 +93,10 @@ class Learner(Record):
     def prepare(self, view: GramView, exclude: jax.Array) -> Basis:
         """Lay out the candidates, or refuse if they cannot fit in memory."""
         raise NotImplementedError
+
+    def coarse(self, n_rows: int) -> "Learner | None":
+        """Return a cheaper learner that a run of a thousand steps cannot tell from this one."""
+        return None
 
 
 def with_rows(view: GramView, purpose: str = "this learner") -> LazyGram:

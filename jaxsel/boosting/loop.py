@@ -19,14 +19,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsel._core.branching import select
 from jaxsel._core.driver import Method
 from jaxsel._core.numerics import gain_tolerance, safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
+from jaxsel._core.tuning import by_device
 from jaxsel._core.types import Array, Scalar
 from jaxsel._data.views import GramView
-from jaxsel.boosting.bernoulli import bernoulli_scores
+from jaxsel.boosting.bernoulli import bernoulli_scores, log_loss
 from jaxsel.boosting.criteria import Criterion
 from jaxsel.boosting.learner import Basis, with_rows
 from jaxsel.boosting.linear import Start, first_correlations, residual_of
@@ -36,6 +38,8 @@ from jaxsel.linalg.routes import fetching_size
 from jaxsel.linalg.scores import rounding_error
 
 _NOT_CHOSEN = -2  # the pick before the first choice
+# In whole steps. A new term pays its charge at once, and takes a few of those to earn it back.
+_PATIENCE = 20
 _SCORES_A_NUMBER = 8  # so many scores in a run count as one number in the size of its job
 
 
@@ -126,6 +130,7 @@ class State(Record):
     fit: jax.Array | None  # on every row, for a Bernoulli criterion
     choice_shares: jax.Array | None  # if the criterion charges for the search
     admitted: jax.Array | None  # the mask of categories whose levels may be picked
+    least: tuple[jax.Array, jax.Array] | None  # the criterion at its best step, and that step
 
 
 class Boosting(Method[State]):
@@ -138,16 +143,25 @@ class Boosting(Method[State]):
     criterion: Criterion
     sparse: bool = static()  # whether the criterion scores the candidates; else it is L2Boost
     full_step: bool = static()
+    stops_early: bool = static()
     admission: Admission | None
     rate: jax.Array
     steady_steps: Array  # past these the rate rises with the steps, up to 1
     n_steps: Bounded
+    may_grow: bool = static()  # whether a longer run may want to go on from the last state
+    earlier: State | None = None  # that state
 
     def init(self) -> State:
+        if self.earlier is not None:
+            history = self.earlier.history
+            more = 0, self.n_steps.bound - len(history.slots)
+            slots = jnp.pad(history.slots, more, constant_values=-1)
+            table = jnp.pad(history.table, (more, (0, 0)))
+            return self.earlier.replace(history=history.replace(slots=slots, table=table))
         basis, start, searched = self.basis, self.start, self.criterion.searched
         correlation, mean = first_correlations(self.view, basis, start)
         traces, fit, shares = basis.shrinkage.sum(axis=1), None, None
-        if self.sparse and self.criterion.is_bernoulli:
+        if (self.sparse or self.stops_early) and self.criterion.is_bernoulli:
             fit = with_rows(self.view).y - start.scale * residual_of(self.view, start)
         if searched is not None:
             explained = safe_divide(mse_decrease(1.0, correlation, basis.shrinkage, 0.0), start.mse)
@@ -172,6 +186,7 @@ class Boosting(Method[State]):
             fit=fit,
             choice_shares=shares,
             admitted=None if self.admission is None else self.admission.at_start,
+            least=(jnp.full_like(mean, jnp.inf), jnp.int32(0)) if self.stops_early else None,
         )
 
     def step(self, state: State) -> State:
@@ -181,6 +196,9 @@ class Boosting(Method[State]):
         if self.admission is not None and after.admitted is not None:
             earned = self.admission.earned(after.correlation, after.mse)
             after = after.replace(admitted=after.admitted | earned)
+        if after.least is not None:
+            now = self._criterion_at(after), after.history.n_steps
+            after = after.replace(least=select(now[0] < after.least[0], now, after.least))
         needs_pick = moves | (state.pick == _NOT_CHOSEN)
         return after.replace(pick=jnp.where(needs_pick, self._choose(after), state.pick))
 
@@ -226,6 +244,20 @@ class Boosting(Method[State]):
             eligible=self._eligible(state),
             rank=z.shape[1],
         )
+
+    def _criterion_at(self, state: State) -> jax.Array:
+        """Return the criterion of the present fit, as the path will have it."""
+        criterion, searched = self.criterion, self.criterion.searched
+        if state.fit is None:
+            value = criterion.of_squares(state.mse, state.df, self.start)
+        else:
+            view = with_rows(self.view)
+            losses = log_loss(state.fit, view.y, criterion.least_probability)
+            value = criterion.of_log_loss(losses @ view.rows.weights, state.df)
+        if searched is None:
+            return value
+        count = state.history.charged_choices(searched).sum()
+        return value + criterion.per_deviance * choice_charge(searched, count)
 
     def _charges(self, state: State, traces: jax.Array) -> jax.Array:
         """Return what each candidate would add to the criterion's charge for the search."""
@@ -300,7 +332,13 @@ class Boosting(Method[State]):
     def running(self, state: State) -> jax.Array:
         healthy = self.view.scaling.status == Status.RUNNING
         has_work = (state.pick >= 0) | (state.pick == _NOT_CHOSEN)
-        return healthy & has_work & (state.history.n_steps < self.n_steps.value)
+        n_steps = state.history.n_steps
+        if self.tracker.may_fill:
+            has_work &= state.history.n_active < self.tracker.capacity
+        if state.least is not None:
+            best = state.least[1]
+            has_work &= (2 * n_steps <= 3 * best) | ((n_steps - best) * self.rate < _PATIENCE)
+        return healthy & has_work & (n_steps < self.n_steps.value)
 
     def ready(self, state: State) -> jax.Array:
         if state.buffers.cache is None:
@@ -324,12 +362,17 @@ class Boosting(Method[State]):
     def progress(self, state: State) -> tuple[jax.Array, jax.Array]:
         return state.history.n_steps, jnp.asarray(self.n_steps.value)
 
-    def finish(self, state: State) -> History:
-        return state.history
+    def finish(self, state: State) -> tuple[State | None, History]:
+        return state if self.may_grow else None, state.history
 
     @property
     def may_stall(self) -> bool:
         return self.tracker.fetches
+
+    @property
+    def chunk_steps(self) -> int:
+        # Stalls are rare, as most steps pick a candidate again.
+        return by_device(cpu=super().chunk_steps, accelerator=96)
 
     @property
     def most_steps(self) -> int:

@@ -19,12 +19,14 @@ from jax import lax
 
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
+from jaxsel._core.branching import any_in_batch
 from jaxsel._core.checks import as_array, check_count
 from jaxsel._core.compiling import compiled
 from jaxsel._core.lapack import eigh
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import dependence_tolerance, safe_divide, safe_sqrt, take_padded
 from jaxsel._core.pytree import Record, static
+from jaxsel._core.tuning import block_sizes
 from jaxsel._data.views import GramView, RowsView, rows_view
 from jaxsel._models.terms import Surfaces, plane, radial, spline_axis, stretched
 from jaxsel.boosting.learner import Basis, Learner, StoredBasis, rows_of
@@ -92,12 +94,19 @@ class Spline(_Smoother):
         distinct values than this gets a straight line.
     n_knots : int, static, optional
         By default every row up to 128 rows, which is exact, and beyond that the larger of 32
-        and ``4 df``, spread evenly over the data.
+        and ``4 df``, spread evenly over the data. An open-ended run tries ``4 df`` first.
     """
 
     arity: ClassVar[int] = 1
 
     df: float = static(default=4.0)
+
+    def coarse(self, n_rows: int) -> Learner | None:
+        # A step shrinks the fit along the finest wiggles to almost nothing: only many reach them.
+        # In two dimensions the shrinkage falls off too slowly for that.
+        n_knots = math.ceil(_KNOTS_PER_DF * self.df)
+        is_cheaper = self.n_knots is None and n_rows > _EXACT_ROWS and n_knots < self._low_rank
+        return self.replace(n_knots=n_knots) if is_cheaper else None
 
 
 class ThinPlate(_Smoother):
@@ -109,7 +118,7 @@ class ThinPlate(_Smoother):
         The trace of the smoother, its plane included. A pair with no more distinct points than
         this gets a plane.
     n_knots : int, static, optional
-        As in `Spline`.
+        As in `Spline`, but every run has them all.
     """
 
     arity: ClassVar[int] = 2
@@ -204,7 +213,8 @@ def _bent(
     """Return the nodes of one candidate's columns, and the stretched columns."""
     x = rows.matrix.take(columns).astype(places.dtype)
     nodes = jnp.take_along_axis(x.T, node_rows, axis=1)
-    return nodes, stretched(x, nodes, places)
+    is_crowded = any_in_batch((places != 0).any()) if block_sizes().branches else True
+    return nodes, lax.cond(is_crowded, stretched, lambda x, *_: 0 * x, x, nodes, places)
 
 
 def _build(rows: RowsView, columns: jax.Array, layout: _Layout, df: float) -> Smoothers:
@@ -228,7 +238,7 @@ def _build(rows: RowsView, columns: jax.Array, layout: _Layout, df: float) -> Sm
             points, features, rows.weights, surface.knots, knot_rows >= 0, df
         )
 
-    item_size = 4 * rows.shape[0] * layout.knot_rows.shape[1]
+    item_size = 8 * rows.shape[0] * layout.knot_rows.shape[1]
     surfaces, vectors, maps, shrinkage = map_in_batches(
         build, (columns, layout), item_size=item_size
     )

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsel._core.batching import map_in_batches
@@ -13,12 +14,14 @@ from jaxsel._core.compiling import compiled
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import masked_rsqrt, take_padded
 from jaxsel._core.pytree import static
+from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel._data.quantiles import cuts_after_quantiles
 from jaxsel._data.views import GramView, RowsView
 from jaxsel._models.terms import Steps
 from jaxsel.boosting.learner import Basis, Learner, rows_of, weights_of
 
 _FEWEST_FOR_TAILS, _TAIL_SHARE = 32, 1 / 8  # of the bins
+_BLOCK = 16  # of bins
 _DEEPEST = 2.0**16  # the outermost cut leaves about one in this many rows beyond it
 
 
@@ -139,11 +142,33 @@ def _side_sums(bins: jax.Array, vectors: jax.Array, n_cuts: int) -> tuple[jax.Ar
     if n_cuts == 1:
         right = bins.astype(vectors.dtype).T
         return vectors @ (1 - right), vectors @ right
+    counts = _histograms(bins, vectors, n_cuts + 1)
+    left, right = _running_sums(counts)[..., :-1], _running_sums(counts[..., ::-1])[..., -2::-1]
+    return left.reshape(len(vectors), -1), right.reshape(len(vectors), -1)
+
+
+def _histograms(bins: jax.Array, vectors: jax.Array, n_bins: int) -> jax.Array:
+    """Return the (t, p, bins) sums of some vectors."""
+    if len(vectors) == 2 and by_device(cpu=True, accelerator=False):
+        # A CPU adds a complex number as quickly as a real one.
+        both = _histograms(bins, lax.complex(vectors[:1], vectors[1:]), n_bins)
+        return jnp.concatenate([both.real, both.imag])
 
     def histogram(bins: jax.Array) -> jax.Array:
-        return jnp.zeros((n_cuts + 1, len(vectors)), vectors.dtype).at[bins].add(vectors.T)
+        places = jnp.zeros((n_bins, len(vectors)), vectors.dtype).at[bins]
+        return places.add(vectors.T, mode="promise_in_bounds", wrap_negative_indices=False).T
 
-    counts = map_in_batches(histogram, bins, item_size=8 * vectors.size)
-    below = jnp.tri(n_cuts, n_cuts + 1, dtype=vectors.dtype)
-    left, right = (jnp.einsum("pbt,cb->tpc", counts, side) for side in (below, 1 - below))
-    return left.reshape(len(vectors), -1), right.reshape(len(vectors), -1)
+    # Taking columns together, a CPU would first write out the place of every cell.
+    size = by_device(cpu=block_sizes().batch_elements, accelerator=8 * vectors.size)
+    return map_in_batches(histogram, bins, item_size=size).swapaxes(0, 1)
+
+
+def _running_sums(values: jax.Array) -> jax.Array:
+    """Sum along the last axis by two small products: within blocks, and over the blocks before."""
+    *shape, length = values.shape
+    count = -(-length // _BLOCK)
+    padded = jnp.pad(values.reshape(-1, length), ((0, 0), (0, count * _BLOCK - length)))
+    within = padded.reshape(-1, _BLOCK) @ np.tri(_BLOCK, dtype=values.dtype).T
+    within = within.reshape(-1, count, _BLOCK)
+    before = within[:, :, -1] @ np.tri(count, k=-1, dtype=values.dtype).T
+    return (within + before[:, :, None]).reshape(*shape, -1)[..., :length]

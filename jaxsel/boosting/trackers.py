@@ -1,8 +1,8 @@
 """Two exact ways to follow the residual operator ``A = (I - rate H_m) ... (I - rate H_1)``.
 
 The loop needs from it only ``trace(H A)``: for the pick, and under sparse selection for every
-candidate. Picked candidates get slots in order of arrival. There is a slot for every candidate
-that the steps could reach, so no buffer can overflow, and work is done only on those in use.
+candidate. Picked candidates get slots in order of arrival. On a CPU, work is done only on
+those in use. An accelerator takes them all at once, which spares it a loop of unknown length.
 """
 
 import functools
@@ -23,7 +23,7 @@ from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import power_of_two
 from jaxsel._core.tuning import block_sizes
 from jaxsel._data.views import GramView, LazyGram
-from jaxsel.boosting.learner import Basis, rows_of
+from jaxsel.boosting.learner import Basis, StoredBasis, rows_of
 from jaxsel.boosting.linear import Columns
 from jaxsel.linalg.routes import ColumnCache, take_route
 
@@ -83,6 +83,7 @@ class Tracker(Record, Generic[OwnBuffers]):
 
     capacity: int = static()
     fetches: bool = static(default=False)  # whether a pick may have to wait for its Gram rows
+    may_fill: bool = static(default=False)  # whether a run could need more slots, and so ends
 
     def start(self, basis: Basis) -> OwnBuffers:
         """Return the buffers for A = I."""
@@ -235,6 +236,21 @@ def choose_tracker(
     return basis, GramTracker(capacity=capacity, fetches=isinstance(routed, LazyGram))
 
 
+def short_tracker(basis: Basis, n_rows: int, tracker: Tracker[Any]) -> Tracker[Any] | None:
+    """Return a tracker with room for vectors that number up to half the rows, if that is less.
+
+    With room for all that the steps could reach, a run reads a stored basis whole at every step,
+    or updates an operator of n x n.
+    """
+    slots = power_of_two(n_rows // basis.shrinkage.shape[1] + 1) // 4
+    if not _FEW_SLOTS <= slots < tracker.capacity:
+        return None
+    if isinstance(basis, StoredBasis):
+        return GramTracker(capacity=slots, fetches=True, may_fill=True)
+    is_square = isinstance(tracker, RowsTracker) and tracker.capacity >= n_rows
+    return tracker.replace(capacity=slots, may_fill=True) if is_square else None
+
+
 def _combine(coefficients: jax.Array, rows: jax.Array) -> jax.Array:
     return coefficients[0] * rows[0] if len(rows) == 1 else coefficients @ rows
 
@@ -262,7 +278,7 @@ def _sum_over_active(
     term: Callable[..., jax.Array], arrays: tuple[jax.Array, ...], n_active: jax.Array, tile: int
 ) -> jax.Array:
     """Sum a term over the tiles of slots in use, whose number is traced; the rest are zeros."""
-    if tile >= len(arrays[0]):
+    if tile >= len(arrays[0]) or not block_sizes().branches:
         return term(*arrays)
 
     def tile_term(start: jax.Array) -> jax.Array:
@@ -282,7 +298,7 @@ def _corner_product(
     """Multiply by a (slots, r, slots * r) matrix that is zero outside the active corner."""
     slots, r, _ = square.shape
     square = square.reshape(slots * r, slots * r)
-    if side >= slots:
+    if side >= slots or not block_sizes().branches:
         return thin @ square
     width = side * r
 

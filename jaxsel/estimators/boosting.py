@@ -113,6 +113,17 @@ class BoostedSelector(BoostedPredictor, Selector[boosting.Path]):
             trim=lambda path: path.replace(n_features=len(table.source)),
         )
 
+    @property
+    def _stops_early(self) -> bool:
+        """Whether steps far past the best are not wanted. Those of lines cost next to nothing."""
+        return self.n_steps is None and self.step is None and not self._is_linear
+
+    def _run(self, data: Data) -> boosting.Path:
+        # Not part of the plan: model selection judges the steps itself, and so needs them all.
+        plan = self.plan_fit(data)
+        kernel = functools.partial(plan.kernel, stop_early=self._stops_early)
+        return dataclasses.replace(plan, kernel=kernel).run(self, data)
+
     def _report(self, statuses: ArrayLike, data: Data | None = None) -> None:
         if self.step is not None:  # the criterion's choice is then not used
             statuses = np.where(np.less(statuses, Status.NON_FINITE), Status.SIZE_REACHED, statuses)

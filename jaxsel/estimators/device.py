@@ -14,10 +14,10 @@ from jaxsel._core.forks import require_own_runtime
 from jaxsel._core.notices import warn
 from jaxsel._core.resident import Resident
 from jaxsel._core.sizes import SizeClass, padded_rows
+from jaxsel._core.threads import one_blas_thread
 from jaxsel._core.tuning import has_float64
 from jaxsel._core.types import DTypeLike
 from jaxsel._data.rows import Rows
-from jaxsel.estimators.threads import one_blas_thread
 from jaxsel.tables.training import Data
 
 Tree = TypeVar("Tree")

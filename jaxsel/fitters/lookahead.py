@@ -50,11 +50,11 @@ def beyond_the_model(
 
     Z = standardised(objective.rows, columns)
     weighted = Z * restriction.w[None]
-    explained = design.gram_root(fit.columns >= 0) @ (design.values[1:] @ weighted.T)
+    explained = design.gram_root(fit.columns >= 0) @ (design.values @ weighted.T)[1:]
     ridges = safe_divide(objective.ridges(columns), restriction.mean_curvature(fit.theta))
     group = take_padded(groups.of_column, columns, fill=-1)
     if groups.widest == 1:
-        left = (weighted * Z).sum(axis=1) - jnp.square(explained).sum(axis=0)
+        left = jnp.square(Z) @ restriction.w - jnp.square(explained).sum(axis=0)
         is_new = left > dependence_tolerance(left)
         gains = safe_divide(jnp.square(r).sum(axis=1), jnp.where(is_new, left + ridges, 0))
     else:

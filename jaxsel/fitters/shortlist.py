@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.pytree import Record
-from jaxsel.linalg.scores import difference_error
+from jaxsel.linalg.scores import difference_error, first_best
 from jaxsel.selection.criteria import Charges
 from jaxsel.selection.scores import Scores
 
@@ -68,8 +68,7 @@ class Shortlist(Record):
 
         def best_of(wanted: jax.Array, most_trials: int) -> jax.Array:
             left = wanted & waiting & (self.checked.sum() < most_trials)
-            best = jnp.argmax(jnp.where(left, merit, -1)).astype(jnp.int32)
-            return jnp.where(left.any(), best, -1)
+            return first_best(merit, 0, left)
 
         group = best_of(self.doubtful & (merit >= CONTENDING_SHARE * merit.max()), _MOST_TRIALS)
         if self.underrated is not None:

@@ -286,9 +286,10 @@ class SmoothFitter(Fitter[State]):
         assert earlier is not None
 
         def begin(_: Fit, __: Shortlist, fit: Fit) -> tuple[Fit, Shortlist]:
-            shortlist = self.shortlist(_with_fit(state, fit), outside, earlier)
-            may_gain = may_add & (shortlist.hoped_gain.max() > 0)
-            return fit, shortlist.replace(doubtful=shortlist.doubtful & may_gain)
+            fitted = _with_fit(state, fit)
+            shortlist = self.shortlist(fitted, outside, earlier)
+            matters = may_add & self.evidence(fitted).matters(shortlist.hoped_gain)
+            return fit, shortlist.replace(doubtful=shortlist.doubtful & matters)
 
         def note(fit: Fit, shortlist: Shortlist, trial: Fit) -> tuple[Fit, Shortlist]:
             gain = jnp.nan_to_num(jnp.maximum(fit.value - trial.value, 0))

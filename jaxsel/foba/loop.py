@@ -29,10 +29,12 @@ from jaxsel.foba.subsets import (
 )
 from jaxsel.linalg.scores import first_best
 from jaxsel.selection.candidates import relative_gains
-from jaxsel.selection.criteria import PATIENCE
+from jaxsel.selection.criteria import PATIENCE, clear_deviance
 from jaxsel.selection.evidence import Deviance
 
 Count = TypeVar("Count", int, Array)
+
+_IDLE_ADDS = 3
 
 
 def largest_model(max_features: Count, backward: bool) -> Count:
@@ -51,7 +53,8 @@ class State(Record):
     action: jax.Array  # the planned move: 1 adds, -1 removes, and 0 fits the first model
     group: jax.Array
     redundant: jax.Array  # the mask of groups found to depend on the chosen ones
-    largest_size: jax.Array  # the largest at which a backward loop has ended
+    settled: jax.Array  # the largest size whose best model can no longer change
+    n_idle: jax.Array  # the adds in a row that gained no more than luck would
 
 
 class FoBa(SubsetSearch[State]):
@@ -95,7 +98,8 @@ class FoBa(SubsetSearch[State]):
             action=jnp.int32(0),
             group=jnp.int32(-1),
             redundant=jnp.zeros(self.candidates.groups.count, bool),
-            largest_size=jnp.int32(0),
+            settled=jnp.int32(0),
+            n_idle=jnp.int32(0),
         )
         return state if self.earlier is None else self._going_on(self.resumed(state))
 
@@ -154,13 +158,18 @@ class FoBa(SubsetSearch[State]):
         addition = self._forward_step(subset, held, subset.worth_adding & is_new, size)
 
         forward = removal < 0
+        settled = jnp.maximum(
+            size // 2, jnp.where(state.n_idle >= _IDLE_ADDS, size - _IDLE_ADDS, 0)
+        )
+        settled = jnp.maximum(settled, state.settled)
+        is_settled = self._ends_when_idle and settled >= self.most_groups
         full = Status.BUFFER_FULL if self.max_features is None else Status.SIZE_REACHED
         status = first_status(
             (forward & ~(self.candidates.choosable & ~held).any(), Status.COMPLETE),
             (forward & self._is_past_the_best(result), Status.CRITERION),
             (forward & ~(subset.scores.useful & is_new).any(), Status.NO_GAIN),
             (forward & (addition < 0), Status.THRESHOLD),
-            (forward & (size == self.size_limit), full),
+            (forward & ((size == self.size_limit) | is_settled), full),
             (result.history.n_steps == self.step_limit, Status.STEP_CAP),
             otherwise=Status.RUNNING,
         )
@@ -168,7 +177,7 @@ class FoBa(SubsetSearch[State]):
             result=result.replace(status=status),
             action=jnp.where(forward, 1, -1).astype(jnp.int32),
             group=jnp.where(forward, addition, removal),
-            largest_size=jnp.where(forward, state.largest_size.clip(min=size), state.largest_size),
+            settled=jnp.where(forward, settled, state.settled),
         )
 
     def _forward_step(
@@ -215,19 +224,40 @@ class FoBa(SubsetSearch[State]):
                 state.gains, jnp.where(state.action > 0, size, -1), result.value - value
             ),
             deviance=deviance,
+            n_idle=jnp.where(self._is_idle(state, value), state.n_idle + 1, 0),
             redundant=state.redundant & (state.action >= 0),
         )
         passed_over = state.replace(redundant=set_padded(state.redundant, state.group, True))
         return select(accepted, moved, passed_over)
+
+    @property
+    def _ends_when_idle(self) -> bool:
+        """Whether a run ends before twice the size, once going on has ceased to bring anything.
+
+        A later removal can free a place only for a feature that matters. The paper's rules go on
+        all the same, and so does least squares, whose steps cost next to nothing.
+        """
+        refits = isinstance(self.fitter, SmoothFitter) and self.fitter.rule == "stepwise"
+        return refits and self.max_features is not None and not self.by_criterion
+
+    def _is_idle(self, state: State, value: jax.Array) -> jax.Array | bool:
+        """Tell whether the move that led to a value was an add that luck could explain."""
+        if not self._ends_when_idle:
+            return False
+        fit = self.fitter.evidence(state.fit)
+        n_groups = self.candidates.groups.max(fit.varies & self.candidates.optional).sum()
+        n_parameters = (fit.rank - state.result.rank) * fit.n_predictors
+        by_luck = clear_deviance(n_parameters, n_groups.astype(value.dtype)) * fit.noise / 2
+        return (state.action > 0) & (state.result.value - value < by_luck)
 
     def _keep_model(
         self, state: State, slots: jax.Array, criterion: jax.Array, accepted: jax.Array
     ) -> State:
         """Make a fit the best of its size and of all larger ones, but write only one copy of it."""
         size, best = size_of(slots), state.result.best
-        # A run with max_features=k ends on reaching size 2k, so the best model of size k is not
-        # updated after that. One run then gives the answer for every smaller max_features.
-        first = jnp.where(state.action == 0, size, jnp.maximum(size, state.largest_size // 2 + 1))
+        # The best model of size k is not updated past the point where a run with max_features=k
+        # would end. One run then gives the answer for every smaller max_features.
+        first = jnp.where(state.action == 0, size, jnp.maximum(size, state.settled + 1))
         updated = accepted & (jnp.arange(len(best.criterion), dtype=jnp.int32) >= first)
         # No smaller size has its model in that row, so nothing that is still needed is lost.
         row, snapshot = jnp.where(accepted, first, -1), self.fitter.snapshot(state.fit)

@@ -60,16 +60,14 @@ class Tails(Record):
         def products(axes: _Axes, x: jax.Array, mass: jax.Array, own: "Tails") -> jax.Array:
             return lax.psum(jnp.clip(x - own.centre, -own.reach, own.reach) @ mass, axes)
 
-        def of_all(_: jax.Array) -> jax.Array:
-            # A mass cannot be negative, so the slopes are lifted, and the lift is taken off again.
-            lift = -jnp.where(rows.weights[None] > 0, slopes, 0).min(axis=1, keepdims=True)
-            sums = _by_column(rows, products, ((slopes + lift) * rows.weights[None]).T, self).T
-            centring = slopes @ rows.weights[:, None] * rows.scaling.fit_intercept
-            centred = sums - (lift + centring) * self.clipped_mean[None]
-            return jnp.where(self.heavy[None], safe_divide(centred, self.clipped_scale[None]), 0)
-
-        zeros = jnp.zeros((len(slopes), rows.shape[1]), slopes.dtype)
-        return when(self.heavy.any(), of_all, zeros)
+        # A mass cannot be negative, so the slopes are lifted, and the lift is taken off again.
+        lift = -jnp.where(rows.weights[None] > 0, slopes, 0).min(axis=1, keepdims=True)
+        mass = ((slopes + lift) * rows.weights[None]).T
+        zeros = jnp.zeros((rows.shape[1], len(slopes)), slopes.dtype)
+        sums = _in_some_columns(rows, products, mass, self.heavy, zeros, self).T
+        centring = slopes @ rows.weights[:, None] * rows.scaling.fit_intercept
+        centred = sums - (lift + centring) * self.clipped_mean[None]
+        return jnp.where(self.heavy[None], safe_divide(centred, self.clipped_scale[None]), 0)
 
 
 def bounded_gradient(rows: RowsView, slopes: jax.Array) -> jax.Array:
@@ -126,13 +124,11 @@ def _measure(rows: RowsView) -> tuple[Tails, jax.Array]:
 
         return when(suspect, of_bulk, plain)
 
-    def of_all(plain: Tails) -> Tails:
-        return _by_column(rows, measure, rows.weights[:, None], plain, inverse_scale, suspects)
-
     mean, inverse_scale, zero = rows.scaling.mean, rows.scaling.inverse_scale, 0 * rows.scaling.mean
     suspects = (inverse_scale > 0) & (_mean_deviations(rows) * inverse_scale < _LIGHT_TAILED)
     plain = Tails(centre=mean, reach=zero, spread=1 + zero, clipped_mean=zero, clipped_scale=zero)
-    tails = when(suspects.any(), of_all, plain)
+    mass = rows.weights[:, None]
+    tails = _in_some_columns(rows, measure, mass, suspects, plain, plain, inverse_scale, suspects)
     return tails, tails.heavy.any()
 
 
@@ -156,6 +152,21 @@ def _by_column(
         own = functools.partial(function, matrix.axes)
         return matrix.map_parts_of_columns(own, mass, *per_column)
     return matrix.map_columns(functools.partial(function, ()), mass, *per_column)
+
+
+def _in_some_columns(
+    rows: RowsView,
+    function: Returning[Result],
+    mass: jax.Array,
+    wanted: jax.Array,
+    results: Result,
+    *per_column: PyTree,
+) -> Result:
+    """Do as `_by_column` in at least the wanted columns. Any others keep their ``results``."""
+    if isinstance(rows.matrix, Dense):
+        own = functools.partial(function, ())
+        return rows.matrix.update_columns(own, mass, wanted, results, *per_column)
+    return when(wanted.any(), lambda _: _by_column(rows, function, mass, *per_column), results)
 
 
 def _middle(x: jax.Array, w: jax.Array, axes: _Axes) -> jax.Array:

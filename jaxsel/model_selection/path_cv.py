@@ -22,6 +22,7 @@ from jaxsel._core.notices import each_once, quiet
 from jaxsel._core.resident import Resident
 from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.status import Status
+from jaxsel._core.threads import one_blas_thread
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import MatrixLike, as_matrix
 from jaxsel._data.moments import block_moments, pool
@@ -30,7 +31,6 @@ from jaxsel.estimators import conventions
 from jaxsel.estimators.base import Estimator, parameters
 from jaxsel.estimators.device import progress_bar, to_host
 from jaxsel.estimators.plan import FitPlan
-from jaxsel.estimators.threads import one_blas_thread
 from jaxsel.linalg import audit
 from jaxsel.model_selection.protocol import CostedPredictor, Path, PathEstimator
 from jaxsel.model_selection.resampling import Kernel, Resampler, require_few_refits

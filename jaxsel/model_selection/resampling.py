@@ -1,5 +1,6 @@
 """Running an estimator's kernel on many weightings of the same rows, in one compiled program."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -13,12 +14,13 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from jaxsel._core.batching import map_in_batches
+from jaxsel._core.batching import batch_size, map_in_batches
 from jaxsel._core.compiling import compiled
 from jaxsel._core.notices import warn
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.sizes import Bounded, round_up
 from jaxsel._core.status import Status
+from jaxsel._core.threads import across_cores, n_threads, one_blas_thread
 from jaxsel._core.tuning import block_sizes
 from jaxsel._core.types import Array, PyTree
 from jaxsel._data.dense import Dense
@@ -29,7 +31,6 @@ from jaxsel.estimators._inputs.table import describe_inputs
 from jaxsel.estimators.base import Estimator
 from jaxsel.estimators.device import can_widen, precision, progress_bar
 from jaxsel.estimators.plan import FitPlan
-from jaxsel.estimators.threads import one_blas_thread
 from jaxsel.model_selection.protocol import Path, PathEstimator
 from jaxsel.tables.training import Data
 
@@ -111,15 +112,22 @@ def _refit_all(
         path = fit(*training)
         return path.status, summarise(path, X, y, *own[1:])
 
-    return map_in_batches(refit, weights, item_size=32 * sum(X.shape) + n_rows * X.shape[1])
+    return map_in_batches(refit, weights, item_size=_refit_size(X, n_rows))
 
 
-def _rows_to_copy(matrix: Matrix, weights: np.ndarray) -> int:
+def _refit_size(matrix: Matrix, n_copied_rows: int) -> int:
+    """Return roughly how many numbers a refit works on, beside those that all refits share."""
+    return 32 * sum(matrix.shape) + n_copied_rows * matrix.shape[1]
+
+
+def _rows_to_copy(matrix: Matrix, weights: Iterable[np.ndarray]) -> int:
     """Return a length that holds any weighting's rows, if copying those out pays; else 0."""
-    (n, p), needed = matrix.shape, round_up(np.count_nonzero(weights, axis=1).max(), 16)
+    n, p = matrix.shape
     # Where many refits run together, they share each pass over X instead.
-    is_alone = isinstance(matrix, Dense) and n * p > block_sizes().batch_elements
-    return needed if is_alone and needed <= _MOST_COPIED * n else 0
+    if not isinstance(matrix, Dense) or n * p <= block_sizes().batch_elements:
+        return 0
+    needed = round_up(max(int(np.count_nonzero(own)) for own in weights), 16)
+    return needed if needed <= _MOST_COPIED * n else 0
 
 
 class _NeedsFloat64(Exception):
@@ -164,24 +172,30 @@ class Resampler(MetaEstimatorMixin, Estimator):
         """
         kernel, rows = Kernel.of(plan.kernel), plan.rows(data)
         matrix, y, padding = as_matrix(rows.X), rows.y, (0, len(rows.weights) - len(data.weights))
-        size = -(-len(items) // -(-len(items) // _REFITS_A_CALL))
-        gravest = Status.RUNNING.value
-        with progress_bar(self) as progress:
-            for start in range(0, len(items), size):
-                batch = [
-                    [np.pad(w, padding) for w in weights_of(item)]
-                    for item in items[start : start + size]
-                ]
-                weights = np.array(batch + batch[-1:] * (size - len(batch)), matrix.dtype)
-                own, n_rows = tuple(weights.swapaxes(0, 1)), _rows_to_copy(matrix, weights[:, 0])
-                with one_blas_thread():
-                    results = jax.device_get(_refit_all(kernel, matrix, y, own, summarise, n_rows))
-                statuses, summary = jax.tree.map(operator.itemgetter(slice(len(batch))), results)
+        n_rows = _rows_to_copy(matrix, (next(iter(weights_of(item))) for item in items))
+        most = min(batch_size(_refit_size(matrix, n_rows)), _REFITS_A_CALL)
+        size = -(-len(items) // -(-len(items) // most))
+
+        def refit(start: int) -> tuple[jax.Array, Summary]:
+            batch = [
+                [np.pad(w, padding) for w in weights_of(item)]
+                for item in items[start : start + size]
+            ]
+            weights = np.array(batch + batch[-1:] * (size - len(batch)), matrix.dtype)
+            return _refit_all(kernel, matrix, y, tuple(weights.swapaxes(0, 1)), summarise, n_rows)
+
+        starts, gravest = range(0, len(items), size), Status.RUNNING.value
+        threads = n_threads(sum(leaf.nbytes for leaf in jax.tree.leaves(matrix)))
+        calls = across_cores(refit, starts, threads)
+        with progress_bar(self) as progress, one_blas_thread(), contextlib.closing(calls):
+            for start, results in zip(starts, map(jax.device_get, calls), strict=True):
+                count = min(size, len(items) - start)
+                statuses, summary = jax.tree.map(operator.itemgetter(slice(count)), results)
                 gravest = max(gravest, statuses.max())
                 if Status(gravest).is_error:
                     break
                 if progress is not None:
-                    progress(start + len(batch), len(items))
+                    progress(start + count, len(items))
                 yield summary
         self._review(Status(gravest), data)
 

@@ -44,6 +44,10 @@ class Evidence(Record):
         """The number of the model's columns, as a float."""
         return jnp.sum(self.columns >= 0).astype(self.n.dtype)
 
+    def matters(self, gain: jax.Array) -> jax.Array:
+        """Tell whether BIC could tell a column's gain from noise."""
+        return 2 * gain > self.noise * jnp.log(self.n) * self.n_predictors
+
 
 def effective_size(
     sample: Sample, weights: jax.Array | None, squares: jax.Array | None, rank: Scalar

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxsel
 from jaxsel import AnytimeRegressor
-from jaxsel.estimators.threads import one_blas_thread
+from jaxsel._core.threads import one_blas_thread
 from tests.fitted import ARRAY, BINARY, REAL, SEQUENCES, X
 
 
@@ -44,7 +44,7 @@ def test_the_limit_outlasts_an_inner_fit_and_is_lifted_after_an_error():
 def test_overlapping_fits_restore_blas_whichever_ends_first(ending):
     script = f"""
 import concurrent.futures, numpy, threadpoolctl
-from jaxsel.estimators.threads import one_blas_thread
+from jaxsel._core.threads import one_blas_thread
 
 def show():
     print([own["num_threads"] for own in threadpoolctl.threadpool_info()])
