@@ -201,7 +201,7 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
         "auto" is "gmdl" with a charge for the choice of the terms. None stops at the last step.
     n_steps : int, optional
         The most steps. A best step that equals it brings a ``ConvergenceWarning``. By default the
-        run goes on until the criterion turns or levels off.
+        run goes on until the criterion turns or levels off; for curves and stumps, hardly further.
     learning_rate : float in (0, 1]
     step : int, optional
         Fixes the model behind ``coef_``, ``support_`` and ``predict`` in place of the best step.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Self
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -85,6 +86,10 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
             super()._table_options(),
         )
         return dataclasses.replace(options, missing=missing, needs_size=self._uses_criterion)
+
+    def with_every_point(self) -> Self:
+        """Take the gradient rule in place of rounds, as `PathCV` does to compare every size."""
+        return self.set_params(rule="gradient") if self.rule == "auto" else self
 
     def plan_fit(self, data: Data) -> FitPlan[foba.Path]:
         table = data.table

@@ -105,8 +105,8 @@ def fit(
         A name from ``docs/losses.md``, such as "logistic", "log_det" or "crf", or an instance of a
         class of `jaxsel.losses`.
     max_features : int, static, optional
-        The run goes on to twice this size, and returns the last model of at most this size. Rounds
-        go on only while that improves the model.
+        The run goes on to twice this size, and returns the last model of at most this size. Beyond
+        least squares, the rule "auto" ends sooner, once going on has ceased to bring anything.
     rule : {"auto", "gradient", "objective"}, static
         "auto" judges adds and removals by the loss after a refit: exactly for least squares, by
         an estimate for another `jaxsel.losses.Family`, and for the log-determinant in rounds

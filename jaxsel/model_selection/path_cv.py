@@ -32,7 +32,7 @@ from jaxsel.estimators.base import Estimator, parameters
 from jaxsel.estimators.device import progress_bar, to_host
 from jaxsel.estimators.plan import FitPlan
 from jaxsel.linalg import audit
-from jaxsel.model_selection.protocol import CostedPredictor, Path, PathEstimator
+from jaxsel.model_selection.protocol import CostedPredictor, Path, PathEstimator, SkipsPoints
 from jaxsel.model_selection.resampling import Kernel, Resampler, require_few_refits
 from jaxsel.model_selection.scoring import FoldScorer, Scoring, mean_and_error, read_scorer
 from jaxsel.tables.folds import depends_on_rows, weighted_to, with_own_encoding
@@ -139,6 +139,10 @@ class PathCV(Resampler):
             weights = None if sample_weight is None else np.asarray(sample_weight)
             scorer = FoldScorer(read_scorer(self.scoring), X, y, weights)
         return self._fit_to(data, lambda new, data: new._search(data, folds, scorer))
+
+    def _unfitted(self) -> PathEstimator:
+        inner = super()._unfitted()
+        return inner.with_every_point() if isinstance(inner, SkipsPoints) else inner
 
     def _search(self, data: Data, folds: list[Fold], scorer: FoldScorer | None) -> None:
         inner = self._unfitted()

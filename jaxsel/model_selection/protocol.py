@@ -51,6 +51,14 @@ class PathEstimator(Protocol):
 
 
 @runtime_checkable
+class SkipsPoints(Protocol):
+    """An estimator whose default search passes over some points of its path."""
+
+    def with_every_point(self) -> Self:
+        """Change the parameters, so that a fit has a model of its own at each."""
+
+
+@runtime_checkable
 class CostedPredictor(Protocol):
     """A fitted estimator that knows what its predictions cost."""
 

@@ -125,3 +125,14 @@ def test_a_vmap_over_targets_forms_one_gram_matrix():
 
     shared = jax.vmap(gram, in_axes=(None, 0), out_axes=None)  # raises if it differs by lane
     assert jax.eval_shape(shared, np.ones((30, 6)), np.ones((4, 30))).shape == (6, 6)
+
+
+def test_only_the_wanted_columns_are_updated():
+    X = np.random.default_rng(0).normal(size=(10, 50))
+    wanted, mass = np.arange(50) % 7 == 3, jnp.ones((10, 1))
+    with device_settings(tile_elements=480):
+        found = as_matrix(X).update_columns(
+            lambda x, mass, add: x @ mass[:, 0] + add, mass, wanted, jnp.zeros(50), jnp.arange(50)
+        )
+    np.testing.assert_allclose(found[wanted], (X.sum(axis=0) + np.arange(50))[wanted])
+    np.testing.assert_array_equal(found[~wanted], 0)

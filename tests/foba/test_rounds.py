@@ -9,7 +9,7 @@ import pytest
 from scipy.optimize import minimize
 
 from benchmarks.datasets import grid_precision
-from jaxsel import FoBaCovariance, Status, foba, losses
+from jaxsel import FoBaCovariance, PathCV, Status, foba, losses
 from jaxsel.losses.edges import FittedGraph
 
 P = 40
@@ -112,3 +112,12 @@ def test_a_batch_of_graphs_equals_each_alone():
     together = jax.vmap(lambda X: foba.fit(X, loss="log_det", max_features=45).params)(batch)
     for X, found in zip(batch, together, strict=True):
         np.testing.assert_allclose(found, foba.fit(X, loss="log_det", max_features=45).params, 1e-5)
+
+
+def test_cross_validation_compares_a_graph_of_every_size():
+    X = np.random.default_rng(0).multivariate_normal(
+        np.zeros(12), np.linalg.inv(grid_precision(12, 1)), size=600
+    )
+    search = PathCV(FoBaCovariance(max_features=14)).fit(X)
+    assert len(np.unique(search.losses_.mean(axis=0))) == 15
+    assert sorted(search.best_estimator_.edges_.tolist()) == [[j, j + 1] for j in range(11)]
