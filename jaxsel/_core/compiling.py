@@ -14,7 +14,7 @@ import numpy as np
 from jaxsel._core.arrays import is_jax_array
 from jaxsel._core.devices import following_arguments
 from jaxsel._core.executables import Stored
-from jaxsel._core.jax_internals import chosen_device, cpu_options, default_device, is_outermost
+from jaxsel._core.jax_internals import cpu_options, default_device, is_outermost
 from jaxsel._core.pytree import register_records
 from jaxsel._core.tuning import SETTINGS
 from jaxsel._core.types import Arguments, PyTree, Result, Returning
@@ -90,12 +90,11 @@ def matmul_precision(precision: str) -> contextlib.AbstractContextManager[object
 
 
 def with_present_settings(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Let another thread run the same programs as this one: every setting is a thread's own."""
-    x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
-    device, own, precision = chosen_device(), SETTINGS.value, _PRECISION.value
+    """Let another thread call a function under this one's device settings and precision."""
+    settings, precision = SETTINGS.value, _PRECISION.value
 
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with jax.enable_x64(x64), jax.default_device(device), SETTINGS(own), _PRECISION(precision):
+        with SETTINGS(settings), _PRECISION(precision):
             return function(*args, **kwargs)
 
     return call

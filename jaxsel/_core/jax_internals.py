@@ -6,7 +6,7 @@ import math
 import os
 import pathlib
 import pickle
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,14 +34,9 @@ def is_outermost() -> bool:
         return current is jax.extend.core.find_top_trace(())
 
 
-def chosen_device() -> Any:
-    """Return what ``jax.default_device`` was given: a device, a platform or None."""
-    return jax.config.jax_default_device  # type: ignore[attr-defined]
-
-
 def default_device() -> jax.Device:  # type: ignore[name-defined]
     """Return the device on which uncommitted arrays are placed."""
-    chosen = chosen_device()
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
@@ -111,6 +106,18 @@ class _MendingCache(lru_cache.LRUCache):
 def jit_settings() -> Hashable:
     """Return the settings under which JAX would trace a jitted function anew."""
     return config.trace_context()
+
+
+def settings_for_a_thread() -> Callable[[], None]:
+    """Return a function that gives a new thread what JAX's contexts have set in this one."""
+    holders = config.config._value_holders.values()
+    local = [(own, own.get_local()) for own in holders if isinstance(own, config.State)]
+
+    def adopt() -> None:
+        for own, value in local:
+            own.set_local(value)
+
+    return adopt
 
 
 def compiler_identity(device: jax.Device) -> tuple[object, ...]:  # type: ignore[name-defined]

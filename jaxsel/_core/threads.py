@@ -12,6 +12,7 @@ from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
 
 from jaxsel._core.compiling import with_present_settings
+from jaxsel._core.jax_internals import settings_for_a_thread
 from jaxsel._core.tuning import available_bytes, by_device
 from jaxsel._core.types import Result
 
@@ -59,5 +60,5 @@ def across_cores(
     def result_of(number: int) -> Result:
         return jax.block_until_ready(call(items[number]) if number else first)
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=settings_for_a_thread()) as pool:
         yield from pool.map(result_of, range(len(items)))

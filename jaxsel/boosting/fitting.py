@@ -79,7 +79,7 @@ def fit(
     learner : {"linear", "spline", "thin_plate", "stump"}, static
         Or a `Spline`, `ThinPlate` or `Stump` with options of its own.
     n_steps : int or None, static
-        None takes 1000 steps, and outside a transformation starts again with eight times as many
+        None takes 1000 steps, and outside a transformation goes on to eight times as many
         for as long as the criterion is still falling, up to 64,000. Past step 1000 the learning
         rate then rises in proportion to the steps, up to 1. Only those longer runs give a spline
         all of its default knots.

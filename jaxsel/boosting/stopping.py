@@ -25,8 +25,8 @@ from jaxsel.boosting.path import Path, staged_losses
 from jaxsel.boosting.replay import replay
 from jaxsel.boosting.search import choice_charge
 
-# Where no number of steps is given, a run is open-ended: it takes these first, and starts again
-# with eight times as many for as long as its criterion is still falling.
+# Where no number of steps is given, a run is open-ended: it takes these first, and is lengthened
+# to eight times as many for as long as its criterion is still falling.
 FIRST_STEPS = Bounded(value=np.array(1000, np.int32), bound=1024)
 _GROWTH, MOST_STEPS = 8, 64_000
 _MOST_STORED = 2**27  # numbers, in the maps from a longer run's steps to its coefficients

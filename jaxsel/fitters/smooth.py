@@ -23,7 +23,7 @@ from jaxsel.fitters.lookahead import beyond_the_model, rises_without
 from jaxsel.fitters.protocol import Advance, Fitter, NestedModels, Refit
 from jaxsel.fitters.refit import Fit, empty_fit, models_of, refit
 from jaxsel.fitters.rounding import is_lost_in_rounding
-from jaxsel.fitters.shortlist import Shortlist
+from jaxsel.fitters.shortlist import CONTENDING_SHARE, Shortlist
 from jaxsel.linalg.scores import (
     Blocks,
     difference_error,
@@ -288,7 +288,8 @@ class SmoothFitter(Fitter[State]):
         def begin(_: Fit, __: Shortlist, fit: Fit) -> tuple[Fit, Shortlist]:
             fitted = _with_fit(state, fit)
             shortlist = self.shortlist(fitted, outside, earlier)
-            matters = may_add & self.evidence(fitted).matters(shortlist.hoped_gain)
+            at_best = shortlist.hoped_gain / CONTENDING_SHARE
+            matters = may_add & self.evidence(fitted).matters(at_best)
             return fit, shortlist.replace(doubtful=shortlist.doubtful & matters)
 
         def note(fit: Fit, shortlist: Shortlist, trial: Fit) -> tuple[Fit, Shortlist]:

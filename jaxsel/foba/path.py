@@ -19,7 +19,8 @@ class Path(Record):
     """The chosen model, the best model of every smaller size, and the moves that led there.
 
     Sizes count groups, without those that are always in. Axes marked t are absent when there is
-    one linear predictor.
+    one linear predictor. A graph that grew in rounds skips sizes, which hold the best smaller graph
+    that it met: up to the size of its first round, that is the empty one.
 
     Attributes
     ----------

@@ -24,7 +24,7 @@ def assert_begins(whole, part):
 def test_a_run_that_ends_early_has_the_best_step_of_a_whole_one(kind):
     X, y = curves(200, 6)
     y = y if kind is SparseBoostRegressor else y > 0.5
-    early, whole = (kind(learner="stump", n_steps=n).fit(X, y) for n in (None, 1000))
+    early, whole = (kind(learner="stump", method="l2", n_steps=n).fit(X, y) for n in (None, 1000))
     assert early.path_.n_steps < whole.path_.n_steps
     assert_begins(whole.path_, early.path_)
     assert_allclose(early.predict(X), whole.predict(X))

@@ -18,12 +18,12 @@ from jaxsel._core.tuning import block_sizes
 
 def test_other_threads_have_the_callers_settings_and_end_with_the_call():
     def settings(item):
-        return item, jnp.zeros(()).dtype.name, block_sizes().fetch_columns
+        return item, jnp.zeros(()).dtype.name, block_sizes().fetch_columns, jax.debug_nans.value
 
     before = threading.active_count()
-    with jax.enable_x64(False), device_settings(fetch_columns=7):
+    with jax.enable_x64(False), device_settings(fetch_columns=7), jax.debug_nans(True):
         found = list(threads.across_cores(settings, range(9), 3))
-    assert found == [(item, "float32", 7) for item in range(9)]
+    assert found == [(item, "float32", 7, True) for item in range(9)]
     assert threading.active_count() == before
 
 

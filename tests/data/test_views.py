@@ -134,5 +134,5 @@ def test_only_the_wanted_columns_are_updated():
         found = as_matrix(X).update_columns(
             lambda x, mass, add: x @ mass[:, 0] + add, mass, wanted, jnp.zeros(50), jnp.arange(50)
         )
-    np.testing.assert_allclose(found[wanted], (X.sum(axis=0) + np.arange(50))[wanted])
-    np.testing.assert_array_equal(found[~wanted], 0)
+    assert_allclose(found[wanted], (X.sum(axis=0) + np.arange(50))[wanted])
+    assert_array_equal(found[~wanted], 0)
