@@ -60,10 +60,11 @@ def bernoulli_scores(
     eligible: jax.Array,
     rank: int,
 ) -> jax.Array:
-    """Return the criterion after a step with each promising candidate, and infinity for others.
+    """Return the criterion's rise by a step with each promising candidate; infinity for others.
 
+    Late in a run the rises are small, and the whole criterion would round their differences away.
     ``fits_after`` gives the (k, n) fits after a step with each of k candidates of some ``rank``.
-    The other arrays have an entry for every candidate.
+    The other arrays have an entry for every candidate; ``df`` is the rise of that.
     """
     y, weights, least, count = view.y[None], view.rows.weights, criterion.least_probability, len(df)
 
@@ -71,8 +72,12 @@ def bernoulli_scores(
         lead = jnp.where(eligible[listed], jnp.min(scores) - scores, -jnp.inf)
         return lax.top_k(lead.astype(jnp.float32), length)[1]
 
+    def rises_of(listed: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        before, after = _likelihood(fit[None], y, least), _likelihood(fits_after(listed), y, least)
+        return -jnp.log1p(((after - before) / before).astype(dtype))
+
     def exactly(listed: jax.Array) -> jax.Array:
-        losses = log_loss(fits_after(listed), y, least) @ weights
+        losses = rises_of(listed, fit.dtype) @ weights
         scores = criterion.of_log_loss(losses, df[listed]) + charges[listed]
         return scores if len(listed) == count else jnp.full_like(df, jnp.inf).at[listed].set(scores)
 
@@ -87,8 +92,7 @@ def bernoulli_scores(
 
     # Logarithms are far cheaper in float32, where they tell which few candidates could be the
     # best. Only if more than those nearly tie are all scored in float64.
-    before, after = _likelihood(fit[None], y, least), _likelihood(fits_after(listed), y, least)
-    rises = -jnp.log1p(((after - before) / before).astype(jnp.float32))
+    rises = rises_of(listed, jnp.dtype(jnp.float32))
     shares = weights.astype(rises.dtype)
     rough = criterion.of_log_loss((rises @ shares).astype(fit.dtype), df[listed]) + charges[listed]
     few = places_of_best(listed, rough, _SHORTLIST)

@@ -218,13 +218,13 @@ class Boosting(Method[State]):
         return jnp.where((largest > tolerance) & (change > tolerance), pick, -1)
 
     def _scores(self, state: State, traces: jax.Array) -> jax.Array:
-        """Return the criterion after a step with each candidate."""
+        """Return the criterion after a step with each candidate, up to a constant."""
         basis, criterion, z, fit = self.basis, self.criterion, state.correlation, state.fit
         size = 1.0 if self.full_step else self._rate(state)
         mse = state.mse - mse_decrease(size, z, basis.shrinkage, state.mean)
-        df = state.df + df_increase(size, traces, state.constant_trace)
+        more_df = df_increase(size, traces, state.constant_trace)
         charges = size * (2 - size) * self._charges(state, traces)  # in proportion to the gain
-        scores = criterion.of_squares(mse, df, self.start) + charges
+        scores = criterion.of_squares(mse, state.df + more_df, self.start) + charges
         if fit is None:
             return scores
 
@@ -239,7 +239,7 @@ class Boosting(Method[State]):
             fit,
             fits_after,
             gaussian_scores=scores,
-            df=df,
+            df=more_df,
             charges=charges,
             eligible=self._eligible(state),
             rank=z.shape[1],

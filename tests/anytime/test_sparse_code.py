@@ -113,8 +113,13 @@ def test_no_more_atoms_than_a_signal_has_entries(route):
 def test_float32_gradients_on_coherent_atoms_whatever_their_units(unit):
     D, Y = coherent_problem()
     D *= np.float32(unit)
-    codes = sparse_code(D, Y, max_atoms=16)
-    found = jax.grad(lambda Y: (sparse_code(D, Y, max_atoms=16).values * unit).sum())(Y)
+
+    def total(Y):
+        # The last atoms are chosen at the rounding floor, so another program may pick others.
+        codes = sparse_code(D, Y, max_atoms=16)
+        return (codes.values * unit).sum(), codes
+
+    found, codes = jax.grad(total, has_aux=True)(Y)
     for own, atoms in zip(np.asarray(found), np.asarray(codes.atoms), strict=True):
         inverse = np.linalg.pinv(D[:, atoms[atoms >= 0]].astype(float) / unit)
         np.testing.assert_allclose(own, inverse.sum(axis=0), atol=1e-5 * abs(inverse).max())

@@ -19,6 +19,7 @@ CORRECTED = {
     "jaxsel.AnytimeRegressor: the default of rule was 'fr'",
     "jaxsel.FoBaClassifier: the default of ridge was 0.0001",
     "jaxsel.FoBaClassifier: the default of rule was 'gradient'",
+    "jaxsel.FoBaCovariance: the default of rule was 'gradient'",
     "jaxsel.FoBaRegressor: the default of rule was 'gradient'",
     "jaxsel.SparseBoostClassifier: the default of criterion was 'bic'",
     "jaxsel.SparseBoostClassifier: the default of n_steps was 1000",
