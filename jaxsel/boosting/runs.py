@@ -32,8 +32,8 @@ from jaxsel.boosting.trackers import Tracker, choose_tracker, short_tracker
 from jaxsel.selection.categories import Categories
 from jaxsel.selection.evidence import effective_size
 
-# The last states of one target's runs, under all that fixes their form.
-_Ends = dict[object, State | None]
+# Where one target's last run by each method ended, for a longer one to go on from.
+_Ends = dict[object, tuple[Tracker[Any], State]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -146,21 +146,26 @@ class Runs:
 
     def _history(self, loop: Boosting, ends: _Ends) -> History:
         """Run a loop; first with room for a few candidates only, which is mostly enough."""
-
-        def run_with(tracker: Tracker[Any]) -> History:
-            form = loop.sparse, jax.tree.structure((loop.basis, tracker.replace(may_fill=False)))
-            own = loop.replace(tracker=tracker, earlier=ends.pop(form, None))
-            ends[form], history = run(own, progress=self.progress)
-            return history
-
-        room = loop.tracker.capacity
+        room, kind = loop.tracker.capacity, (loop.sparse, jax.tree.structure(loop.basis))
         short = short_tracker(loop.basis, loop.view.shape[0], loop.tracker)
+        tries = [loop]
         if short is not None and self.route == "auto" and is_outermost():
-            history = run_with(short)
-            if int(history.n_active) < short.capacity:
-                active = resize(history.active, room, fill=-1)
-                return history.replace(active=active, choices=resize(history.choices, room))
-        return run_with(loop.tracker)
+            tries.insert(0, loop.replace(tracker=short))
+        if kind in ends:
+            last, state = ends.pop(kind)
+            going_on = loop.replace(tracker=last.replace(may_fill=last.capacity < room))
+            tries = [own for own in tries if own.tracker.capacity > last.capacity]
+            tries.insert(0, going_on.replace(earlier=state))
+        for own in tries:
+            state, history = run(own, progress=self.progress)
+            if not own.tracker.may_fill or int(history.n_active) < own.tracker.capacity:
+                break
+        if state is not None:
+            ends[kind] = own.tracker, state
+        if not own.tracker.may_fill:
+            return history
+        active = resize(history.active, room, fill=-1)
+        return history.replace(active=active, choices=resize(history.choices, room))
 
 
 def _each_target(boost: Callable[[GramView], Path], view: GramView, y: ArrayLike | None) -> Path:

@@ -60,3 +60,11 @@ def test_fewer_knots_at_first_predict_as_well(frequency):
         for learner in ("spline", boosting.Spline(n_knots=32))
     ]
     assert scores[0] > scores[1] - 0.005 > 0.7
+
+
+def test_a_longer_run_goes_on_in_the_room_of_the_first():
+    X, y = curves(600, 6, noise=0.3)
+    options = {"learner": "stump", "n_steps": None, "learning_rate": 0.02}
+    early = boosting.fit(X, y, stop_early=True, **options)
+    assert early.best_step > 1000
+    assert_begins(boosting.fit(X, y, **options), early)
