@@ -41,7 +41,10 @@ def one_blas_thread() -> Iterator[None]:
 
 
 def n_threads(n_bytes: int) -> int:
-    """Return how many calls that each work on so many bytes should run at once."""
+    """Return how many calls that each work on so many bytes should run at once.
+
+    joblib's count of cores heeds a container's quota, and ``LOKY_MAX_CPU_COUNT``.
+    """
     room = min(_MOST_SHARED_BYTES, available_bytes() * _MOST_SHARE_OF_MEMORY)
     return by_device(cpu=min(cpu_count(), max(int(room // n_bytes), 1)), accelerator=1)
 

@@ -97,7 +97,7 @@ def test_cross_validation_scores_the_observed_cells():
     X = walks_with_gaps()
     search = PathCV(FoBaCovariance(missing="mean", max_features=7), cv=2, choose="one_se").fit(X)
     assert sorted(search.best_estimator_.edges_.tolist()) == [[0, 1], [1, 2], [2, 3], [3, 4]]
-    fold = FoBaCovariance(missing="mean", max_features=7).fit(X[250:])
+    fold = FoBaCovariance(rule="gradient", missing="mean", max_features=7).fit(X[250:])
     assert search.losses_[0, -1] == pytest.approx(-fold.score(X[:250]), rel=1e-6)
 
 
