@@ -2,7 +2,8 @@
 
 On a CPU, jaxlib 0.10 shares a batched call out among XLA's threads and waits for them. When as
 many such calls run at once as there are threads, all wait for ever. So under ``vmap`` a CPU takes
-the matrices one at a time, as LAPACK does in any case; other devices keep the batched call.
+the matrices one at a time, as LAPACK does in any case, and solves small triangles without LAPACK.
+Other devices keep the batched call.
 """
 
 import functools

@@ -68,7 +68,7 @@ class Runs:
             # That is all that a run needs, and without the rows any n shares its programs.
             gram, first_basis = stored.gram, first_basis.replace(rows=None)
 
-        def run_once(view: GramView, limit: Bounded, size: Size, ends: _Ends | None) -> Path:
+        def run_once(view: GramView, limit: Bounded, size: Size, ends: _Ends) -> Path:
             basis, tracker = first_basis, first_tracker
             if limit.bound > first.bound and tracker.capacity < len(basis.eligible):
                 basis, tracker = choose_tracker(shared_view, prepared, limit.bound, self.route)
@@ -79,13 +79,11 @@ class Runs:
         def boost(view: GramView) -> Path:
             """Measure the effective size if the weights are relative, and run until one is done."""
             limit, size = first, self.criterion.size
-            # A run that ends by itself is seldom much longer than the last, which is worth keeping.
-            goes_on = may_grow and self.stops_early
             weighs_evidence = self.by_criterion or any(self.sparse) or self.categories is not None
             if weighs_evidence and sample.shares is not None and isinstance(view, LazyGram):
                 few = first.replace(value=_pilot_steps(sample, first.value))
-                size = _size_after(run_once(view, few, size, {} if goes_on else None), sample, view)
-            ends: _Ends | None = {} if goes_on else None
+                size = _size_after(run_once(view, few, size, {}), sample, view)
+            ends: _Ends = {}
             path = run_once(view, limit, size, ends)
             while may_grow and path.status == Status.STEP_CAP:
                 if (more := longer(limit, first_basis, view.shape[0])) is None:
@@ -102,7 +100,7 @@ class Runs:
         tracker: Tracker[Any],
         limit: Bounded,
         size: Size,
-        ends: _Ends | None,
+        ends: _Ends,
     ) -> Path:
         """Boost one target for a number of steps, and return the path of the better method."""
         frozen, always = _frozen(view), self.always.value
@@ -123,6 +121,8 @@ class Runs:
             weights_status=self.sample.status,
             masks_agree=~(self.exclude & always).any(),
         )
+        # A run that ends by itself is seldom much longer than the last, which is worth keeping.
+        goes_on = self.stops_early and self.is_open_ended and is_outermost()
         paths = []
         for sparse in self.sparse:
             loop = Boosting(
@@ -138,9 +138,9 @@ class Runs:
                 rate=self.rate,
                 steady_steps=self.first.value,
                 n_steps=limit,
-                may_grow=ends is not None,
+                may_grow=goes_on,
             )
-            history = self._history(loop, {} if ends is None else ends)
+            history = self._history(loop, ends)
             paths.append(path_of(history, view, basis, start, self.rate, rule, stopping, sparse))
         return better(*paths) if len(paths) == 2 else paths[0]
 
