@@ -84,8 +84,12 @@ def _text(dtype, *, n, p, s):
 
     @functools.cache  # so only the first call, which is not timed, searches
     def penalty():
-        grid = np.geomspace(1e-3, 10, 60)
-        return next((C for C in grid if np.count_nonzero(by_liblinear(C).coef_) >= s), grid[-1])
+        low, high = 1e-3, 10
+        for _ in range(16):  # to the least C that keeps s words
+            middle = np.sqrt(low * high)
+            is_enough = np.count_nonzero(by_liblinear(middle).coef_) >= s
+            low, high = (low, middle) if is_enough else (middle, high)
+        return high
 
     def of_model(model):
         return answer(model.coef_, model.intercept_)

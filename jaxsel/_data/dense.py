@@ -23,6 +23,7 @@ from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel._core.types import PyTree, Result, Returning
 from jaxsel._data.scaling import Scaling, ranged_root, ranged_squares
 
+LARGE_TILES = 64  # a matrix of so many tiles outgrows every cache
 _MOST_HALVINGS = 3
 _NARROWEST_HALF = 192
 _THINNEST_TILE = 64
@@ -47,7 +48,10 @@ class OneArray(Record):
 
     @property
     def fetch_columns(self) -> int:
-        return block_sizes().fetch_columns
+        (n, p), sizes = self.shape, block_sizes()
+        # Far beyond the cache, a pass along wide rows waits for memory more than for arithmetic.
+        is_streamed = p >= n and n * p >= LARGE_TILES * sizes.tile_elements
+        return sizes.fetch_columns * (2 if is_streamed else 1)
 
 
 class Dense(OneArray):

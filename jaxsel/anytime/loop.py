@@ -18,6 +18,7 @@ from jaxsel.anytime.ordering import (
     inverse_root_cost,
 )
 from jaxsel.anytime.stopping import Stopping
+from jaxsel.fitters.protocol import Outlook
 from jaxsel.fitters.search import Search
 from jaxsel.fitters.shortlist import CONTENDING_SHARE, Shortlist
 from jaxsel.fitters.smooth import SmoothFitter
@@ -242,7 +243,9 @@ class Anytime(Search[State]):
         group = best_gain_per_cost(scores, costs, self.cost_exponent, eligible)
         ordering = ordering.appended(group, is_forced).ended((wanted & (group < 0), Status.NO_GAIN))
         n_kept = None if state.stopping is None else state.ordering.n_steps
-        fit = self.fitter.extend(state.fit, n_kept, group)
+        worth = jnp.where(eligible, inverse_root_cost(costs, self.cost_exponent) ** 2, 0)
+        outlook = Outlook(state.ordering.order, group, scores, worth)
+        fit = self.fitter.extend(self.fitter.foresee(state.fit, outlook), n_kept, group)
         return state.replace(ordering=ordering, fit=fit, is_behind=state.is_behind | (group >= 0))
 
     def _costs(self, state: State, score: jax.Array, eligible: jax.Array) -> jax.Array:

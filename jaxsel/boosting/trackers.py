@@ -264,8 +264,12 @@ def _combine_slots(coefficients: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _tile_height(slot_size: int, fewest: int = 4) -> int:
-    """Return the largest power of two of slots that fits an eighth of ``tile_elements``."""
-    return power_of_two(block_sizes().tile_elements // 16 // slot_size + 1, least=fewest)
+    """Return the largest power of two of slots that fits an eighth of ``tile_elements``.
+
+    A few slots go together for the sake of a wider product, unless one alone outgrows a tile.
+    """
+    room = block_sizes().tile_elements
+    return power_of_two(room // 16 // slot_size + 1, least=fewest if slot_size <= room else 1)
 
 
 def _padded(capacity: int, *tiles: int) -> int:

@@ -78,11 +78,14 @@ def fitter_for(
     # A loss that names its own default ridge gets just that.
     adapts = ridge is None and type(loss).default_ridge is Loss.default_ridge
     checks_tails = rule in ("shortlist", "stepwise")
-    tails = find_tails(objective.rows) if adapts or checks_tails else None
+    tails = None
+    if adapts or checks_tails:
+        tails, rarity = find_tails(objective.rows)
+        objective = objective.with_default_ridge(sample, tails, rarity) if adapts else objective
     return SmoothFitter(
         candidates=candidates,
         rule=rule,
-        objective=objective.with_default_ridge(sample, tails) if adapts else objective,
+        objective=objective,
         sample=sample,
         tails=tails if checks_tails else None,
     )

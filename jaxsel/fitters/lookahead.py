@@ -36,11 +36,14 @@ def beyond_the_model(
 
     That gives ``r' inv(T) r``, for r a group's part of the (t, p) gradient and T its Gram matrix
     after projecting out the model: forward regression's gain, were all rows equally curved. Only a
-    shortlist is corrected, and other groups keep their squares. It holds the best by those and by
+    shortlist is corrected, and other groups only for their ridge. It holds the best by those and by
     their ``earlier`` scores, as a rival of the last winner has just lost nearly all its gradient.
     """
-    objective, design, dtype = restriction.objective, restriction.kept, gradient.dtype
+    objective, dtype = restriction.objective, gradient.dtype
     room = min(_SHORTLISTED_COLUMNS, gradient.shape[1])
+    every = jnp.arange(gradient.shape[1], dtype=jnp.int32)
+    ridges = safe_divide(objective.ridges(every), restriction.mean_curvature(fit.theta))
+    squares *= groups.max(1 / (1 + ridges))
     earlier = jnp.square(safe_divide(earlier, earlier.max()))
     priority = jnp.maximum(safe_divide(squares, squares.max()), earlier)
     listed = groups.best_within(jnp.where(squares > 0, priority, 0), room)
@@ -48,10 +51,8 @@ def beyond_the_model(
     r = take_padded(gradient, columns, axis=1).T
     columns = jnp.where((r != 0).any(axis=1), columns, -1)
 
-    Z = standardised(objective.rows, columns)
-    weighted = Z * restriction.w[None]
-    explained = design.gram_root(fit.columns >= 0) @ (design.values @ weighted.T)[1:]
-    ridges = safe_divide(objective.ridges(columns), restriction.mean_curvature(fit.theta))
+    Z, weighted, explained = beside_the_model(restriction, fit, columns)
+    ridges = ridges[columns]
     group = take_padded(groups.of_column, columns, fill=-1)
     if groups.widest == 1:
         left = jnp.square(Z) @ restriction.w - jnp.square(explained).sum(axis=0)
@@ -63,6 +64,15 @@ def beyond_the_model(
         gains = jnp.square(whiten(left + jnp.diag(ridges), r, keep=is_new)[0]).sum(axis=1)
     by_group = (listed[:, None] == group[None]).astype(dtype) @ gains
     return set_padded(squares, listed, jnp.nan_to_num(by_group))
+
+
+def beside_the_model(
+    restriction: LinearRestriction, fit: Fit, columns: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Return s standardised columns, plain and weighted, and their (k, s) parts in the model."""
+    Z, design = standardised(restriction.objective.rows, columns), restriction.kept
+    weighted = Z * restriction.w[None]
+    return Z, weighted, design.gram_root(fit.columns >= 0) @ (design.values @ weighted.T)[1:]
 
 
 def rises_without(

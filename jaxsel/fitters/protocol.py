@@ -53,6 +53,15 @@ class Advance(NamedTuple):
     status: jax.Array | int
 
 
+class Outlook(NamedTuple):
+    """What a search is about to do, from which a fitter may guess the adds after that."""
+
+    chosen: jax.Array
+    group: jax.Array  # to be added to those; or -1
+    scores: Scores  # at the present model
+    worth: jax.Array  # turns a gain into a merit; 0 for a group that cannot be chosen
+
+
 class NestedModels(Record):
     """The model of every prefix of an order, as `jaxsel.anytime.Path` documents it."""
 
@@ -118,6 +127,10 @@ class Fitter(Record, Generic[State]):
     @abstractmethod
     def evidence(self, state: State) -> Evidence:
         """Return what the gains from the present model are weighed against."""
+
+    def foresee(self, state: State, outlook: Outlook) -> State:
+        """Prepare for the next few adds together, if that is quicker. No answer depends on it."""
+        return state
 
     # Any subsets.
 

@@ -14,13 +14,14 @@ from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import first_status, repeat_while, select, when
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import gain_tolerance, safe_divide, set_padded, take_padded
-from jaxsel._core.pytree import Record
+from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status
 from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
 from jaxsel.fitters import scores as rules
+from jaxsel.fitters.drafts import Draft, draft_length
 from jaxsel.fitters.lookahead import beyond_the_model, rises_without
-from jaxsel.fitters.protocol import Advance, Fitter, NestedModels, Refit
+from jaxsel.fitters.protocol import Advance, Fitter, NestedModels, Outlook, Refit
 from jaxsel.fitters.refit import Fit, empty_fit, models_of, refit
 from jaxsel.fitters.rounding import is_lost_in_rounding
 from jaxsel.fitters.shortlist import CONTENDING_SHARE, Shortlist
@@ -36,6 +37,7 @@ from jaxsel.losses.linear import LinearObjective, LinearRestriction
 from jaxsel.losses.objective import Objective, Restriction
 from jaxsel.losses.tails import Tails
 from jaxsel.selection.bundles import Overlaps, column_overlaps
+from jaxsel.selection.criteria import clear_deviance
 from jaxsel.selection.evidence import Evidence
 from jaxsel.selection.scores import Scores
 
@@ -50,6 +52,7 @@ class State(Record):
     magnitude: jax.Array  # of the value
     gradient_size: jax.Array  # an order's first residual; for any subsets, the largest score met
     whiteners: Blocks
+    draft: Draft | None = None
     # Only for any subsets, under the rule "stepwise".
     latest_scores: jax.Array | None = None
     # Only for an order.
@@ -64,6 +67,7 @@ class SmoothFitter(Fitter[State]):
     objective: Objective
     sample: Sample | None = None  # of a loss that has rows
     tails: Tails | None = None  # of the columns that the gradient is not trusted to score
+    draft_length: int = static(default=0)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -89,7 +93,9 @@ class SmoothFitter(Fitter[State]):
         n_elements = capacity * (4.0 * capacity + 6.0 * n + 4.0 * n_slots * t) + 12.0 * n * t
         job = f"Refitting {capacity} columns" + (f" for {t} classes or targets" if t > 1 else "")
         require_memory(n_elements, self.dtype, job, remedy)
-        return self
+        if self.rule in ("fr", "objective", "shortlist"):  # trials, not gradients, make their picks
+            return self
+        return self.replace(draft_length=draft_length(self.objective, self.candidates, n_slots))
 
     def start(self, n_slots: int) -> tuple[State, jax.Array]:
         candidates, groups, limits = self.candidates, self.candidates.groups, self.objective.limits
@@ -98,6 +104,10 @@ class SmoothFitter(Fitter[State]):
         state = State(
             fit=fit, magnitude=magnitude, gradient_size=jnp.zeros_like(magnitude), whiteners=()
         )
+        if self.draft_length:
+            state = state.replace(
+                draft=Draft.empty(self.linear(state).objective, self.draft_length)
+            )
         blocks: Blocks = ()
         if self.rule in rules.WHITENING_RULES or candidates.have_curves:
             blocks = group_blocks(self.linear(state).objective.rows, groups)
@@ -159,11 +169,35 @@ class SmoothFitter(Fitter[State]):
             return False
         return is_lost_in_rounding(self.evidence(state), state.magnitude)
 
+    def gain_by_luck(self, state: State, n_columns: jax.Array | int) -> jax.Array:
+        """Return a gain that noise seldom gives even the best of all groups, at some width."""
+        fit, candidates = self.evidence(state), self.candidates
+        n_groups = candidates.groups.max(fit.varies & candidates.optional).sum().astype(self.dtype)
+        return clear_deviance(n_columns * fit.n_predictors, n_groups) * fit.noise / 2
+
+    def foresee(self, state: State, outlook: Outlook) -> State:
+        if state.draft is None:
+            return state
+        draft = state.draft.renewed(
+            self.linear(state),
+            state.fit,
+            state.magnitude,
+            self.candidates,
+            outlook,
+            luck=self.gain_by_luck(state, 1),
+            refitting=self.rule == "stepwise",
+        )
+        return state.replace(draft=draft)
+
     # Forward scores.
 
     def _gradient(self, state: State) -> tuple[jax.Array, jax.Array]:
         """Return the usable columns' gradient, and its unit, which keeps squares in range."""
-        gradient = self._restriction(state).gradient(state.fit.theta)
+        if state.draft is None:
+            gradient = self._restriction(state).gradient(state.fit.theta)
+        else:
+            Q = self.linear(state)
+            gradient = state.draft.gradient(Q.objective.rows, Q.slopes(state.fit.theta))
         size = state.gradient_size if self.is_nested else jnp.abs(gradient).max()
         return jnp.where(self.usable(state)[None], safe_divide(gradient, size), 0), size
 

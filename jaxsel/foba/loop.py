@@ -16,6 +16,7 @@ from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, PyTree
+from jaxsel.fitters.protocol import Outlook
 from jaxsel.fitters.smooth import SmoothFitter
 from jaxsel.foba.pruning import Start
 from jaxsel.foba.subsets import (
@@ -29,7 +30,7 @@ from jaxsel.foba.subsets import (
 )
 from jaxsel.linalg.scores import first_best
 from jaxsel.selection.candidates import relative_gains
-from jaxsel.selection.criteria import PATIENCE, clear_deviance
+from jaxsel.selection.criteria import PATIENCE
 from jaxsel.selection.evidence import Deviance
 
 Count = TypeVar("Count", int, Array)
@@ -147,7 +148,18 @@ class FoBa(SubsetSearch[State]):
             (is_futile & ~is_redundant, Status.NO_GAIN),
             otherwise=planned.result.status,
         )
-        return select(running, planned.replace(result=planned.result.replace(status=status)), state)
+        planned = planned.replace(result=planned.result.replace(status=status))
+        state = select(running, planned, state)
+        return state.replace(fit=self.fitter.foresee(fit, self._outlook(state, subset)))
+
+    def _outlook(self, state: State, subset: Subset) -> Outlook:
+        candidates, slots = self.candidates, state.result.slots
+        worth = (subset.worth_adding & ~candidates.mask(slots)).astype(self.fitter.dtype)
+        if candidates.price_list is not None:
+            costs = candidates.marginal_costs(slots)
+            worth *= costs.min() / costs
+        adds = self.running(state) & (state.action > 0)
+        return Outlook(slots, jnp.where(adds, state.group, -1), subset.scores, worth)
 
     def _plan(self, state: State, subset: Subset) -> State:
         """Plan a backward step if one is cheap enough, and else a forward step; or stop."""
@@ -224,7 +236,7 @@ class FoBa(SubsetSearch[State]):
                 state.gains, jnp.where(state.action > 0, size, -1), result.value - value
             ),
             deviance=deviance,
-            n_idle=jnp.where(self._is_idle(state, value), state.n_idle + 1, 0),
+            n_idle=jnp.where(self._is_idle(state, subset), state.n_idle + 1, 0),
             redundant=state.redundant & (state.action >= 0),
         )
         passed_over = state.replace(redundant=set_padded(state.redundant, state.group, True))
@@ -240,15 +252,13 @@ class FoBa(SubsetSearch[State]):
         refits = isinstance(self.fitter, SmoothFitter) and self.fitter.rule == "stepwise"
         return refits and self.max_features is not None and not self.by_criterion
 
-    def _is_idle(self, state: State, value: jax.Array) -> jax.Array | bool:
+    def _is_idle(self, state: State, subset: Subset) -> jax.Array | bool:
         """Tell whether the move that led to a value was an add that luck could explain."""
         if not self._ends_when_idle:
             return False
-        fit = self.fitter.evidence(state.fit)
-        n_groups = self.candidates.groups.max(fit.varies & self.candidates.optional).sum()
-        n_parameters = (fit.rank - state.result.rank) * fit.n_predictors
-        by_luck = clear_deviance(n_parameters, n_groups.astype(value.dtype)) * fit.noise / 2
-        return (state.action > 0) & (state.result.value - value < by_luck)
+        assert isinstance(self.fitter, SmoothFitter)
+        by_luck = self.fitter.gain_by_luck(state.fit, subset.fit.rank - state.result.rank)
+        return (state.action > 0) & (state.result.value - subset.fit.value < by_luck)
 
     def _keep_model(
         self, state: State, slots: jax.Array, criterion: jax.Array, accepted: jax.Array

@@ -26,7 +26,7 @@ ROUTES = ("auto", "gram", "blocks")
 # three times the columns that it uses.
 _COLUMNS_PER_USE = 4
 _LARGEST_SHARED_GRAM = 8192
-_DRAFTED_COLUMNS = 256  # the best so many, on which a CPU guesses the next picks
+WORKING_SET = 256  # the best so many columns, on which a draft guesses the next picks
 
 
 def take_route(view: GramView, route: str, n_wanted: int) -> GramView:
@@ -115,7 +115,7 @@ def fetch_for_greedy(
 
     ``value`` turns a column's gain into its score, and is 0 for columns that cannot be picked.
     """
-    is_wide = by_device(cpu=view.shape[1] >= 8 * _DRAFTED_COLUMNS, accelerator=False)
+    is_wide = by_device(cpu=view.shape[1] >= 8 * WORKING_SET, accelerator=False)
     # A draft pays only where one pass yields many columns, which it does not on sparse data.
     if groups.widest == 1 and is_wide and cache.batch >= block_sizes().fetch_columns:
         guesses = _draft(view, span.fit, value, len(cache.columns), refitting=refitting)
@@ -140,7 +140,7 @@ def _draft(
         return score / jnp.maximum(factor.remaining, 1e-4) if refitting else score
 
     first_scores = scores(factor, value).astype(jnp.float32)
-    shortlist = lax.top_k(first_scores, _DRAFTED_COLUMNS)[1]
+    shortlist = lax.top_k(first_scores, WORKING_SET)[1]
     explained = factor.rows[:, shortlist]
     gram = view.blocks(shortlist[None])[0] - transposed(explained) @ explained
 

@@ -35,6 +35,7 @@ _MOST_DRIFT = 32  # the factor by which an earlier Hessian may be too large
 _MOST_NEWTON_PREDICTORS = 32  # its Hessian takes a (t, t) matrix for each row
 _AMPLE_ROWS = 10  # for each column
 _PRIOR_ROWS = 0.5  # a normal prior of variance 2 on the standardised weights of a logistic model
+_RARE_PRIOR = 0.5  # and of variance 4 on what a rare indicator does to its rows
 _LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
 _TRIALS = 8  # of L-BFGS with such a Hessian, which so needs room for no more pairs
 
@@ -47,6 +48,7 @@ class LinearObjective(Objective):
     given: jax.Array  # the targets, as the user gave them
     ridge: jax.Array
     tails: Tails | None = None  # with them, the ridge acts on the bulk of each column
+    column_ridges: jax.Array | None = None  # (p,), in place of the one for all
     intercept: jax.Array | None = None  # of the model without features, if it was searched for
     ridge_is_default: bool = static(default=False)
 
@@ -63,6 +65,11 @@ class LinearObjective(Objective):
     def dtype(self) -> jnp.dtype:
         return self.given.dtype
 
+    @property
+    def is_binary(self) -> jax.Array:
+        """Whether every target is a yes or a no."""
+        return ((self.y == 0) | (jnp.abs(self.y) == 1) | (self.rows.weights == 0)[None]).all()
+
     def start(self) -> jax.Array:
         if not self.rows.scaling.fit_intercept:
             return jnp.zeros(self.shape[1], self.dtype)
@@ -74,14 +81,16 @@ class LinearObjective(Objective):
         """Return the (t, n) predictors of a model without features."""
         return jnp.broadcast_to(intercept[:, None], (len(intercept), len(self.given)))
 
-    def with_default_ridge(self, sample: Sample, tails: Tails | None) -> Self:
+    def with_default_ridge(self, sample: Sample, tails: Tails | None, rarity: jax.Array) -> Self:
         """Make the ridge relative to the curvature of the model without features.
 
         It then shrinks alike in any unit of y and at any rarity of events. It acts on the bulk of
-        a heavy-tailed column.
+        a heavy-tailed column, and on the few rows that a rare one moves.
         """
-        ridge = _default_ridge(self, sample.effective_size)
-        return self.replace(ridge=ridge, tails=tails, ridge_is_default=True)
+        ridge, by_column = _default_ridge(self, sample.effective_size, rarity)
+        return self.replace(
+            ridge=ridge, column_ridges=by_column, tails=tails, ridge_is_default=True
+        )
 
     def on(
         self, columns: jax.Array, kept: Design | None = None, tile: int = 1
@@ -120,7 +129,8 @@ class LinearObjective(Objective):
 
     def ridges(self, columns: jax.Array) -> jax.Array:
         """Return the ridge of each of some columns."""
-        return self.ridge * self.bulk_variances(columns)
+        own = self.ridge if self.column_ridges is None else self.column_ridges[columns]
+        return own * self.bulk_variances(columns)
 
     def bulk_variances(self, columns: jax.Array) -> jax.Array:
         """Return the variance that the ridge ascribes to each of some standardised columns."""
@@ -167,7 +177,10 @@ def find_intercept(objective: LinearObjective) -> jax.Array:
 
 
 @compiled()
-def _default_ridge(objective: LinearObjective, n: jax.Array) -> jax.Array:
+def _default_ridge(
+    objective: LinearObjective, n: jax.Array, rarity: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Return the ridge of an ordinary column, and that of each column."""
     # With few rows for each column, some columns all but separate any classes by chance (Cover,
     # 1965). The fit would then be far too sure of itself, so the weights get a prior as well.
     n_columns = objective.rows.scaling.varies.sum().astype(n.dtype)
@@ -177,7 +190,12 @@ def _default_ridge(objective: LinearObjective, n: jax.Array) -> jax.Array:
     curvature = objective.loss.curvatures(z, objective.y, w).mean(axis=0) @ w
     # Unusable data have a status of their own, which a ridge of NaN would hide.
     curvature = jnp.where(curvature > 0, curvature, 0)
-    return (objective.ridge + prior) * curvature / objective.loss.usual_curvature
+    unit = curvature / objective.loss.usual_curvature
+    # Standardised, a word of two documents in thousands could move those two by fifty, and so
+    # explain away any rows that are classed badly. So its prior is on its effect in those rows
+    # (Gelman, Jakulin, Pittau and Su, 2008). Large counts leave no such doubt about an effect.
+    extra = jnp.where(objective.is_binary, _RARE_PRIOR * prior * rarity, 0)
+    return (objective.ridge + prior) * unit, (objective.ridge + prior + extra) * unit
 
 
 class LinearRestriction(Restriction):
@@ -193,7 +211,7 @@ class LinearRestriction(Restriction):
         self.n_predictors = objective.shape[1]
         # Of the intercept and then of each column. They are gathered here, outside a solver's loop.
         self.variances = jnp.pad(objective.bulk_variances(self.columns), (1, 0), constant_values=1)
-        self.ridges = jnp.pad(objective.ridge * self.variances[1:], (1, 0))
+        self.ridges = jnp.pad(objective.ridges(self.columns), (1, 0))
 
     def predictor(self, theta: jax.Array) -> jax.Array:
         """Return the (t, n) linear predictors."""
@@ -389,11 +407,6 @@ class LinearRestriction(Restriction):
 
         return value
 
-    @property
-    def is_binary(self) -> jax.Array:
-        """Whether every target is a yes or a no."""
-        return ((self.y == 0) | (jnp.abs(self.y) == 1) | (self.w == 0)[None]).all()
-
     def evidence(
         self, theta: jax.Array, value: jax.Array, columns: jax.Array, sample: Sample
     ) -> Evidence:
@@ -419,7 +432,9 @@ class LinearRestriction(Restriction):
         estimate *= sample.n / jnp.maximum(sample.n - rank - 1, 1)
         return Evidence(
             loss=value - self.penalty(theta),
-            noise=jnp.where(self.is_binary | (curvature <= 0), safe_divide(1, size), estimate),
+            noise=jnp.where(
+                self.objective.is_binary | (curvature <= 0), safe_divide(1, size), estimate
+            ),
             n=sample.n,
             effective_size=size,
             n_predictors=t,

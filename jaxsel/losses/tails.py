@@ -22,6 +22,7 @@ from jaxsel._data.views import RowsView
 
 # The mean of |z| is 0.80 for a normal column and 0.71 for Laplace's. Tails lower it.
 _LIGHT_TAILED = 0.65
+_RARE = 0.12  # the share of ones below which an indicator's mean of |z| is less than that
 _NORMAL_GEOMETRIC_MEAN = 0.53  # of |z|
 _REACH = 3.0  # of the bulk, in standard deviations; `Tails` takes robust ones
 _MIDDLE_MASS = 0.11
@@ -37,6 +38,7 @@ class Tails(Record):
     centre: jax.Array
     reach: jax.Array
     spread: jax.Array  # the reach in standard deviations; 1 for a column that is not heavy-tailed
+    off_centre: jax.Array  # the share of rows; 1 for a column whose tails are plainly light
     # Of a column's deviations from the centre, once they are clipped to the reach.
     clipped_mean: jax.Array
     clipped_scale: jax.Array
@@ -87,14 +89,18 @@ def bounded_gradient(rows: RowsView, slopes: jax.Array) -> jax.Array:
     return sums[: len(slopes)] - sums[len(slopes) :]
 
 
-def find_tails(rows: RowsView) -> Tails | None:
-    """Measure every column, with no derivative. Return None if none is known to be heavy-tailed."""
-    tails, found = _measure(rows)
-    return tails if is_traced(found) or found else None
+def find_tails(rows: RowsView) -> tuple[Tails | None, jax.Array]:
+    """Measure every column, with no derivative, and return their tails and their rarity.
+
+    There are no tails if no column is known to be heavy-tailed. Rarity is 0 unless nearly all rows
+    share one value, and then nears one over the share of the others.
+    """
+    tails, found, rarity = _measure(rows)
+    return tails if is_traced(found) or found else None, rarity
 
 
 @compiled()
-def _measure(rows: RowsView) -> tuple[Tails, jax.Array]:
+def _measure(rows: RowsView) -> tuple[Tails, jax.Array, jax.Array]:
     rows = lax.stop_gradient(rows)
 
     def measure(
@@ -109,7 +115,8 @@ def _measure(rows: RowsView) -> tuple[Tails, jax.Array]:
 
         def of_bulk(_: Tails) -> Tails:
             centre = _middle(x, w, axes) if rows.scaling.fit_intercept else plain.centre
-            spread = _REACH * _robust_deviation((x - centre) * inverse_scale, w, axes)
+            deviation, off_centre = _robust_deviation((x - centre) * inverse_scale, w, axes)
+            spread = _REACH * deviation
             heavy = suspect & (spread > 0) & (spread < 1)
             reach = safe_divide(spread, inverse_scale)
             u = jnp.clip(safe_divide(x - centre, reach), -1, 1)
@@ -118,6 +125,7 @@ def _measure(rows: RowsView) -> tuple[Tails, jax.Array]:
                 centre=centre,
                 reach=reach,
                 spread=jnp.where(heavy, spread, plain.spread),
+                off_centre=jnp.where(suspect, off_centre, plain.off_centre),
                 clipped_mean=reach * u_mean,
                 clipped_scale=reach * safe_sqrt(u_square - u_mean**2 * rows.scaling.fit_intercept),
             )
@@ -126,10 +134,17 @@ def _measure(rows: RowsView) -> tuple[Tails, jax.Array]:
 
     mean, inverse_scale, zero = rows.scaling.mean, rows.scaling.inverse_scale, 0 * rows.scaling.mean
     suspects = (inverse_scale > 0) & (_mean_deviations(rows) * inverse_scale < _LIGHT_TAILED)
-    plain = Tails(centre=mean, reach=zero, spread=1 + zero, clipped_mean=zero, clipped_scale=zero)
+    plain = Tails(
+        centre=mean,
+        reach=zero,
+        spread=1 + zero,
+        off_centre=1 + zero,
+        clipped_mean=zero,
+        clipped_scale=zero,
+    )
     mass = rows.weights[:, None]
     tails = _in_some_columns(rows, measure, mass, suspects, plain, plain, inverse_scale, suspects)
-    return tails, tails.heavy.any()
+    return tails, tails.heavy.any(), jnp.maximum(safe_divide(1, tails.off_centre) - 1 / _RARE, 0)
 
 
 def _mean_deviations(rows: RowsView) -> jax.Array:
@@ -208,11 +223,12 @@ def _middle(x: jax.Array, w: jax.Array, axes: _Axes) -> jax.Array:
     return mean_in(repeat_while(goes_on, narrowed, (ends(w > 0), jnp.int32(0)))[0])
 
 
-def _robust_deviation(z: jax.Array, w: jax.Array, axes: _Axes) -> jax.Array:
+def _robust_deviation(z: jax.Array, w: jax.Array, axes: _Axes) -> tuple[jax.Array, jax.Array]:
     """Estimate a standard deviation from the geometric mean of the deviations z that are not 0.
 
     Zeros count only by their share, so that a rare indicator or word is not taken for a wild value.
+    Also return the share of the others.
     """
     w = jnp.where(z != 0, w, 0)
     logs, share = lax.psum((jnp.log(jnp.where(w > 0, jnp.abs(z), 1)) @ w, w.sum()), axes)
-    return jnp.sqrt(share) * jnp.exp(safe_divide(logs, share)) / _NORMAL_GEOMETRIC_MEAN
+    return jnp.sqrt(share) * jnp.exp(safe_divide(logs, share)) / _NORMAL_GEOMETRIC_MEAN, share

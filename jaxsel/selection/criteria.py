@@ -81,7 +81,7 @@ def discoveries(surplus: jax.Array) -> jax.Array:
     return surplus > jnp.where(ranked > bar, bar, 0).min()
 
 
-def clear_deviance(n_parameters: jax.Array, n_groups: jax.Array) -> jax.Array:
+def clear_deviance(n_parameters: jax.Array | int, n_groups: jax.Array) -> jax.Array:
     """Return the gain in deviance that luck seldom gives even the best of some groups."""
     return AIC_PRICE * n_parameters + 2 * jnp.log(n_groups + 1) + _MARGIN
 

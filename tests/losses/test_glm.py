@@ -105,13 +105,17 @@ class TestWildValues:
         X[:, 1] *= rng.random(N) < 0.02
         X[:, 2], X[0, 3], X[:, 4] = rng.exponential(size=N), 1e5, np.exp(2.5 * X[:, 4])
         counts = rng.integers(1, 4, N)
-        tails = find_tails(rows_view(X, weights=counts))
+        tails, rarity = find_tails(rows_view(X, weights=counts))
+        shares = counts @ (X[:, :2] != 0) / counts.sum()
+        np.testing.assert_allclose(rarity, np.r_[1 / shares - 1 / 0.12, np.zeros(P - 2)])
         assert np.flatnonzero(tails.heavy).tolist() == [3, 4]
         for same in (
             rows_view(7 * X.repeat(counts, axis=0) + 40),
             rows_view(scipy.sparse.csr_array(X), weights=counts),
         ):
-            np.testing.assert_allclose(find_tails(same).spread, tails.spread, rtol=1e-6)
+            again, as_rare = find_tails(same)
+            np.testing.assert_allclose(again.spread, tails.spread, rtol=1e-6)
+            np.testing.assert_allclose(as_rare, rarity, rtol=1e-6)
 
     @pytest.mark.parametrize("centred", [True, False])
     @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
@@ -120,7 +124,7 @@ class TestWildValues:
         X[:, 3:5] = np.exp(2.5 * X[:, 3:5]) * (rng.random((N, 2)) < [0.4, 1])
         counts, slopes = rng.integers(0, 4, N), rng.normal(0.3, size=(2, N))
         rows = rows_view(layout(X), weights=counts, fit_intercept=centred)
-        tails, w = jax.device_get(find_tails(rows)), counts / counts.sum()
+        tails, w = jax.device_get(find_tails(rows)[0]), counts / counts.sum()
         heavy = np.flatnonzero(tails.heavy)
         assert heavy.tolist() == [3, 4]
         U = np.clip((X[:, heavy] - tails.centre[heavy]) / tails.reach[heavy], -1, 1)
@@ -199,6 +203,19 @@ def test_the_default_ridge_guards_against_separating_wide_data(shared_data):
     mended = FoBaClassifier(max_features=5).fit(X[train], y[train])
     before, after = (log_loss(y[~train], m.predict_proba(X[~train])) for m in (sure, mended))
     assert after < before
+
+
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
+def test_rare_words_do_not_explain_away_the_rows_that_fit_badly(layout):
+    rng = np.random.default_rng(0)
+    X = (rng.random((6000, 1500)) < np.r_[np.full(5, 0.3), np.full(1495, 0.004)]).astype(float)
+    y = X[:, :5] @ [3, -3, 3, -3, 2] + rng.logistic(size=len(X)) > 0
+    model = FoBaClassifier(max_features=25).fit(layout(X[:600]), y[:600])
+    unshrunk = LogisticRegression(C=1e3, max_iter=1000).fit(X[:600, chosen(model)], y[:600])
+    assert chosen(model)[:5] == [0, 1, 2, 3, 4]
+    assert np.abs(model.coef_[0, 5:]).max() < 4 < np.abs(unshrunk.coef_[0, 5:]).mean()
+    truth = LogisticRegression().fit(X[:600, :5], y[:600]).predict_proba(X[600:, :5])
+    assert log_loss(y[600:], model.predict_proba(X[600:])) < 1.15 * log_loss(y[600:], truth)
 
 
 def huber(params, X, y):
