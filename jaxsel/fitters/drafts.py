@@ -35,9 +35,7 @@ from jaxsel.losses.linear import LinearObjective, LinearRestriction
 from jaxsel.losses.objective import Objective
 from jaxsel.selection.candidates import Candidates
 
-_LEAST_SETS = (
-    32  # the width of X in working sets, below which a pass costs less than a drafted step
-)
+_LEAST_SETS = 32  # working sets in the width of X; with fewer, a pass costs less than a draft
 _SHORTEST = 8  # of the drafts that there is room for
 _PASSES = 0.25  # that a product costs, for each of its residuals
 _FORGIVEN = 0.125  # of a pass, at each step: so much may be lost to drafts that go wrong

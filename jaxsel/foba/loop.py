@@ -253,7 +253,7 @@ class FoBa(SubsetSearch[State]):
         return refits and self.max_features is not None and not self.by_criterion
 
     def _is_idle(self, state: State, subset: Subset) -> jax.Array | bool:
-        """Tell whether the move that led to a value was an add that luck could explain."""
+        """Tell whether the move that led to a subset was an add that luck could explain."""
         if not self._ends_when_idle:
             return False
         assert isinstance(self.fitter, SmoothFitter)

@@ -126,6 +126,11 @@ class Family(Loss):
         """The second derivative at which the default ridge is 1e-4."""
         return 1.0
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether the targets are classes, as they are if the loss can tell when they separate."""
+        return not self._inherits("separates")
+
     def mean_loss_of(self, z: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
         """Return the weighted mean loss of predictors, in the shapes in which users know them."""
         z = jnp.where(weights[None] > 0, z.reshape(len(z), -1).T, 0)

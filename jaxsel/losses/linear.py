@@ -22,7 +22,7 @@ from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
 from jaxsel.losses.design import Curvature, Design, pairs, standardised
 from jaxsel.losses.objective import Limits, Objective, Restriction, SolverTuning, join
-from jaxsel.losses.tails import Tails
+from jaxsel.losses.tails import Rarity, Tails
 from jaxsel.selection.evidence import Evidence, effective_size
 from jaxsel.solvers.descent import Map, Solution
 from jaxsel.solvers.lbfgs import lbfgs, no_pairs
@@ -35,7 +35,7 @@ _MOST_DRIFT = 32  # the factor by which an earlier Hessian may be too large
 _MOST_NEWTON_PREDICTORS = 32  # its Hessian takes a (t, t) matrix for each row
 _AMPLE_ROWS = 10  # for each column
 _PRIOR_ROWS = 0.5  # a normal prior of variance 2 on the standardised weights of a logistic model
-_RARE_PRIOR = 0.5  # and of variance 4 on what a rare indicator does to its rows
+_RARE_PRIOR = 0.5  # and of twice that variance on what a rare indicator does to its few rows
 _LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
 _TRIALS = 8  # of L-BFGS with such a Hessian, which so needs room for no more pairs
 
@@ -48,7 +48,8 @@ class LinearObjective(Objective):
     given: jax.Array  # the targets, as the user gave them
     ridge: jax.Array
     tails: Tails | None = None  # with them, the ridge acts on the bulk of each column
-    column_ridges: jax.Array | None = None  # (p,), in place of the one for all
+    rarity: Rarity | None = None
+    prior: jax.Array | None = None  # the part of the ridge that grows with a column's rarity
     intercept: jax.Array | None = None  # of the model without features, if it was searched for
     ridge_is_default: bool = static(default=False)
 
@@ -81,16 +82,18 @@ class LinearObjective(Objective):
         """Return the (t, n) predictors of a model without features."""
         return jnp.broadcast_to(intercept[:, None], (len(intercept), len(self.given)))
 
-    def with_default_ridge(self, sample: Sample, tails: Tails | None, rarity: jax.Array) -> Self:
+    def with_default_ridge(self, sample: Sample, tails: Tails | None, rarity: Rarity) -> Self:
         """Make the ridge relative to the curvature of the model without features.
 
         It then shrinks alike in any unit of y and at any rarity of events. It acts on the bulk of
         a heavy-tailed column, and on the few rows that a rare one moves.
         """
-        ridge, by_column = _default_ridge(self, sample.effective_size, rarity)
-        return self.replace(
-            ridge=ridge, column_ridges=by_column, tails=tails, ridge_is_default=True
-        )
+        ridge, prior = _default_ridge(self, sample.effective_size)
+        adapted = self.replace(ridge=ridge, tails=tails, ridge_is_default=True)
+        # Standardised, a word of two documents in thousands could move those two by fifty, and so
+        # explain away any rows that are classed badly. So the prior is on its effect in those rows
+        # (Gelman, Jakulin, Pittau and Su, 2008). Large counts leave no such doubt about an effect.
+        return adapted.replace(rarity=rarity, prior=prior) if self.loss.has_classes else adapted
 
     def on(
         self, columns: jax.Array, kept: Design | None = None, tile: int = 1
@@ -129,7 +132,9 @@ class LinearObjective(Objective):
 
     def ridges(self, columns: jax.Array) -> jax.Array:
         """Return the ridge of each of some columns."""
-        own = self.ridge if self.column_ridges is None else self.column_ridges[columns]
+        own = self.ridge
+        if self.rarity is not None and self.prior is not None:
+            own += _RARE_PRIOR * self.prior * self.rarity.of(self.rows, columns)
         return own * self.bulk_variances(columns)
 
     def bulk_variances(self, columns: jax.Array) -> jax.Array:
@@ -177,10 +182,8 @@ def find_intercept(objective: LinearObjective) -> jax.Array:
 
 
 @compiled()
-def _default_ridge(
-    objective: LinearObjective, n: jax.Array, rarity: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Return the ridge of an ordinary column, and that of each column."""
+def _default_ridge(objective: LinearObjective, n: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the ridge, and the part of it that is a prior."""
     # With few rows for each column, some columns all but separate any classes by chance (Cover,
     # 1965). The fit would then be far too sure of itself, so the weights get a prior as well.
     n_columns = objective.rows.scaling.varies.sum().astype(n.dtype)
@@ -191,11 +194,7 @@ def _default_ridge(
     # Unusable data have a status of their own, which a ridge of NaN would hide.
     curvature = jnp.where(curvature > 0, curvature, 0)
     unit = curvature / objective.loss.usual_curvature
-    # Standardised, a word of two documents in thousands could move those two by fifty, and so
-    # explain away any rows that are classed badly. So its prior is on its effect in those rows
-    # (Gelman, Jakulin, Pittau and Su, 2008). Large counts leave no such doubt about an effect.
-    extra = jnp.where(objective.is_binary, _RARE_PRIOR * prior * rarity, 0)
-    return (objective.ridge + prior) * unit, (objective.ridge + prior + extra) * unit
+    return (objective.ridge + prior) * unit, prior * unit
 
 
 class LinearRestriction(Restriction):
@@ -375,8 +374,9 @@ class LinearRestriction(Restriction):
         )
 
     def slopes(self, theta: jax.Array) -> jax.Array:
-        """Return the (t, n) derivatives of the rows' losses."""
-        return self.family.slopes(self.predictor(theta), self.y, self.w)
+        """Return the (t, n) derivatives of the rows' losses; 0 for a row without weight."""
+        slopes = self.family.slopes(self.predictor(theta), self.y, self.w)
+        return jnp.where(self.w[None] > 0, slopes, 0)
 
     def slope_size(self, theta: jax.Array) -> jax.Array:
         """Return the root mean square of the residuals, which bounds every column's gradient."""

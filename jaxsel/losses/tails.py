@@ -13,7 +13,7 @@ from jax import lax
 from jaxsel._core.arrays import is_traced
 from jaxsel._core.branching import repeat_while, select, when
 from jaxsel._core.compiling import compiled
-from jaxsel._core.numerics import safe_divide, safe_sqrt
+from jaxsel._core.numerics import safe_divide, safe_sqrt, with_derivative_of
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import PyTree, Result, Returning
 from jaxsel._data.dense import Dense
@@ -72,6 +72,26 @@ class Tails(Record):
         return jnp.where(self.heavy[None], safe_divide(centred, self.clipped_scale[None]), 0)
 
 
+class Rarity(Record):
+    """How few rows each column moves: 0 unless nearly all share one value, its ``centre``.
+
+    It then nears one over the share of the other rows.
+    """
+
+    centre: jax.Array
+    off_centre: jax.Array  # that share, as `Tails` has it
+
+    def of(self, rows: RowsView, columns: jax.Array) -> jax.Array:
+        """Return the rarity of some columns, which follows the weights of the rows."""
+
+        def count(rows: RowsView, columns: jax.Array, centre: jax.Array) -> jax.Array:
+            return rows.weights @ (rows.matrix.take(columns) != centre[None]).astype(centre.dtype)
+
+        known = self.off_centre[columns]
+        share = with_derivative_of(count, known, rows, columns, self.centre[columns])
+        return jnp.where(known < _RARE, safe_divide(1, share) - 1 / _RARE, 0) * (known > 0)
+
+
 def bounded_gradient(rows: RowsView, slopes: jax.Array) -> jax.Array:
     """Return the (t, p) gradient for (t, n) slopes, with every standardised value clipped.
 
@@ -89,18 +109,16 @@ def bounded_gradient(rows: RowsView, slopes: jax.Array) -> jax.Array:
     return sums[: len(slopes)] - sums[len(slopes) :]
 
 
-def find_tails(rows: RowsView) -> tuple[Tails | None, jax.Array]:
-    """Measure every column, with no derivative, and return their tails and their rarity.
-
-    There are no tails if no column is known to be heavy-tailed. Rarity is 0 unless nearly all rows
-    share one value, and then nears one over the share of the others.
-    """
-    tails, found, rarity = _measure(rows)
-    return tails if is_traced(found) or found else None, rarity
+def find_tails(rows: RowsView) -> tuple[Tails | None, Rarity]:
+    """Measure every column, with no derivative. There are no tails if none is known to be heavy."""
+    tails, found = _measure(rows)
+    return tails if is_traced(found) or found else None, Rarity(
+        centre=tails.centre, off_centre=tails.off_centre
+    )
 
 
 @compiled()
-def _measure(rows: RowsView) -> tuple[Tails, jax.Array, jax.Array]:
+def _measure(rows: RowsView) -> tuple[Tails, jax.Array]:
     rows = lax.stop_gradient(rows)
 
     def measure(
@@ -144,7 +162,7 @@ def _measure(rows: RowsView) -> tuple[Tails, jax.Array, jax.Array]:
     )
     mass = rows.weights[:, None]
     tails = _in_some_columns(rows, measure, mass, suspects, plain, plain, inverse_scale, suspects)
-    return tails, tails.heavy.any(), jnp.maximum(safe_divide(1, tails.off_centre) - 1 / _RARE, 0)
+    return tails, tails.heavy.any()
 
 
 def _mean_deviations(rows: RowsView) -> jax.Array:

@@ -34,15 +34,18 @@ def problem(loss, dtype):
 
 
 def with_and_without(fit):
-    with device_settings(tile_elements=2**15, fetch_columns=8):
-        drafted = jax.device_get(fit())
-    return drafted, jax.device_get(fit())
+    for width in (8, 4):  # the second leaves no room for a draft
+        with device_settings(tile_elements=2**15, fetch_columns=width):
+            path = jax.device_get(fit())
+        yield path
 
 
 @pytest.mark.parametrize(("loss", "dtype"), [("logistic", "float64"), ("poisson", "float32")])
 def test_foba_makes_the_same_moves(loss, dtype, lookups):
     X, y, _ = problem(loss, dtype)
-    drafted, plain = with_and_without(lambda: foba.fit(X, y, loss=loss, max_features=8))
+    options = {"loss": loss, "max_features": 8, "weights": np.arange(N) > 0}
+    y[0] = 1e20 if loss == "poisson" else 0  # a fill value, in the row without weight
+    drafted, plain = with_and_without(lambda: foba.fit(X, y, **options))
     assert sum(lookups) >= 4
     assert (plain.actions < 0).any()
     np.testing.assert_array_equal(drafted.moved, plain.moved)

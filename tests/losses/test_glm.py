@@ -105,7 +105,8 @@ class TestWildValues:
         X[:, 1] *= rng.random(N) < 0.02
         X[:, 2], X[0, 3], X[:, 4] = rng.exponential(size=N), 1e5, np.exp(2.5 * X[:, 4])
         counts = rng.integers(1, 4, N)
-        tails, rarity = find_tails(rows_view(X, weights=counts))
+        tails, rarity = find_tails(rows := rows_view(X, weights=counts))
+        rarity = rarity.of(rows, np.arange(P))
         shares = counts @ (X[:, :2] != 0) / counts.sum()
         np.testing.assert_allclose(rarity, np.r_[1 / shares - 1 / 0.12, np.zeros(P - 2)])
         assert np.flatnonzero(tails.heavy).tolist() == [3, 4]
@@ -115,7 +116,7 @@ class TestWildValues:
         ):
             again, as_rare = find_tails(same)
             np.testing.assert_allclose(again.spread, tails.spread, rtol=1e-6)
-            np.testing.assert_allclose(as_rare, rarity, rtol=1e-6)
+            np.testing.assert_allclose(as_rare.of(same, np.arange(P)), rarity, rtol=1e-6)
 
     @pytest.mark.parametrize("centred", [True, False])
     @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
@@ -216,6 +217,31 @@ def test_rare_words_do_not_explain_away_the_rows_that_fit_badly(layout):
     assert np.abs(model.coef_[0, 5:]).max() < 4 < np.abs(unshrunk.coef_[0, 5:]).mean()
     truth = LogisticRegression().fit(X[:600, :5], y[:600]).predict_proba(X[600:, :5])
     assert log_loss(y[600:], model.predict_proba(X[600:])) < 1.15 * log_loss(y[600:], truth)
+
+
+def test_the_prior_of_a_rare_column_follows_the_weights_and_holds_for_soft_labels():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 100))
+    X[:, 0] = np.arange(300) < 6
+    y, w = 1.0 * (X[:, 1] + 8 * X[:, 0] + rng.logistic(size=300) > 0), rng.uniform(0.5, 1.5, 300)
+
+    def effect(w, y=y):
+        return foba.fit(X, y, weights=w, loss="logistic", max_features=1, always=[0]).params[0]
+
+    slopes = jax.grad(effect)(w)
+    for row in (0, 100):
+        step = 1e-4 * (np.arange(300) == row)
+        by_difference = (effect(w + step) - effect(w - step)) / 2e-4
+        np.testing.assert_allclose(slopes[row], by_difference, atol=1e-3)  # n is held fixed
+    np.testing.assert_allclose(effect(w, y.clip(1e-3, 1 - 1e-3)), effect(w), rtol=0.02)
+
+
+def test_a_row_without_weight_may_hold_any_count():
+    X, rng = table()
+    X, y = X.astype("f4"), rng.poisson(np.exp(X[:, :3] @ [0.5, 0.4, 0.3])).astype("f4")
+    y[0], weights = 1e20, (np.arange(N) > 0).astype("f4")
+    path = anytime.fit(X, y, loss="poisson", weights=weights, max_steps=3)
+    assert path.order.tolist() == [0, 1, 2]
 
 
 def huber(params, X, y):
