@@ -84,9 +84,7 @@ def steer(
         # Once proxies have proved their worth and the classes are apart, the residual holds no
         # noise to fit. It shows the rows near the border, and the proxies that move those are best.
         are_apart = evidence.loss < jnp.where(scores.useful, scores.charges.clear, jnp.inf).min()
-        are_apart &= fitter.linear(state).objective.is_binary & (
-            stopping.best.n_steps > proxies.first_step
-        )
+        are_apart &= fitter.linear(state).is_binary & (stopping.best.n_steps > proxies.first_step)
         both = own[0] * scores.score, own[1] * scores.score + scores.error * own[0]
         own = select(are_apart, both, own)
     score, error = select(is_second, own, (scores.score, scores.error))

@@ -66,11 +66,6 @@ class LinearObjective(Objective):
     def dtype(self) -> jnp.dtype:
         return self.given.dtype
 
-    @property
-    def is_binary(self) -> jax.Array:
-        """Whether every target is a yes or a no."""
-        return ((self.y == 0) | (jnp.abs(self.y) == 1) | (self.rows.weights == 0)[None]).all()
-
     def start(self) -> jax.Array:
         if not self.rows.scaling.fit_intercept:
             return jnp.zeros(self.shape[1], self.dtype)
@@ -407,6 +402,11 @@ class LinearRestriction(Restriction):
 
         return value
 
+    @property
+    def is_binary(self) -> jax.Array:
+        """Whether every target is a yes or a no."""
+        return ((self.y == 0) | (jnp.abs(self.y) == 1) | (self.w == 0)[None]).all()
+
     def evidence(
         self, theta: jax.Array, value: jax.Array, columns: jax.Array, sample: Sample
     ) -> Evidence:
@@ -432,9 +432,7 @@ class LinearRestriction(Restriction):
         estimate *= sample.n / jnp.maximum(sample.n - rank - 1, 1)
         return Evidence(
             loss=value - self.penalty(theta),
-            noise=jnp.where(
-                self.objective.is_binary | (curvature <= 0), safe_divide(1, size), estimate
-            ),
+            noise=jnp.where(self.is_binary | (curvature <= 0), safe_divide(1, size), estimate),
             n=sample.n,
             effective_size=size,
             n_predictors=t,

@@ -112,9 +112,8 @@ def bounded_gradient(rows: RowsView, slopes: jax.Array) -> jax.Array:
 def find_tails(rows: RowsView) -> tuple[Tails | None, Rarity]:
     """Measure every column, with no derivative. There are no tails if none is known to be heavy."""
     tails, found = _measure(rows)
-    return tails if is_traced(found) or found else None, Rarity(
-        centre=tails.centre, off_centre=tails.off_centre
-    )
+    rarity = Rarity(centre=tails.centre, off_centre=tails.off_centre)
+    return tails if is_traced(found) or found else None, rarity
 
 
 @compiled()
