@@ -64,6 +64,19 @@ def _wide_dictionary():
     return functools.partial(anytime.sparse_code, *_signals(768, 16384, 4096), max_atoms=16)
 
 
+def _vocabulary():
+    return functools.partial(anytime.sparse_code, *_signals(1024, 32000, 64), max_atoms=32)
+
+
+def _relaxed_gradient():
+    def loss(costs, X, y):
+        options = {"loss": "logistic", "temperature": 0.5, "max_steps": 10}
+        return anytime.fit_relaxed(X, y, costs=costs, **options).loss.sum()
+
+    gradient = compiling.compiled()(lambda costs, X, y: jax.grad(loss)(costs, X, y))
+    return functools.partial(gradient, np.ones(64, np.float32), *_classes(2000, 64))
+
+
 def _classes(n, p):
     return jax.device_put(synthetic(n, p, 10, dtype=np.float32, logistic=True))
 
@@ -95,6 +108,8 @@ def all_jobs():
     return fits | {
         "vmap-targets": _vmap_over_targets,
         "wide-dictionary": _wide_dictionary,
+        "vocabulary": _vocabulary,
+        "relaxed-gradient": _relaxed_gradient,
         "foba-budget": _priced,
         "etana-greedy": functools.partial(_etana_fit, model="naive_bayes"),
         "etana-kernel": functools.partial(_etana_fit, model="kernel"),

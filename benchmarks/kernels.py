@@ -78,8 +78,17 @@ def _covariance(X, y, weights):
 
 
 def _codes(X, y, weights, **options):
-    D, Y = X * weights[:, None], np.float32([[1], [-1]]) * y[None]
-    return jaxsel.anytime.sparse_code(D, Y, max_atoms=3, **options)
+    D, Y = X * weights[:, None], np.float32([[[1], [-1]]]) * y[None, None]
+    exclude = np.arange(7) == np.array([[[6], [0]]])
+    return jaxsel.anytime.sparse_code(D, Y, max_atoms=3, exclude=exclude, **options)
+
+
+def _layer(family, X, y, **options):
+    return getattr(jaxsel, family).fit(X, jnp.stack([y, jnp.abs(y), jnp.sin(y)], axis=1), **options)
+
+
+def _at_budgets(path, X):
+    return jaxsel.anytime.predict(path, X, budget=np.arange(len(X), dtype=np.float32) % 5)
 
 
 def _dense(codes, X):
@@ -122,6 +131,22 @@ KERNELS = [
         predict=lambda path, X: jaxsel.anytime.predict(path, X, budget=3.0),
         temperature=0.5,
         **_GROUPED,
+    ),
+    _row(
+        "relaxed-logistic",
+        "anytime",
+        "fit_relaxed",
+        "binary",
+        predict=lambda path, X: jaxsel.anytime.predict(path, X, budget=3.0),
+        loss="logistic",
+        temperature=0.5,
+        **_GROUPED,
+    ),
+    Kernel("anytime-layer", functools.partial(_layer, "anytime", max_steps=4), _at_budgets),
+    Kernel(
+        "foba-elimination",
+        functools.partial(_layer, "foba", start="full", groups=GROUPS, max_features=3),
+        lambda path, X: jaxsel.foba.predict(path, X) + jaxsel.foba.predict(path, X, size=1),
     ),
     Kernel("anytime-codes", _codes, _dense, **_CODES),
     Kernel(

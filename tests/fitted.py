@@ -77,6 +77,9 @@ RECIPES = {
     "FoBaRegressor-levels": recipe(WIDE, REAL, exclude=["day"]),
     "FoBaRegressor-poisson": recipe(SPARSE, COUNTS, loss="poisson", max_features=2),
     "FoBaRegressor-targets": recipe(ARRAY, TARGETS, loss=jaxsel.losses.Squared()),
+    "FoBaRegressor-full": recipe(ARRAY, TARGETS, start="full", max_features=3),
+    "FoBaClassifier-full": recipe(X, BINARY, start="full"),
+    "AnytimeRegressor-layer": recipe(ARRAY, TARGETS, max_steps=4),
     "FoBaClassifier": recipe(X, CLASSES, max_features=2),
     "FoBaClassifier-options": recipe(
         MIXED, REAL > 0, rule="objective", backward=False, tol=0.01, ridge=0.1, groups=GROUPS,

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -138,6 +139,27 @@ def map_in_batches(function: Returning[Result], items: PyTree, *, item_size: int
     )
 
 
+class SharedData:
+    """Marks a pytree that can lay out once what all the elements of a ``vmap`` will read."""
+
+    def for_batch(self, batched: Self) -> tuple[Self, Self]:
+        """Return that version and its flags, given flags for the leaves that have a batch axis."""
+        raise NotImplementedError
+
+
+def _laid_out(tree: State, batched: State) -> tuple[State, State]:
+    def is_shared(node: object) -> bool:
+        return isinstance(node, SharedData)
+
+    nodes, structure = jax.tree.flatten(tree, is_shared)
+    pairs = [
+        node.for_batch(flags) if isinstance(node, SharedData) else (node, flags)
+        for node, flags in zip(nodes, jax.tree.leaves(batched, is_shared), strict=True)
+    ]
+    new, flags = zip(*pairs, strict=True)
+    return jax.tree.unflatten(structure, new), jax.tree.unflatten(structure, flags)
+
+
 def in_bounded_batches(function: Returning[Result], *args: PyTree, item_size: int) -> Result:
     """Call a function with no derivative; under ``vmap``, on a few batch elements at a time.
 
@@ -146,11 +168,15 @@ def in_bounded_batches(function: Returning[Result], *args: PyTree, item_size: in
     if is_outermost():
         return function(*args)
     on_leaves, leaves = of_leaves(function, lax.stop_gradient(args), {}, lambda _: True)
-    is_spread = SpreadRows.occur_in(args)
+    is_spread, structure = SpreadRows.occur_in(args), jax.tree.structure(args)
 
     def by_batches(batched: list[bool], *leaves: jax.Array) -> Result:
         def on_device(*leaves: jax.Array) -> Result:
-            element, own = over_elements(on_leaves, leaves, batched)
+            given, flags = _laid_out(
+                *(jax.tree.unflatten(structure, own) for own in (leaves, batched))
+            )
+            on_given, arrays = of_leaves(function, given, {}, lambda _: True)
+            element, own = over_elements(on_given, arrays, jax.tree.leaves(flags))
             return map_in_batches(element, own, item_size=item_size)
 
         return on_device(*leaves) if is_spread else on_own_rows(on_device, leaves, batched)

@@ -84,6 +84,11 @@ def cho_solve(lower: jax.Array, b: jax.Array) -> jax.Array:
     return solve_triangular(lower.T, solve_triangular(lower, b, lower=True))
 
 
+def solve_positive(matrix: jax.Array, b: jax.Array) -> jax.Array:
+    """Solve a positive definite system."""
+    return cho_solve(cholesky(matrix), b)
+
+
 @jax.custom_jvp
 def cholesky(matrix: jax.Array) -> jax.Array:
     """Return L with ``L L' = matrix``, from its lower triangle; NaN unless positive definite."""

@@ -32,6 +32,11 @@ def transposed(A: jax.Array) -> jax.Array:
     return A.T if 1 in A.shape else lax.optimization_barrier(A.T)
 
 
+def column_squares(rows: jax.Array) -> jax.Array:
+    """Return each column's sum of squares. A CPU's reduction down many rows is far slower."""
+    return jnp.square(rows[0]) if len(rows) == 1 else jnp.einsum("kp,kp->p", rows, rows)
+
+
 def is_long(n_rows: int) -> bool:
     """Tell whether a sum over that many rows must be cut into chains."""
     return n_rows > block_sizes().longest_chain

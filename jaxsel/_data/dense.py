@@ -187,6 +187,24 @@ class Dense(OneArray):
         )
 
 
+class ByColumns(Dense):
+    """`Dense`, with a copy that is already shifted, and holds each column in one stretch.
+
+    Otherwise a product with one vector spends most of its time on the shift, and a few columns take
+    a read from every row. Many fits of one X repay the copy.
+    """
+
+    shifted: jax.Array  # (p, n)
+    shift: jax.Array  # that of every `Scaling` that it is used with
+
+    def take(self, columns: jax.Array) -> jax.Array:
+        shift = take_padded(self.shift, columns)[..., None]
+        return jnp.moveaxis(take_padded(self.shifted, columns) + shift, -1, 0)
+
+    def correlate(self, weights: jax.Array, vectors: jax.Array, scaling: Scaling) -> jax.Array:
+        return long_product((vectors * weights[:, None]).T, self.shifted.T)
+
+
 def _upper_blocks(Z: jax.Array, w: jax.Array, halvings: int) -> _Blocks:
     """Return ``Z'WZ`` as nested (left, corner, right) blocks: XLA has no symmetric product."""
 

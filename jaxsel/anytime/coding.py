@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,14 @@ from jaxsel._core.batching import (
     slice_tree,
     stack_over_tiles,
 )
-from jaxsel._core.checks import as_array, check_count, check_flag, check_option, clip_size
+from jaxsel._core.checks import (
+    as_array,
+    check_count,
+    check_flag,
+    check_mask,
+    check_option,
+    clip_size,
+)
 from jaxsel._core.compiling import LONG_JOB, compiled
 from jaxsel._core.jax_internals import is_outermost, vmap_size
 from jaxsel._core.lapack import cho_solve, cholesky, solve_triangular
@@ -42,13 +50,13 @@ class Codes(Record):
 
     Attributes
     ----------
-    atoms : Array of shape (batch, max_atoms)
+    atoms : Array of shape (..., max_atoms)
         Columns of D in order of arrival, padded with -1.
-    values : Array of shape (batch, max_atoms)
+    values : Array of shape (..., max_atoms)
         Their coefficients, padded with 0.
-    residual : Array of shape (batch, n)
+    residual : Array of shape (..., n)
         Each signal less its reconstruction.
-    status : Array of shape (batch,)
+    status : Array of shape (...)
         `jaxsel.Status` codes: THRESHOLD where ``tol`` was met, SIZE_REACHED at ``max_atoms``, and
         NO_GAIN where no atom could explain more.
     """
@@ -60,7 +68,9 @@ class Codes(Record):
     n_atoms: int = static()
 
     def dense(self) -> jax.Array:
-        """Return the (batch, p) coefficients of all atoms."""
+        """Return the (..., p) coefficients of all atoms."""
+        if self.atoms.ndim == 1:
+            return _spreader(self.n_atoms)(self.atoms, self.values)
         return on_own_rows(_spreader(self.n_atoms), (self.atoms, self.values), (True, True))
 
 
@@ -84,6 +94,7 @@ def sparse_code(
     max_atoms: int,
     tol: ArrayLike | None = None,
     positive: bool = False,
+    exclude: ArrayLike | None = None,
     route: str = "auto",
 ) -> Codes:
     """Write each of many signals as a sum of a few atoms, by orthogonal matching pursuit.
@@ -95,15 +106,18 @@ def sparse_code(
     ----------
     D : array of shape (n, p)
         The dictionary, with an atom in each column.
-    Y : array of shape (batch, n)
-        A signal in each row. If its rows are spread over devices, each device codes its own.
+    Y : array of shape (..., n)
+        Signals along the last axis, such as (batch, tokens, width). If the first axis is spread
+        over devices, each device codes its own.
     max_atoms : int, static
         The most atoms for each signal.
-    tol : float or array of shape (batch,), optional
+    tol : float or array of shape (...), optional
         A signal is done once the squared norm of its residual is at most this.
     positive : bool, static
         Whether to keep the values positive. They are then the non-negative least-squares fit on
         their atoms, and an atom that would turn negative makes room for another.
+    exclude : boolean array of shape (p,) or (..., p), or static indices, optional
+        Atoms that may not be used, by any signal or by each. An axis of length 1 is broadcast.
     route : {"auto", "gram", "residuals"}, static
         Whether to form the p x p Gram matrix, or to multiply the residuals by D at every step.
 
@@ -128,31 +142,55 @@ def sparse_code(
     Y = as_floats(Y, "Y", D.dtype)
     require_shape("D", D, (None, None), "shape (n, atoms), with an atom in each column")
     n, p = D.shape
-    hint = "; for one signal y, pass y[None]" if Y.shape == (n,) else ""
-    require_shape("Y", Y, (None, n), f"shape (signals, {n}), with a signal in each row{hint}")
+    leading = (None,) * max(Y.ndim - 1, 0)
+    require_shape("Y", Y, (*leading, n), f"shape (signals, {n}), with a signal in each row")
     if not (D.size and Y.size):
         raise ValueError(f"D and Y may not be empty, but have the shapes {D.shape} and {Y.shape}.")
     size = clip_size("max_atoms", check_count("max_atoms", max_atoms, 1), p, "atoms")
     limits, positive = _check_tol(0 if tol is None else tol, Y), check_flag("positive", positive)
     if route == "auto":
-        is_repaid = p <= min(len(Y) * vmap_size(Y) // vmap_size(D) * size, _LARGEST_GRAM)
+        is_repaid = p <= min(Y.size // n * vmap_size(Y) // vmap_size(D) * size, _LARGEST_GRAM)
         is_long = n >= max(_LONG_SIGNAL, _ROWS_PER_ATOM * size)
         route = "gram" if is_repaid and is_long else "residuals"
     if route == "gram":
         require_memory(p * p, D.dtype, f"The Gram matrix of {p} atoms", "use route='residuals'")
     coder = _Coder(size, positive, with_gram=route == "gram", has_tol=tol is not None)
-    return on_own_rows(coder, (D, Y, limits), (False, True, True))
+    for_all, for_each = _check_exclude(exclude, Y, p)
+    if Y.ndim == 1:
+        return coder(D, for_all, Y, limits)
+    arrays = D, for_all, Y, limits, *for_each
+    return on_own_rows(coder, arrays, (False, False, *[True] * len(arrays[2:])))
 
 
 def _check_tol(tol: ArrayLike, Y: jax.Array) -> jax.Array:
     """Return a tolerance for each signal."""
     limit = tol.astype(Y.dtype) if isinstance(tol, jax.Array) else as_array(tol, Y.dtype, "tol")
-    require_shape("tol", limit, (len(Y),) if limit.ndim else (), "a number, or one for each signal")
+    shape = Y.shape[:-1]
+    require_shape("tol", limit, shape if limit.ndim else (), "a number, or one for each signal")
     if not isinstance(limit, np.ndarray):
-        return jnp.broadcast_to(limit, len(Y))
+        return jnp.broadcast_to(limit, shape)
     if not (limit >= 0).all():
         raise ValueError("tol must be non-negative.")
-    return as_floats(np.broadcast_to(limit, len(Y)), "tol", Y.dtype)
+    return as_floats(np.broadcast_to(limit, shape), "tol", Y.dtype)
+
+
+def _check_exclude(exclude: Any, Y: jax.Array, p: int) -> tuple[jax.Array, list[jax.Array]]:
+    """Return the mask for all signals, which may be empty, and that for each if there is one."""
+    none = jax.device_put(np.zeros(0, bool))
+    if exclude is None:
+        return none, []
+    mask = exclude if isinstance(exclude, jax.Array | range | set) else np.asarray(exclude)
+    if np.ndim(mask) <= 1:  # type: ignore[arg-type]
+        return jax.device_put(check_mask("exclude", exclude, p)), []
+    assert not isinstance(mask, range | set)
+    shape = (*Y.shape[:-1], p)
+    fits = all(own in (1, full) for own, full in zip(mask.shape, shape, strict=False))
+    if mask.dtype != bool or mask.ndim != Y.ndim or mask.shape[-1] != p or not fits:
+        raise ValueError(
+            f"exclude must be a boolean mask of shape {(p,)} or {shape}, not {mask.dtype} of "
+            f"shape {mask.shape}."
+        )
+    return none, [jnp.broadcast_to(mask, shape)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,14 +202,16 @@ class _Coder:
     with_gram: bool
     has_tol: bool
 
-    def __call__(self, D: jax.Array, Y: jax.Array, limits: jax.Array) -> Codes:
+    def __call__(self, D: jax.Array, exclude: jax.Array, *signals: jax.Array) -> Codes:
+        """Code Y, given with its tolerances and any masks."""
         # The steps on a small dictionary are too short for XLA to share out among the cores.
-        is_worth_it = is_outermost() and D.size * len(Y) * self.size >= LONG_JOB
-        threads = n_threads(self.size * D.nbytes // 8) if is_worth_it else 1
+        Y = signals[0]
+        is_worth_it = is_outermost() and Y.ndim > 1 and D.shape[1] * Y.size * self.size >= LONG_JOB
+        threads = min(n_threads(self.size * D.nbytes // 8), len(Y)) if is_worth_it else 1
         if threads == 1:
-            return _sparse_code(D, Y, limits, self)
-        parts = _dealt((Y, limits), threads)
-        codes = across_cores(lambda own: _sparse_code(D, own[0], own[1], self), parts, threads)
+            return _sparse_code(D, exclude, signals, self)
+        parts = _dealt(signals, threads)
+        codes = across_cores(lambda own: _sparse_code(D, exclude, own, self), parts, threads)
         return _joined(list(codes), len(Y))
 
 
@@ -187,10 +227,15 @@ def _joined(parts: list[Codes], length: int) -> Codes:
     return jax.tree.map(lambda *own: jnp.concatenate(own)[:length], *parts)
 
 
-@compiled("coder", work=lambda D, Y, _, coder: 4 * D.size * len(Y) * coder.size)
-def _sparse_code(D: jax.Array, Y: jax.Array, limits: jax.Array, coder: _Coder) -> Codes:
+@compiled("coder", work=lambda D, _, signals, coder: 4 * D.shape[1] * signals[0].size * coder.size)
+def _sparse_code(
+    D: jax.Array, exclude: jax.Array, signals: tuple[jax.Array, ...], coder: _Coder
+) -> Codes:
+    leading = signals[0].shape[:-1]
+    Y, limits, *masks = (own.reshape(-1, *own.shape[len(leading) :]) for own in signals)
     pursuit = Pursuit(
         dictionary=Dictionary.of(lax.stop_gradient(D), with_gram=coder.with_gram),
+        exclude=exclude if exclude.size else None,
         size=coder.size,
         positive=coder.positive,
         has_tol=coder.has_tol,
@@ -198,7 +243,7 @@ def _sparse_code(D: jax.Array, Y: jax.Array, limits: jax.Array, coder: _Coder) -
     # Without a Gram matrix, each step reads all of D, which enough signals must share.
     fewest_signals = 1 if coder.with_gram else by_device(cpu=128, accelerator=1024)
     most = block_sizes().batch_elements // fewest_signals
-    given = lax.stop_gradient((Y, limits))
+    given = lax.stop_gradient((Y, limits, masks[0] if masks else None))
 
     def code(start: jax.Array, count: int) -> tuple[Fit, jax.Array, jax.Array, jax.Array]:
         # Far more signals can share their first product than have room for their factors.
@@ -208,9 +253,10 @@ def _sparse_code(D: jax.Array, Y: jax.Array, limits: jax.Array, coder: _Coder) -
     together = batch_size(pursuit.front + len(D))
     fit, values, residual, status = stack_over_tiles(code, len(Y), size=together)
     values, residual = with_derivative_of(_refit, (values, residual), D, Y, fit)
-    return Codes(
+    codes = Codes(
         atoms=fit.atoms, values=values, residual=residual, status=status, n_atoms=D.shape[1]
     )
+    return jax.tree.map(lambda own: own.reshape((*leading, *own.shape[1:])), codes)
 
 
 def _refit(D: jax.Array, Y: jax.Array, fits: Fit) -> tuple[jax.Array, jax.Array]:
@@ -222,7 +268,7 @@ def _refit(D: jax.Array, Y: jax.Array, fits: Fit) -> tuple[jax.Array, jax.Array]
 
     def one(own: tuple[jax.Array, Fit]) -> tuple[jax.Array, jax.Array]:
         y, fit = own
-        chosen = take_padded(D.T, fit.atoms) * fit.inverse_norm[:, None]
+        chosen = take_padded(D, fit.atoms, axis=1).T * fit.inverse_norm[:, None]
         basis = solve_triangular(fit.triangle.T, chosen, lower=True)
         gram = basis @ basis.T + jnp.diag((fit.atoms < 0).astype(D.dtype))
         along = cho_solve(cholesky(gram), basis @ y)

@@ -1,16 +1,22 @@
 """The result of an anytime fit, and prediction from it."""
 
+import math
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsel._core.batching import map_in_batches, over_batch
 from jaxsel._core.compiling import compiled, full_precision
+from jaxsel._core.memory import has_memory
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width, map_rows
 from jaxsel._models.linear import Model, linear_predictor
+from jaxsel._models.paths import Factor, prefix_coef
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.losses.family import Family
 
@@ -42,7 +48,9 @@ class Path(Record):
     n_columns : Array of shape (steps + 1,)
         How many of them each prefix uses.
     coef : Array of shape (steps + 1, k, t)
-        Their coefficients, on the scale of X.
+        Their coefficients, on the scale of X. For several targets of least squares the path holds
+        one factor instead, and works this out each time: `model` and `coefficients` do so for a
+        single prefix. If memory cannot hold it, it only has a shape, and takes ``coef[step]``.
     """
 
     order: jax.Array
@@ -53,7 +61,7 @@ class Path(Record):
     forced: jax.Array
     columns: jax.Array
     n_columns: jax.Array
-    coef: jax.Array
+    prefixes: jax.Array | Factor  # `coef`, or what gives it, whichever is smaller
     # A prediction is centred_intercept + (x - centre) coef: a large intercept would lose digits.
     centre: jax.Array
     centred_intercept: jax.Array
@@ -62,11 +70,27 @@ class Path(Record):
     criterion: jax.Array | None = None
 
     @property
+    @full_precision
+    def coef(self) -> "jax.Array | _ByPrefix":
+        if not isinstance(self.prefixes, Factor):
+            return self.prefixes
+        lazy = _ByPrefix(self)
+        return _table(self) if has_memory(3.0 * math.prod(lazy.shape), lazy.dtype) else lazy
+
+    def replace(self, **changes: object) -> Self:
+        """Return a copy with some fields changed, of which ``coef`` may be one."""
+        return super().replace(**{"prefixes" if k == "coef" else k: v for k, v in changes.items()})
+
+    @property
     @over_batch
     @full_precision
     def intercept(self) -> jax.Array:
         """The intercepts, of shape (steps + 1, t)."""
-        return self.centred_intercept - jnp.einsum("k,sk...->s...", self.centre, self.coef)
+        if not isinstance(held := self.prefixes, Factor):
+            return self.centred_intercept - jnp.einsum("k,sk...->s...", self.centre, held)
+        terms = jnp.matmul(self.centre, held.inverse)[:, None] * held.solved
+        sums = jnp.pad(jnp.cumsum(terms, axis=0), ((1, 0), (0, 0)))
+        return self.centred_intercept - sums[self.n_columns]
 
     @over_batch
     def coefficients(self, step: int | Array = -1) -> jax.Array:
@@ -74,10 +98,14 @@ class Path(Record):
         return self.model(step).dense(self.n_features)
 
     @over_batch
+    @full_precision
     def model(self, step: int | Array) -> Model:
         """Return the model of one prefix."""
         paid = jnp.arange(len(self.columns), dtype=jnp.int32) < jnp.asarray(self.n_columns)[step]
-        coef, intercept = jnp.asarray(self.coef)[step], jnp.asarray(self.centred_intercept)[step]
+        coef, intercept = (
+            jnp.asarray(prefix_coef(self, step)),
+            jnp.asarray(self.centred_intercept)[step],
+        )
         columns = jnp.where(paid, self.columns, -1)
         return Model(columns=columns, coef=coef, centre=self.centre, free=intercept)
 
@@ -87,15 +115,27 @@ class Path(Record):
         return self.model(self.step_at(budget))
 
     @over_batch
+    @full_precision
     def mean_losses(self, X: MatrixLike, y: jax.Array, weights: jax.Array) -> jax.Array:
         """Return the weighted mean loss of every prefix on other rows."""
         centred = as_matrix(X).take(self.columns) - self.centre[None]
+
+        if isinstance(held := self.prefixes, Factor):
+
+            def add(z: jax.Array, own: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                z += jnp.outer(*own)
+                return z, self.family.mean_loss_of(z, y, weights)
+
+            # Each column adds one orthogonal direction to the fit of those before it.
+            start = jnp.tile(jnp.asarray(self.centred_intercept)[:1], (len(centred), 1))
+            later = jax.lax.scan(add, start, ((centred @ held.inverse).T, held.solved))[1]
+            return jnp.append(self.family.mean_loss_of(start, y, weights), later)[self.n_columns]
 
         def mean_loss(prefix: tuple[jax.Array, jax.Array]) -> jax.Array:
             coef, intercept = prefix
             return self.family.mean_loss_of(intercept[None] + centred @ coef, y, weights)
 
-        return map_in_batches(mean_loss, (self.coef, self.centred_intercept), item_size=y.size)
+        return map_in_batches(mean_loss, (held, self.centred_intercept), item_size=y.size)
 
     @over_batch
     def first_selected(self, count: int) -> jax.Array:
@@ -110,6 +150,45 @@ class Path(Record):
         limit = with_slack(jnp.asarray(budget, spent.dtype))
         affordable = jnp.searchsorted(spent[1:], limit, side="right", method="compare_all")
         return jnp.minimum(affordable.astype(jnp.int32), self.n_steps)
+
+
+@over_batch
+def _table(path: Path) -> jax.Array:
+    return prefix_coef(path, slice(None))
+
+
+class _ByPrefix:
+    """Stands for a table of coefficients that memory cannot hold."""
+
+    def __init__(self, path: Path) -> None:
+        assert isinstance(path.prefixes, Factor)
+        self._path, solved = path, path.prefixes.solved
+        self.shape, self.dtype = (*path.n_columns.shape, *solved.shape[-2:]), solved.dtype
+        self.ndim = len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @full_precision
+    def __getitem__(self, index: Any) -> Any:
+        first, *others = index if isinstance(index, tuple) else (index,)
+        if first is None or first is Ellipsis:
+            return self.__array__()
+        if isinstance(first, int) and not -len(self) <= first < len(self):
+            raise IndexError(f"there is no entry {first} among {len(self)}.")
+        if np.ndim(self._path.status):  # the first axis is that of a vmap
+            part = jax.tree.map(lambda leaf: leaf[first], self._path)
+            if np.ndim(part.status) < np.ndim(self._path.status):
+                return part.coef[tuple(others)] if others else part.coef
+            return jax.vmap(lambda own: own.coef[(*others,) or slice(None)])(part)
+        coef = prefix_coef(self._path, first)
+        return coef[(slice(None),) * (coef.ndim - 2) + tuple(others)]
+
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
+        raise MemoryError(
+            f"the coefficients of all prefixes have the shape {self.shape}, which memory cannot "
+            "hold; ask for one prefix, by coef[step] or coefficients(step)."
+        )
 
 
 @over_batch
@@ -132,7 +211,7 @@ def predict(path: Path, X: MatrixLike, *, budget: ArrayLike | None = None) -> ja
         The linear predictor; for a generalised linear model, pass it to the loss's ``mean``.
     """
     matrix = check_width(as_matrix(X), path.n_features)
-    return _predict(path, matrix, check_budget(budget, matrix.shape[0], path.coef.dtype))
+    return _predict(path, matrix, check_budget(budget, matrix.shape[0], path.centre.dtype))
 
 
 @compiled()
@@ -142,10 +221,16 @@ def _predict(path: Path, matrix: Matrix, budget: Array) -> jax.Array:
         return jnp.where(budget >= 0, prediction, jnp.nan)
 
     def of_rows(matrix: Matrix, budget: Array = budget) -> jax.Array:
-        X = matrix.take(path.columns).astype(path.coef.dtype)
+        X = matrix.take(path.columns).astype(path.centre.dtype)
         if budget.ndim == 0:
             return at_budget(X, budget)
-        size = max(path.coef[0].size, len(path.coef))
+        if isinstance(held := path.prefixes, Factor):
+            steps = path.step_at(budget)
+            paid = jnp.arange(X.shape[1], dtype=jnp.int32)[None] < path.n_columns[steps][:, None]
+            along = jnp.where(paid, X - path.centre[None], 0) @ held.inverse
+            prediction = path.centred_intercept[steps] + jnp.where(paid, along, 0) @ held.solved
+            return jnp.where(budget[:, None] >= 0, prediction, jnp.nan)
+        size = max(held[0].size, len(held))
         return map_in_batches(lambda row: at_budget(*row)[0], (X[:, None], budget), item_size=size)
 
     return map_rows(of_rows, matrix, budget) if budget.ndim else map_rows(of_rows, matrix)

@@ -15,39 +15,65 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.arrays import epsilon
+from jaxsel._core.batching import map_over_tiles
 from jaxsel._core.branching import first_status, repeat, repeat_while
 from jaxsel._core.lapack import cho_solve
 from jaxsel._core.numerics import resolution, safe_divide, set_padded, take_padded
+from jaxsel._core.products import column_squares, transposed
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status
-from jaxsel._core.tuning import by_device
+from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel.linalg.cholesky import PartialCholesky, cholesky_add, cholesky_remove, cholesky_start
 from jaxsel.linalg.scores import first_best
 
+_SMALL_DICTIONARY = 2**23  # numbers, which are worth a copy
+_LEAST_TILES = 16  # so that a tile's copies stay well below the size of a larger one
 _STEPS_PER_ATOM = 3  # Lawson and Hanson's cap, where atoms can leave again
 
 
 class Dictionary(Record):
-    """Atoms of unit norm."""
+    """Atoms that are compared at unit norm. A large D is read in place."""
 
-    atoms: jax.Array  # (p, n)
+    D: jax.Array  # (n, p)
     inverse_norm: jax.Array  # (p,) 0 for an atom of zeros
+    atoms: jax.Array | None  # (p, n) at unit norm: a copy, from which an atom is quicker to read
     gram: jax.Array | None
     is_finite: jax.Array
 
     @classmethod
     def of(cls, D: jax.Array, *, with_gram: bool) -> Self:
-        """Scale the columns of (n, p) D."""
-        largest = jnp.abs(D.T).max(axis=1)  # taken out first, so that no square overflows
-        scaled = safe_divide(D.T, largest[:, None])
-        inverse = safe_divide(1, jnp.linalg.norm(scaled, axis=1))
-        atoms = scaled * inverse[:, None]
+        """Measure the columns of (n, p) D."""
+
+        def inverse_norms(tile: jax.Array) -> jax.Array:
+            largest = jnp.abs(tile).max(axis=0)  # taken out first, so that no square overflows
+            norms = jnp.sqrt(column_squares(safe_divide(tile, largest[None])))
+            return safe_divide(safe_divide(1, norms), largest)
+
+        size = min(
+            block_sizes().tile_elements, max(D.size, _SMALL_DICTIONARY) // _LEAST_TILES
+        ) // len(D)
+        inverse, atoms = map_over_tiles(inverse_norms, D, size=size), None
+        if with_gram or D.size <= _SMALL_DICTIONARY:
+            atoms = transposed(D * inverse[None])
         return cls(
+            D=D,
+            inverse_norm=inverse,
             atoms=atoms,
-            inverse_norm=safe_divide(inverse, largest),
-            gram=atoms @ atoms.T if with_gram else None,
+            gram=atoms @ atoms.T if with_gram and atoms is not None else None,
             is_finite=jnp.isfinite(inverse).all(),
         )
+
+    def take(self, atoms: jax.Array) -> jax.Array:
+        """Return (k, n) atoms of unit norm, with zeros for the padding -1."""
+        if self.atoms is not None:
+            return take_padded(self.atoms, atoms)
+        return take_padded(self.D, atoms, axis=1).T * take_padded(self.inverse_norm, atoms)[:, None]
+
+    def correlate(self, vector: jax.Array) -> jax.Array:
+        """Return a vector's products with all atoms at unit norm."""
+        if self.atoms is not None:
+            return vector @ self.atoms.T
+        return (vector @ self.D) * self.inverse_norm
 
 
 class Signal(Record):
@@ -58,6 +84,7 @@ class Signal(Record):
     tol: jax.Array
     floor: jax.Array  # of a correlation that is more than rounding
     front: jax.Array  # its correlations with the columns in front of the coordinate axes
+    exclude: jax.Array | None  # the mask of atoms that it may not use
 
 
 class State(Record):
@@ -82,6 +109,7 @@ class Pursuit(Record):
     """A dictionary, and the options that all signals share."""
 
     dictionary: Dictionary
+    exclude: jax.Array | None  # the mask of atoms that no signal may use
     size: int = static()
     positive: bool = static()
     has_tol: bool = static()
@@ -89,29 +117,31 @@ class Pursuit(Record):
     @property
     def front(self) -> int:
         """How many columns the factor carries in front of the coordinate axes."""
-        return self.size if self.dictionary.gram is None else len(self.dictionary.atoms)
+        return self.size if self.dictionary.gram is None else self.dictionary.D.shape[1]
 
     @property
     def state_size(self) -> int:
         """How many numbers the pursuit of one signal works on."""
-        p, n = self.dictionary.atoms.shape
+        n, p = self.dictionary.D.shape
         return self.size * (self.front + n) + p
 
-    def read(self, y: jax.Array, tol: jax.Array) -> Signal:
+    def read(self, y: jax.Array, tol: jax.Array, exclude: jax.Array | None) -> Signal:
         """Scale a signal, and take its products with the atoms if the factor is to carry those."""
         largest = jnp.abs(y).max()
         unit = jnp.where(largest > 0, largest, 1)
         y, has_gram = y / unit, self.dictionary.gram is not None
-        front = y @ self.dictionary.atoms.T if has_gram else jnp.zeros(self.size, y.dtype)
+        front = self.dictionary.correlate(y) if has_gram else jnp.zeros(self.size, y.dtype)
         floor = resolution(y) * jnp.linalg.norm(y)
-        return Signal(y=y, unit=unit, tol=tol / unit / unit, floor=floor, front=front)
+        return Signal(
+            y=y, unit=unit, tol=tol / unit / unit, floor=floor, front=front, exclude=exclude
+        )
 
     def code(self, signal: Signal) -> tuple[Fit, jax.Array, jax.Array, jax.Array]:
         """Return a signal's atoms, their values, the residual and a status."""
         y, unit, tol = signal.y, signal.unit, signal.tol
 
         def step(state: State) -> State:
-            state = self._add(state, signal.floor)
+            state = self._add(state, signal)
             return self._checked(self._make_feasible(state) if self.positive else state, tol)
 
         length = min(self.size, by_device(cpu=2, accelerator=16))  # steps between checks
@@ -121,7 +151,7 @@ class Pursuit(Record):
             self._checked(self._start(signal), tol),
         )
         atoms, values = self._atoms(state), state.factor.coefficients()[:, 0]
-        chosen = take_padded(self.dictionary.atoms, atoms)
+        chosen = self.dictionary.take(atoms)
         # One round of iterative refinement restores what the normal equations lose.
         values += cho_solve(state.factor.triangle.T, chosen @ (y - values @ chosen))
         values = values.clip(min=0) if self.positive else values
@@ -161,14 +191,17 @@ class Pursuit(Record):
         )
         return state.replace(status=status)
 
-    def _add(self, state: State, floor: jax.Array) -> State:
+    def _add(self, state: State, signal: Signal) -> State:
         """Add the best atom, or end the pursuit if it explains nothing."""
         factor, gram, front = state.factor, self.dictionary.gram, self.front
         known, residual = jnp.split(factor.correlation[0], [front])
-        correlation = residual @ self.dictionary.atoms.T if gram is None else known
+        correlation = self.dictionary.correlate(residual) if gram is None else known
         score = correlation if self.positive else jnp.abs(correlation)
-        pick = first_best(score, 4 * epsilon(score) * jnp.abs(score), score > floor)
-        atom, running = self.dictionary.atoms[pick], state.status == Status.RUNNING
+        eligible = score > signal.floor
+        for barred in (self.exclude, signal.exclude):
+            eligible = eligible if barred is None else eligible & ~barred
+        pick = first_best(score, 4 * epsilon(score) * jnp.abs(score), eligible)
+        atom, running = self.dictionary.take(pick[None])[0], state.status == Status.RUNNING
         if gram is None:  # the atom takes a free slot, whose column of the factor is Q d
             column = jnp.argmax(set_padded(jnp.ones(front, bool), factor.columns, False))
             along = factor.rows @ jnp.pad(atom, (front, 0))

@@ -17,6 +17,7 @@ from jaxsel._core.checks import check_count, check_option, check_scalar, clip_si
 from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded, SizeClass, resize
 from jaxsel._core.types import DTypeLike
+from jaxsel._models.paths import Subsets
 from jaxsel._models.prices import Prices, check_budget, with_slack
 from jaxsel.estimators import linear
 from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters, score_of_predict
@@ -47,7 +48,7 @@ _FEW_CELLS = 2**19
 
 def sizes_reached(path: foba.Path) -> np.ndarray:
     """Return the sizes for which a path holds a model of its own."""
-    largest = np.cumsum(path.actions).max(initial=0)
+    largest = np.ptp(np.cumsum([0, *np.asarray(path.actions)]))  # a run starts or ends empty
     return np.arange(min(largest + 1, len(path.loss)))
 
 
@@ -85,10 +86,14 @@ class FoBaSearch(FoBaOptions, SubsetPredictor):
     def _up_to_limit(self, path: foba.Path, n_groups: int) -> foba.Path:
         """Take from a path the sizes past ``max_features``, for which its program had room."""
         count = 1 + min(n_groups if self.max_features is None else self.max_features, n_groups)
+        if isinstance(models := path.models, Subsets):
+            models = models.replace(kept=models.kept[:count], ridges=models.ridges[:count])
+        else:
+            models = jax.tree.map(lambda part: part[:count], models)
         return path.replace(
             loss=path.loss[:count],
             criterion=path.criterion[:count],
-            models=jax.tree.map(lambda part: part[:count], path.models),
+            models=models,
             chosen=np.minimum(path.chosen, count - 1, dtype=np.int32),
         )
 
@@ -105,8 +110,11 @@ class FoBaSearch(FoBaOptions, SubsetPredictor):
 
     def _visited(self) -> list[frozenset[int]]:
         """Return the groups in the model before the first move, and after each."""
-        moves = ({group} for group in self.path_.moved[: self.path_.n_steps].tolist())
-        return list(itertools.accumulate(moves, operator.xor, initial=frozenset[int]()))
+        path = self.path_
+        groups = path.moved[: path.n_steps].tolist()
+        first_actions = dict(reversed([*zip(groups, path.actions, strict=False)]))
+        start = frozenset(group for group, action in first_actions.items() if action < 0)
+        return list(itertools.accumulate(({own} for own in groups), operator.xor, initial=start))
 
     def _bill(self, groups: Collection[int]) -> float:
         """Return what some groups cost together."""
@@ -156,6 +164,7 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
     setups: Setups | None = None
     setup_costs: SetupCosts | None = None
     budget: float | None = None
+    start: str = "empty"
 
     _prices = cast(Prices | None, None)  # not annotated, which would make it a parameter
 
@@ -195,6 +204,7 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
         kernel = functools.partial(
             self._kernel(len(table.features.labels), data.sizes),
             loss=loss,
+            start=self.start,
             criterion=self._criterion,
             weighting=kernel_weighting(data, data.sizes, self.weighting),
             categories=padding.categories(),
@@ -310,8 +320,10 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, LinearFoBa
         "ebic" seeks the true features, "fdr" the best prediction, and None the least training
         loss. "auto" is "ebic", or under a budget "fdr". It is None if ``max_features`` or ``tol``
         is given, or a budget with a paper's ``rule``.
+    start : {"empty", "full"}
+        "full" is backward elimination from all features, which suits a model that keeps most.
     backward : bool
-        False gives forward selection.
+        Whether to undo mistakes. False gives forward selection, or from "full" plain elimination.
     tol : float, optional
         Stop when the best score, of the mean loss on standardised columns, is below this.
     ridge : float, optional

@@ -11,28 +11,31 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsel._core.arrays import epsilon
-from jaxsel._core.branching import first_status, repeat_while, when
+from jaxsel._core.branching import repeat_while, when
 from jaxsel._core.lapack import solve_triangular
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import (
     first_few,
     gain_tolerance,
-    rounding_floor,
     safe_divide,
     set_padded,
     take_padded,
 )
 from jaxsel._core.pytree import Record
-from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.status import Status
-from jaxsel._data.views import GramView, LazyGram
-from jaxsel._data.weighting import Sample
-from jaxsel._models.linear import Model
+from jaxsel._data.views import LazyGram
 from jaxsel.fitters import rounding
-from jaxsel.fitters.protocol import Advance, Fitter, NestedModels, Refit
+from jaxsel.fitters.gram import GramFitter
+from jaxsel.fitters.protocol import Advance, NestedModels, Refit, SizedModels
 from jaxsel.fitters.scores import explained_by, gradient_gains, squared_gradients
-from jaxsel.fitters.solutions import Prefixes, Snapshot, models_of, prefix_models_of, value_of
+from jaxsel.fitters.solutions import (
+    Prefixes,
+    Snapshot,
+    holds_a_factor,
+    models_of,
+    prefix_models_of,
+    value_of,
+)
 from jaxsel.linalg import routes
 from jaxsel.linalg.cholesky import PartialCholesky, left_by
 from jaxsel.linalg.scores import (
@@ -45,7 +48,7 @@ from jaxsel.linalg.scores import (
 from jaxsel.linalg.span import Span, tile_width, with_ridge
 from jaxsel.linalg.surgeon import rises_after_refit
 from jaxsel.selection.bundles import Overlaps, column_overlaps
-from jaxsel.selection.evidence import Evidence, effective_size
+from jaxsel.selection.evidence import Evidence
 from jaxsel.selection.scores import Scores
 
 
@@ -64,26 +67,8 @@ class State(Record):
     shrinkage: jax.Array | None = None
 
 
-class LeastSquaresFitter(Fitter[State]):
-    """A `Fitter` in closed form. Its values are for targets of unit variance."""
-
-    view: GramView
-    ridge: jax.Array | None  # None if it is known to be 0
-    sample: Sample
-    # The rows, if the evidence needs their residuals. Without them, any number share a program.
-    rows: LazyGram | None
-
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.view.targets.mean.dtype
-
-    @property
-    def n_rows(self) -> int:
-        return self.view.shape[0]
-
-    @property
-    def unit(self) -> jax.Array:
-        return self.view.targets.scale
+class LeastSquaresFitter(GramFitter[State]):
+    """A `GramFitter` for models that hold few of the columns, or that only grow."""
 
     @property
     def _refits(self) -> bool:
@@ -97,8 +82,10 @@ class LeastSquaresFitter(Fitter[State]):
 
     def prepared(self, n_slots: int, route: str, remedy: str) -> Self:
         capacity, p = self._capacity(n_slots), self.view.shape[1]
-        n_models = (n_slots + 1) * len(self.view.targets.mean)
-        n_elements = capacity * (p * (1.0 + (self.ridge is not None)) + 3.0 * n_models)
+        t = len(self.view.targets.mean)
+        is_factored = self.is_nested and holds_a_factor(n_slots, capacity, t)
+        models = capacity + t if is_factored else (n_slots + 1) * t
+        n_elements = capacity * (p * (1.0 + (self.ridge is not None)) + 3.0 * models) + 3.0 * p * t
         job = f"A path of {n_slots} steps over {p} columns"
         require_memory(n_elements, self.dtype, job, remedy)
         return self.replace(view=routes.take_route(self.view, route, capacity))
@@ -123,10 +110,7 @@ class LeastSquaresFitter(Fitter[State]):
         else:
             inverse = jnp.zeros((capacity, capacity), self.dtype) if self._refits else None
             state = state.replace(weights=state.span.fit.solved, inverse=inverse)
-        return state, first_status(
-            (~all_non_negative(self.ridge), Status.INVALID_INPUT),
-            otherwise=self.sample.checked(scaling.status),
-        )
+        return state, self.status
 
     def _weights(self, state: State) -> jax.Array:
         # An order solves for them here, and XLA drops that unless a ridge or the rows need them.
@@ -176,30 +160,9 @@ class LeastSquaresFitter(Fitter[State]):
         return projection_scores(groups, state.whiteners, gradient) / (2 * curvature)
 
     def evidence(self, state: State) -> Evidence:
-        sample, columns, weights = self.sample, state.span.fit.columns, self._weights(state)
-        rank, t = state.span.fit.rank.astype(self.dtype), weights.shape[1]
-        row_weights = squares = None
-        if self.rows is not None:
-            row_weights = self.rows.rows.weights
-            squares = jnp.square(rounding.residuals_of(self.rows, columns, weights)).sum(axis=1)
-        # Small residuals on the heavy rows can make them better than equal ones, as in a study of
-        # cases and controls. That is believed only as far as they are too many to fit by heart.
-        size, kish = effective_size(sample, row_weights, squares, rank), sample.effective_size
-        size = jnp.minimum(size, jnp.maximum(sample.n, kish * (kish / (rank + 1))))
-        left = jnp.maximum(state.span.unexplained(weights), 10 * gain_tolerance(size))
-        # A removal rounds the loss anew, and that must not pass for evidence.
-        noise = jnp.maximum(safe_divide(left, size), epsilon(left) / 4)
-        return Evidence(
-            loss=left / 2,
-            noise=noise / t,
-            n=sample.n,
-            effective_size=size,
-            n_predictors=t,
-            most_columns=sample.n / 2,
-            columns=columns,
-            varies=self.view.scaling.varies,
-            shrinkage=state.shrinkage,
-        )
+        weights = self._weights(state)
+        found = self._evidence(state.span.fit.columns, weights, state.span.unexplained(weights))
+        return found.replace(shrinkage=state.shrinkage)
 
     # Changing the factor.
 
@@ -298,8 +261,8 @@ class LeastSquaresFitter(Fitter[State]):
         value = value_of(fit.solved)
         return Snapshot(columns=fit.columns, weights=self._weights(state), value=value)
 
-    def models(self, snapshots: Snapshot) -> tuple[Model, jax.Array]:
-        return models_of(snapshots, self.view, self.ridge)
+    def models(self, snapshots: Snapshot, chosen: jax.Array) -> SizedModels:
+        return SizedModels.stacked(*models_of(snapshots, self.view, self.ridge), chosen)
 
     # An order. An advance adds one tile of columns and holds no loop, so that an accelerator can
     # run many in a row without asking the host.
@@ -370,19 +333,8 @@ class LeastSquaresFitter(Fitter[State]):
     def prefix_models(self, prefixes: Prefixes) -> NestedModels:
         return prefix_models_of(prefixes, self.view, self.ridge)
 
-    def may_hide_a_column(self, value: jax.Array) -> bool:
-        return isinstance(self.view, LazyGram) and rounding.may_be_at_floor(value)
-
     def hides_a_column(self, snapshot: Snapshot | Prefixes, wanted: jax.Array) -> jax.Array:
-        assert isinstance(self.view, LazyGram)
-        view, model = lax.stop_gradient((self.view, snapshot))
-        optional, n = self.candidates.optional, self.sample.effective_size
-
-        def from_the_rows(_: jax.Array) -> jax.Array:
-            return rounding.hides_a_column(view, model.columns, model.weights, optional, n)
-
-        suspect = wanted & (2 * model.value < rounding_floor(model.value))
-        return suspect & when(suspect, from_the_rows, jnp.array(False))
+        return self._hides_a_column(lambda: snapshot, snapshot.value, wanted)
 
 
 def _first_waiting(waiting: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

@@ -24,6 +24,7 @@ import jax.numpy as jnp
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import State
 from jaxsel._models.linear import Model
+from jaxsel._models.paths import Factor, Subsets
 from jaxsel.selection.bundles import Overlaps
 from jaxsel.selection.candidates import Candidates
 from jaxsel.selection.evidence import Evidence
@@ -67,17 +68,32 @@ class NestedModels(Record):
 
     columns: jax.Array
     n_columns: jax.Array
-    coef: jax.Array
+    prefixes: jax.Array | Factor
     centre: jax.Array
     centred_intercept: jax.Array
     loss: jax.Array
+
+
+class SizedModels(NamedTuple):
+    """The best model of every size, with the chosen one."""
+
+    models: Model | Subsets
+    values: jax.Array
+    model: Model
+    value: jax.Array
+
+    @classmethod
+    def stacked(cls, models: Model, values: jax.Array, chosen: jax.Array) -> Self:
+        """Pick the chosen one from models that are all at hand."""
+        return cls(models, values, jax.tree.map(lambda leaf: leaf[chosen], models), values[chosen])
 
 
 class Fitter(Record, Generic[State]):
     """The best model on a changing set of groups. It holds the data, and a search holds its state.
 
     A search over any subsets calls `refit`. One that builds an order calls `extend` and `advance`,
-    which do the same in pieces of bounded size, and keep the model of every prefix.
+    which do the same in pieces of bounded size, and keep the model of every prefix. A fitter that
+    serves no order may leave out what only an order needs.
     """
 
     candidates: Candidates
@@ -120,9 +136,9 @@ class Fitter(Record, Generic[State]):
     def start(self, n_slots: int) -> tuple[State, jax.Array]:
         """Return the state before any fit, and the status of the data."""
 
-    @abstractmethod
     def forward_scores(self, state: State, outside: jax.Array) -> Scores:
         """Score the groups of a mask by the rule. The scores of all others mean nothing."""
+        raise NotImplementedError
 
     @abstractmethod
     def evidence(self, state: State) -> Evidence:
@@ -154,7 +170,7 @@ class Fitter(Record, Generic[State]):
         """Return the part of a state from which its model can be rebuilt."""
 
     @abstractmethod
-    def models(self, snapshots: Any) -> tuple[Model, jax.Array]:
+    def models(self, snapshots: Any, chosen: jax.Array) -> SizedModels:
         """Turn stacked snapshots into differentiable models and their values."""
 
     # An order.
@@ -163,11 +179,11 @@ class Fitter(Record, Generic[State]):
         """Learn that the order is cut to ``n_kept`` groups, if given, and gains a group or -1."""
         return state
 
-    @abstractmethod
     def advance(
         self, state: State, order: jax.Array, is_behind: jax.Array, on_trial: jax.Array | None
     ) -> tuple[State, Advance]:
         """Bring a model that ``is_behind`` nearer the order; or try one more group on top of it."""
+        raise NotImplementedError
 
     def most_advances(self, n_slots: int) -> int | None:
         """Return how many advances an order that is never cut can take, if that is known."""
@@ -186,17 +202,17 @@ class Fitter(Record, Generic[State]):
         """Fetch those data, and more for the groups whose gains are ``worth`` the most."""
         return state
 
-    @abstractmethod
     def overlaps(self, state: State, members: jax.Array) -> Overlaps:
         """Return how far the (b, m) members of some bundles explain the same thing."""
+        raise NotImplementedError
 
-    @abstractmethod
     def prefixes(self, state: State, n_steps: jax.Array) -> Any:
         """Return the part of a state from which the models up to that prefix can be rebuilt."""
+        raise NotImplementedError
 
-    @abstractmethod
     def prefix_models(self, prefixes: Any) -> NestedModels:
         """Turn those into differentiable models."""
+        raise NotImplementedError
 
     # Whether rounding, and not the data, ended a search: see `jaxsel.fitters.rounding`.
 

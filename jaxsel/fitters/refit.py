@@ -72,7 +72,7 @@ def refit(
 
     source = _positions_before(objective, previous, columns)
     start, pairs, kept = take_padded(previous.theta, source), previous.pairs, restriction.kept
-    moving = _moving(objective, columns, len(start))
+    moving = moving_entries(objective, columns, len(start))
     start = restriction.better_start(start, moving)
     if (own := restriction.resumed(start, moving, magnitude)) is not None:
         solution, kept = own
@@ -114,9 +114,8 @@ def models_of(objective: Objective, fits: Fit, *, nested: bool = False) -> tuple
 
         def one(fit: Fit) -> tuple[Model, jax.Array]:
             restriction = shared or objective.on(fit.columns)
-            moving = _moving(objective, fit.columns, len(fit.theta))
-            solve = functools.partial(_solve, frozen.on(fit.columns), fit.theta, moving)
-            theta = implicit(restriction.value, solve, fit.theta, moving)
+            moving = moving_entries(objective, fit.columns, len(fit.theta))
+            theta = followed(restriction, frozen.on(fit.columns), fit.theta, moving)
             return report(objective, fit, theta), restriction.value(theta)
 
         # Running a model's forward pass again costs less than keeping it for every model.
@@ -125,6 +124,14 @@ def models_of(objective: Objective, fits: Fit, *, nested: bool = False) -> tuple
 
     known = jax.vmap(lambda fit: report(objective, fit, fit.theta))(fits), fits.value
     return with_derivative_of(differentiable, known, objective, fits)
+
+
+def followed(
+    restriction: Restriction, frozen: Restriction, theta: jax.Array, moving: jax.Array
+) -> jax.Array:
+    """Give a minimiser its derivative. ``frozen`` is the same restriction, without any."""
+    solve = functools.partial(_solve, frozen, lax.stop_gradient(theta), moving)
+    return implicit(restriction.value, solve, theta, moving)
 
 
 def _solve(
@@ -151,6 +158,7 @@ def _solve(
     return jnp.where(moving, solved, vector)
 
 
-def _moving(objective: Objective, columns: jax.Array, size: int) -> jax.Array:
+def moving_entries(objective: Objective, columns: jax.Array, size: int) -> jax.Array:
+    """Return the mask of a theta's free parameters, and of the weights of columns other than -1."""
     weights = jnp.repeat(columns >= 0, objective.shape[1])
     return jnp.pad(weights, (size - len(weights), 0), constant_values=True)

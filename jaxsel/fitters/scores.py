@@ -15,6 +15,7 @@ from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import repeat_while
 from jaxsel._core.numerics import set_padded
+from jaxsel._core.products import column_squares
 from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import Blocks, projection_scores
@@ -31,7 +32,7 @@ def squared_gradients(groups: Groups, gradient: jax.Array) -> jax.Array:
     That is the square of FoBa-gdt's score [2]_, and the baseline [1]_ without whitening, which
     overrates a group of similar columns.
     """
-    return groups.sum(jnp.square(gradient).sum(axis=0))
+    return groups.sum(column_squares(gradient))
 
 
 def gradient_gains(rule: str, groups: Groups, whiteners: Blocks, gradient: jax.Array) -> jax.Array:
@@ -42,7 +43,7 @@ def gradient_gains(rule: str, groups: Groups, whiteners: Blocks, gradient: jax.A
     if rule in WHITENING_RULES:
         return projection_scores(groups, whiteners, gradient)
     if rule == "single":
-        return groups.max(jnp.square(gradient).sum(axis=0))
+        return groups.max(column_squares(gradient))
     return squared_gradients(groups, gradient)
 
 

@@ -17,11 +17,10 @@ from jaxsel._core.numerics import gain_tolerance, safe_divide, set_padded, take_
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status
 from jaxsel._data.weighting import Sample
-from jaxsel._models.linear import Model
 from jaxsel.fitters import scores as rules
 from jaxsel.fitters.drafts import Draft, draft_length
 from jaxsel.fitters.lookahead import beyond_the_model, rises_without
-from jaxsel.fitters.protocol import Advance, Fitter, NestedModels, Outlook, Refit
+from jaxsel.fitters.protocol import Advance, Fitter, NestedModels, Outlook, Refit, SizedModels
 from jaxsel.fitters.refit import Fit, empty_fit, models_of, refit
 from jaxsel.fitters.rounding import is_lost_in_rounding
 from jaxsel.fitters.shortlist import CONTENDING_SHARE, Shortlist
@@ -358,8 +357,8 @@ class SmoothFitter(Fitter[State]):
     def snapshot(self, state: State) -> Fit:
         return state.fit.bare()
 
-    def models(self, snapshots: Fit) -> tuple[Model, jax.Array]:
-        return models_of(self.objective, snapshots)
+    def models(self, snapshots: Fit, chosen: jax.Array) -> SizedModels:
+        return SizedModels.stacked(*models_of(self.objective, snapshots), chosen)
 
     # An order. An advance is one refit.
 
@@ -396,7 +395,7 @@ class SmoothFitter(Fitter[State]):
         return NestedModels(
             columns=prefixes.columns[-1, absent_last],
             n_columns=prefixes.rank,
-            coef=models.coef[:, absent_last],
+            prefixes=models.coef[:, absent_last],
             centre=models.centre[-1, absent_last],
             centred_intercept=models.free,
             loss=values,

@@ -15,6 +15,7 @@ from jaxsel._core.pytree import Record
 from jaxsel._data.scaling import Scaling
 from jaxsel._data.views import GramView, StoredGram, Targets
 from jaxsel._models.linear import Model
+from jaxsel._models.paths import Factor
 from jaxsel.fitters.protocol import NestedModels
 from jaxsel.linalg.cholesky import left_by
 from jaxsel.losses.objective import positions_in
@@ -56,25 +57,6 @@ def in_units(snapshot: Snapshot, scaling: Scaling, targets: Targets) -> _Fitted:
     coef, intercept = (coef[:, 0], targets.mean[0]) if targets.is_vector else (coef, targets.mean)
     model = Model(columns=snapshot.columns, coef=coef, centre=scaling.mean, free=intercept)
     return model, snapshot.value * targets.scale**2
-
-
-def nested_in_units(
-    snapshots: Snapshot, n_columns: jax.Array, scaling: Scaling, targets: Targets
-) -> NestedModels:
-    """Do so for the stacked weights and values of models that share one list of columns."""
-
-    def one(weights: jax.Array, value: jax.Array) -> _Fitted:
-        return in_units(snapshots.replace(weights=weights, value=value), scaling, targets)
-
-    models, values = jax.vmap(one)(snapshots.weights, snapshots.value)
-    return NestedModels(
-        columns=snapshots.columns,
-        n_columns=n_columns,
-        coef=models.coef,
-        centre=scaling.mean,
-        centred_intercept=models.free,
-        loss=values,
-    )
 
 
 def models_of(snapshots: Snapshot, view: GramView, ridge: jax.Array | None) -> _Fitted:
@@ -122,16 +104,38 @@ def prefix_models_of(prefixes: Prefixes, view: GramView, ridge: jax.Array | None
     return with_derivative_of(refit, known, view, ridge, prefixes)
 
 
+def holds_a_factor(n_steps: int, n_columns: int, n_targets: int) -> bool:
+    """Tell whether a `Factor` is smaller than the table of every prefix's coefficients."""
+    return n_targets > 1 and n_steps * n_targets > n_columns
+
+
 def _solve(prefixes: Prefixes, scaling: Scaling, targets: Targets) -> NestedModels:
-    """Solve ``R w = z`` for every prefix at once: the factor of a prefix is a corner of R."""
+    """Solve ``R w = z`` for every prefix, or keep the factor if that is smaller than the answers.
+
+    The factor of a prefix is a corner of R.
+    """
     z, n_columns = prefixes.solved, prefixes.n_columns
-    inside = jnp.arange(len(z), dtype=jnp.int32)[:, None] < n_columns[None]
-    cut = jnp.where(inside[:, :, None], z[:, None], 0)
-    weights = solve_triangular(prefixes.triangle, cut.reshape(len(z), -1)).reshape(cut.shape)
     explained = jnp.pad(jnp.cumsum(jnp.square(z).sum(axis=1)), (1, 0))[n_columns]
     values = jnp.maximum(1 - explained, 0) / 2
-    snapshots = Snapshot(columns=prefixes.columns, weights=weights.swapaxes(0, 1), value=values)
-    return nested_in_units(snapshots, n_columns, scaling, targets)
+    held: jax.Array | Factor
+    if holds_a_factor(len(n_columns) - 1, *z.shape):
+        inverse = solve_triangular(prefixes.triangle, jnp.eye(len(z), dtype=z.dtype))
+        held = Factor(inverse=scaling.inverse_scale[:, None] * inverse, solved=z * targets.scale)
+    else:
+        inside = jnp.arange(len(z), dtype=jnp.int32)[:, None] < n_columns[None]
+        cut = jnp.where(inside[:, :, None], z[:, None], 0)
+        weights = solve_triangular(prefixes.triangle, cut.reshape(len(z), -1)).reshape(cut.shape)
+        coef = weights.swapaxes(0, 1) * (targets.scale * scaling.inverse_scale)[None, :, None]
+        held = coef[..., 0] if targets.is_vector else coef
+    intercepts = jnp.tile(targets.mean[None], (len(n_columns), 1))
+    return NestedModels(
+        columns=prefixes.columns,
+        n_columns=n_columns,
+        prefixes=held,
+        centre=scaling.mean,
+        centred_intercept=intercepts[:, 0] if targets.is_vector else intercepts,
+        loss=values * targets.scale**2,
+    )
 
 
 def _factorise(

@@ -8,7 +8,8 @@ Under a criterion, "best" is by that criterion, and forward steps take only what
 supports, except in the fill by gain. A trial then ends with backward steps, for as long as some
 feature is worth less than its charge.
 
-1. *Fill* the empty model, once by gain per cost and once by gain alone.
+1. *Fill* the empty model, once by gain per cost and once by gain alone. A search from the full
+   model takes that in place of the first.
 2. *Restart* from each of the strongest single features that the best subset lacks. A ratio
    overlooks an expensive feature until it no longer fits (Khuller, Moss and Naor, 1999).
 3. *Exchange*: force one feature into the best subset, or bar one from it, until none of those
@@ -21,13 +22,13 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.branching import first_status, select
+from jaxsel._core.branching import first_status, select, when
 from jaxsel._core.numerics import set_padded, take_padded
-from jaxsel._core.pytree import Record
+from jaxsel._core.pytree import Record, static
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, PyTree
-from jaxsel._models.prices import Prices, with_slack
-from jaxsel.foba.subsets import Best, Result, Subset, SubsetSearch, after_move, size_of
+from jaxsel._models.prices import with_slack
+from jaxsel.foba.subsets import Best, Result, Subset, SubsetSearch, after_move, fair_shares, size_of
 from jaxsel.linalg.scores import first_best
 from jaxsel.selection.criteria import has_looked_far_enough
 from jaxsel.selection.evidence import Deviance, noise_between
@@ -102,6 +103,7 @@ class WithinBudget(SubsetSearch[State]):
     """Each step fits the subset of the present trial, and then moves it or starts the next."""
 
     budget: Array
+    from_full: bool = static(default=False)
 
     @property
     def ceiling(self) -> jax.Array:
@@ -195,7 +197,7 @@ class WithinBudget(SubsetSearch[State]):
         best = jax.vmap(select, (0, None, 0))(better, latest, best)
 
         # A new best subset has new neighbours: the weakest members, and the strongest outsiders.
-        weakness = jnp.where(held, _fair_shares(self.candidates.prices, held) / (rises + tie), 0)
+        weakness = jnp.where(held, fair_shares(self.candidates.prices, held) / (rises + tie), 0)
         outsiders = _strongest(gains, _NEIGHBOURS) * (size_of(slots) < self.n_slots)
         exchanges = (_strongest(weakness, _NEIGHBOURS) + outsiders) * self.backward
         return state.replace(
@@ -233,7 +235,7 @@ class WithinBudget(SubsetSearch[State]):
         money = self.ceiling - prices.bill(held)
 
         may_leave = set_padded(held, trial.forced, False)
-        burden = jnp.where(money < 0, _fair_shares(prices, held), 1)
+        burden = jnp.where(money < 0, fair_shares(prices, held), 1)
         removal = first_best(-rises / burden, 0, may_leave)
         pays = eligible = (gains > 0) & ~trial.barred & (prices.marginal(held) <= money)
         if self.candidates.criterion is not None:
@@ -264,15 +266,22 @@ class WithinBudget(SubsetSearch[State]):
             added=jnp.where(backward, -1, group),
             barred=set_padded(trial.barred, group, True),  # no group is added twice in a trial
         )
+        has_moved = group >= 0
+        if self.from_full:
+            is_first = state.n_fits == 0
+            every = when(is_first, lambda _: self.full_slots(subset), slots)
+            moved = select(is_first, trial.anew(every), moved)
+            has_moved |= is_first
         lacks_slots = is_full & wants_more & (self.max_features is None)
-        return self._go_on(state, moved, group >= 0, lacks_slots)
+        return self._go_on(state, moved, has_moved, lacks_slots)
 
     def _go_on(
         self, state: State, moved: Trial, has_moved: jax.Array, lacks_slots: jax.Array
     ) -> State:
         """Go on with a trial that has moved, else with the next; or turn to the replay."""
         following, pending, any_left = self._next_trial(state)
-        cap = _FITS_PER_SLOT * (self.most_groups + 1) if self.max_steps is None else self.max_steps
+        usual = _FITS_PER_SLOT * (self.most_groups + 1) + self.from_full * self.n_slots
+        cap = usual if self.max_steps is None else self.max_steps
         is_capped = (state.n_fits >= cap) & (has_moved | any_left)
         is_over = ~(has_moved | any_left) | is_capped | (lacks_slots & self.may_grow)
         empty = moved.anew(jnp.full_like(moved.slots, -1))
@@ -336,13 +345,6 @@ class WithinBudget(SubsetSearch[State]):
             replayed=count + 1,
             deviance=deviance,
         )
-
-
-def _fair_shares(prices: Prices, bought: jax.Array) -> jax.Array:
-    """Return each bought group's part of the bill, with a set-up split among those that need it."""
-    users = jnp.sum(prices.needs & bought[:, None], axis=0).astype(prices.costs.dtype)
-    each = prices.setup_costs / jnp.maximum(users, 1)
-    return jnp.asarray(prices.costs) + jnp.where(prices.needs, each[None], 0).sum(axis=1)
 
 
 def _strongest(scores: jax.Array, count: int) -> jax.Array:

@@ -18,15 +18,19 @@ from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
+from jaxsel._core.tuning import require_time
 from jaxsel._core.types import Array, ArrayLike, PyTree, Scalar
 from jaxsel._data.views import DataLike
 from jaxsel._data.weighting import Weighting
 from jaxsel._models.prices import check_budget
 from jaxsel.fitters.binding import fitter_for
+from jaxsel.fitters.gram import GramFitter
 from jaxsel.fitters.protocol import Fitter
 from jaxsel.fitters.search import run_search
 from jaxsel.fitters.smooth import SmoothFitter
+from jaxsel.fitters.surgeon import SurgeonFitter
 from jaxsel.foba.budget import WithinBudget
+from jaxsel.foba.elimination import Elimination
 from jaxsel.foba.functions import Function, Layout, check_function
 from jaxsel.foba.loop import FoBa, largest_model
 from jaxsel.foba.path import Path
@@ -34,6 +38,7 @@ from jaxsel.foba.pruning import Pruning
 from jaxsel.foba.rounds import InRounds, largest_graph
 from jaxsel.foba.subsets import Result, SubsetSearch
 from jaxsel.linalg.routes import ROUTES
+from jaxsel.losses.family import Family
 from jaxsel.losses.log_det import LogDet
 from jaxsel.losses.named import as_loss
 from jaxsel.losses.objective import Loss
@@ -41,6 +46,8 @@ from jaxsel.selection.candidates import check_candidates
 from jaxsel.selection.criteria import CRITERIA
 
 RULES = ("auto", "gradient", "objective")
+STARTS = ("empty", "full")
+_MANY_WEIGHTS = 2**22
 _EDGES_A_NODE = 2  # that a graph has room for at first
 _FIRST_ROOM, _GROWTH = 48, 4  # slots, where no limit on the size is given
 
@@ -64,6 +71,7 @@ def fit(
     *,
     loss: str | Loss = "squared",
     max_features: int | Bounded | None = None,
+    start: str = "empty",
     rule: str = "auto",
     criterion: str | None = "auto",
     backward: bool = True,
@@ -107,6 +115,11 @@ def fit(
     max_features : int, static, optional
         The run goes on to twice this size, and returns the last model of at most this size. Beyond
         least squares, the rule "auto" ends sooner, once going on has ceased to bring anything.
+    start : {"empty", "full"}, static
+        "full" is backward elimination: from all features, remove the one whose loss costs least,
+        and take one back whenever that gives a better model than any so far of its size. One run
+        goes down to the empty model, whatever ``max_features``. It needs a loss of a linear
+        predictor, and memory for a few p x p arrays.
     rule : {"auto", "gradient", "objective"}, static
         "auto" judges adds and removals by the loss after a refit: exactly for least squares, by
         an estimate for another `jaxsel.losses.Family`, and for the log-determinant in rounds
@@ -117,7 +130,7 @@ def fit(
         What chooses the model: see `jaxsel.selection.criteria`. None is the least training loss.
         "auto" is "ebic" if there is no ``max_features``, ``tol`` or ``budget``, and else None.
     backward : bool, static
-        False gives forward selection.
+        Whether to undo mistakes. False gives forward selection, or from "full" plain elimination.
     tol : float, optional
         Stop when the best score, of the mean loss on standardised columns, is below this. Under
         "auto" that score is the gradient.
@@ -150,7 +163,7 @@ def fit(
     always, exclude : masks of shape (p,), or static indices, optional
         Features that are always in, uncounted, and those that never enter.
     removal_share : float
-        In [0, 1).
+        In [0, 1). From "full" it only matters whether it is 0, which undoes nothing.
     max_steps : int, static, optional
         A cap on adds and removals; by default ten for each feature of the largest model.
     buffer_size : int, static, optional
@@ -177,12 +190,15 @@ def fit(
     """
     check_option("rule", rule, RULES)
     check_option("route", route, ROUTES)
+    check_option("start", start, STARTS)
     check_option("criterion", criterion, ("auto", *CRITERIA, None))
     if criterion == "auto":
         criterion = "ebic" if max_features is None and tol is None and budget is None else None
     loss = as_loss(loss, y)
     if budget is not None and not loss.takes_budget:
         raise ValueError(f"a budget is not available for {loss}; use max_features.")
+    if start == "full" and not isinstance(loss, Family):
+        raise ValueError(f"start='full' needs a loss of a linear predictor, not {loss}.")
     if budget is not None and np.ndim(budget):
         raise ValueError("budget must be one number; for several, use jax.vmap.")
     fitter = fitter_for(
@@ -208,7 +224,42 @@ def fit(
     are_plain = candidates.groups.are_columns and candidates.price_list is None
     if rule == "auto" and are_plain and isinstance(loss, LogDet):
         n_nodes = math.isqrt(2 * candidates.groups.count) + 1
-    return _select(fitter, loss, options, route=route, budget=budget, n_nodes=n_nodes)
+    if start == "full":
+        fitter = _for_elimination(fitter, max_steps)
+    elif max_features is not None:
+        fitter = _for_many_targets(fitter, max_features)
+    where: PyTree = {"n_nodes": n_nodes, "from_full": start == "full"}
+    return _select(fitter, loss, options, route=route, budget=budget, **where)
+
+
+def _for_many_targets(fitter: Fitter, max_features: int | Bounded) -> Fitter:
+    """Keep one inverse instead, where the weights of every size would be many, and outweigh it."""
+    if not (isinstance(fitter, GramFitter) and fitter.rule == "stepwise"):
+        return fitter
+    candidates, (t, p) = fitter.candidates, fitter.view.targets.correlation.shape
+    size = getattr(max_features, "bound", max_features)
+    size = min(check_count("max_features", size), candidates.groups.count)
+    n_weights = size * candidates.capacity(size) * t
+    return SurgeonFitter.like(fitter) if n_weights > max(4 * p * p, _MANY_WEIGHTS) else fitter
+
+
+def _for_elimination(fitter: Fitter, max_steps: int | None) -> Fitter:
+    """Return the fitter that suits the full model, or refuse an elimination that cannot end."""
+    p, n_groups = len(fitter.candidates.always), fitter.candidates.groups.count
+    if max_steps is not None and check_count("max_steps", max_steps) < n_groups:
+        raise ValueError(
+            f"start='full' takes a step for each of the {n_groups} features, so max_steps cannot "
+            f"be {max_steps}; set the size with max_features."
+        )
+    if isinstance(fitter, GramFitter) and fitter.rule == "stepwise":
+        return SurgeonFitter.like(fitter)
+    per_step = p * p * (p if isinstance(fitter, GramFitter) else p + fitter.n_rows)
+    require_time(
+        4.0 * n_groups * per_step * fitter.refitted_predictors,
+        f"Elimination from {p} columns, with a refit after each step,",
+        "use start='empty', or least squares with rule='auto'",
+    )
+    return fitter
 
 
 @following_arguments
@@ -308,6 +359,7 @@ def _select(
     budget: Scalar | None = None,
     start: Array | None = None,
     n_nodes: int | None = None,
+    from_full: bool = False,
 ) -> Path:
     """Check the options of a search, and run it; given the nodes of a graph, in rounds."""
     dtype, n_groups = fitter.dtype, fitter.candidates.groups.count
@@ -328,7 +380,7 @@ def _select(
         rooms = [max(_FIRST_ROOM, _EDGES_A_NODE * (n_nodes or 0))]
         while rooms[-1] < n_groups and not is_traced((fitter, budget)):
             rooms.append(_GROWTH * rooms[-1])
-    rooms = [min(room, n_groups) for room in rooms]
+    rooms = [n_groups] if from_full else [min(room, n_groups) for room in rooms]
 
     shared: PyTree = {
         "fitter": fitter,
@@ -340,7 +392,9 @@ def _select(
     }
     search: SubsetSearch = FoBa(**shared) if n_nodes is None else InRounds(**shared)
     if budget is not None:
-        search = WithinBudget(**shared, budget=check_budget(budget, 1, dtype))
+        search = WithinBudget(**shared, budget=check_budget(budget, 1, dtype), from_full=from_full)
+    elif from_full:
+        search = Elimination(**shared)
     elif start is not None:
         assert isinstance(fitter, SmoothFitter)
         pruning = Pruning(
@@ -353,8 +407,9 @@ def _select(
             n_slots=rooms[0],
         )
         search = FoBa(**shared, start=run(pruning, progress=progress))
+    remedy = "use start='empty'" if from_full else "lower max_features"
     result, search, is_at_floor = run_search(
-        search, rooms, route=route, remedy="lower max_features", progress=progress
+        search, rooms, route=route, remedy=remedy, progress=progress
     )
     return _path_of(result, search, loss, is_at_floor)
 
@@ -366,8 +421,8 @@ def _path_of(result: Result, search: SubsetSearch, loss: Loss, is_at_floor: bool
     best = result.best
     history = result.history
     chosen = search.chosen(result)
-    models, values = fitter.models(best.snapshot)
-    model, snapshot = jax.tree.map(lambda leaf: leaf[chosen], (models, best.snapshot))
+    models, values, model, value = fitter.models(best.snapshot, chosen)
+    snapshot = jax.tree.map(lambda leaf: leaf[chosen], best.snapshot)
     size, p = jnp.sum(best.slots[chosen] >= 0, dtype=jnp.int32), len(fitter.candidates.always)
 
     status = result.status
@@ -392,9 +447,9 @@ def _path_of(result: Result, search: SubsetSearch, loss: Loss, is_at_floor: bool
     return Path(
         params=loss.arrange(model.dense(p), model.free),
         support=set_padded(jnp.zeros(p, bool), model.columns, True),
-        value=values[chosen],
+        value=value,
         size=size,
-        order=best.slots[chosen],
+        order=search.in_order(best.slots[chosen]),
         status=status,
         n_steps=history.n_steps,
         actions=history.actions,

@@ -5,12 +5,14 @@ import jax.numpy as jnp
 
 from jaxsel._core.batching import map_in_batches, over_batch
 from jaxsel._core.compiling import compiled, full_precision
+from jaxsel._core.lapack import solve_positive
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width
 from jaxsel._models.linear import Model, linear_predictor
+from jaxsel._models.paths import Subsets, subset_model
 from jaxsel.losses.family import Family
 from jaxsel.losses.objective import Loss
 
@@ -33,7 +35,7 @@ class Path(Record):
         The objective with its penalty.
     size : Array of shape ()
     order : Array of shape (slots,)
-        Its groups in order of arrival, padded with -1.
+        Its groups in order of arrival, or after elimination by number; padded with -1.
     status : Array of shape ()
         A `jaxsel.Status` code.
     n_steps : Array of shape ()
@@ -65,16 +67,21 @@ class Path(Record):
     values: jax.Array
     loss: jax.Array
     criterion: jax.Array
-    models: Model
+    models: Model | Subsets
     chosen: jax.Array
     family: Loss
     criteria: jax.Array | None = None
 
     @over_batch
     def model(self, size: ArrayLike | None = None) -> Model:
-        """Return the model of at most that size; by default the chosen one."""
-        index = self.chosen if size is None else self.step_at(size)
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.models)
+        """Return the model of at most that size; by default the chosen one.
+
+        After an elimination of least squares, any other model takes a linear solve.
+        """
+        index = None if size is None else self.step_at(size)
+        if index is not None and isinstance(self.models, Subsets):
+            return _solved(self.models, index)
+        return jax.tree.map(jnp.asarray, subset_model(self, index, solve_positive))
 
     @property
     @over_batch
@@ -98,16 +105,25 @@ class Path(Record):
     def mean_losses(self, X: MatrixLike, y: jax.Array, weights: jax.Array) -> jax.Array:
         """Return the weighted mean loss of every size on other rows."""
 
-        def mean_loss(model: Model) -> jax.Array:
-            return self.family.mean_loss(model, X, y, weights)
+        def mean_loss(size: jax.Array) -> jax.Array:
+            return self.family.mean_loss(self.model(size), X, y, weights)
 
-        size = len(weights) * self.models.coef[0].size
-        return map_in_batches(mean_loss, self.models, item_size=size)
+        held, sizes = self.models, jnp.arange(len(self.loss), dtype=jnp.int32)
+        if isinstance(held, Subsets):
+            size = (held.capacity + len(weights)) * (held.capacity + held.free.size)
+        else:
+            size = len(weights) * held.coef[0].size
+        return map_in_batches(mean_loss, sizes, item_size=size)
 
     @over_batch
     def first_selected(self, count: int) -> jax.Array:
         """Return the mask of features in the model of at most that size."""
         return set_padded(jnp.zeros_like(self.support), self.model(count).columns, True)
+
+
+@compiled()
+def _solved(subsets: Subsets, index: jax.Array) -> Model:
+    return subsets.solved(index, solve_positive)
 
 
 @over_batch

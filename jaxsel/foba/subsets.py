@@ -12,6 +12,7 @@ from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.sizes import Bounded
 from jaxsel._core.status import Status
 from jaxsel._core.types import PyTree, State
+from jaxsel._models.prices import Prices
 from jaxsel.fitters.protocol import Refit
 from jaxsel.fitters.search import Search
 from jaxsel.selection.categories import AIC_PRICE
@@ -116,6 +117,10 @@ class SubsetSearch(Search[State]):
         allowed = jnp.arange(len(result.best.criterion), dtype=jnp.int32) <= self.most_groups
         return jnp.argmin(jnp.where(allowed, result.best.criterion, jnp.inf)).astype(jnp.int32)
 
+    def in_order(self, slots: jax.Array) -> jax.Array:
+        """Return the groups of a subset in order of arrival."""
+        return slots
+
     def empty(self) -> tuple[PyTree, Result]:
         """Return the fitter's state and the records before the first fit."""
         fit, status = self.fitter.start(self.n_slots)
@@ -145,15 +150,25 @@ class SubsetSearch(Search[State]):
         """Fit the groups in the slots, and weigh the scores of the others."""
         candidates, (state, fit) = self.candidates, self.fitter.refit(state, slots, may_add)
         evidence = self.fitter.evidence(state) if candidates.need_evidence else None
-        # A category pays for its width at the price that will judge the model.
-        price = candidates.criterion_at(evidence).price if candidates.criterion else AIC_PRICE
-        scores = candidates.weighed(fit.scores, evidence, None, price)
+        scores = self.weighed(fit.scores, evidence)
         worth_adding = scores.useful
         if self.tol is not None:
             worth_adding &= ~stopping_test(
                 scores.tested * self.fitter.unit, self.tol, self.fitter.rule
             )
         return state, Subset(fit, evidence, scores, worth_adding)
+
+    def weighed(self, scores: Scores, evidence: Evidence | None) -> Scores:
+        """Make a category pay for its width, at the price that will judge the model."""
+        candidates = self.candidates
+        price = candidates.criterion_at(evidence).price if candidates.criterion else AIC_PRICE
+        return candidates.weighed(scores, evidence, None, price)
+
+    def full_slots(self, empty: Subset) -> jax.Array:
+        """List all groups, the strongest alone first: a fitter leaves out the later dependents."""
+        choosable = self.candidates.choosable
+        ranked = jnp.argsort(jnp.where(choosable, -empty.scores.score, jnp.inf)).astype(jnp.int32)
+        return jnp.where(choosable[ranked], ranked, -1)
 
     def criterion_at(self, subset: Subset) -> Criterion:
         """Return the criterion at a subset."""
@@ -192,3 +207,10 @@ def after_move(slots: jax.Array, action: jax.Array | int, group: jax.Array) -> j
     leaving = jnp.max(jnp.where(slots == group, position, 0), initial=0)
     closed_up = jnp.where(position >= leaving, jnp.append(slots, jnp.int32(-1))[1:], slots)
     return jnp.where(action < 0, closed_up, added)
+
+
+def fair_shares(prices: Prices, bought: jax.Array) -> jax.Array:
+    """Return each bought group's part of the bill, with a set-up split among those that need it."""
+    users = jnp.sum(prices.needs & bought[:, None], axis=0).astype(prices.costs.dtype)
+    each = prices.setup_costs / jnp.maximum(users, 1)
+    return jnp.asarray(prices.costs) + jnp.where(prices.needs, each[None], 0).sum(axis=1)

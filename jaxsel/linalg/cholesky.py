@@ -7,7 +7,7 @@ from jaxsel._core.batching import update_over_tiles
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.lapack import qr, solve_triangular
 from jaxsel._core.numerics import set_padded, take_padded
-from jaxsel._core.products import transposed
+from jaxsel._core.products import column_squares, transposed
 from jaxsel._core.pytree import Record
 from jaxsel._core.shapes import require_shape
 from jaxsel._core.tuning import block_sizes
@@ -64,7 +64,7 @@ def left_by(solved: jax.Array) -> jax.Array:
 
     The squares' leading bits are summed exactly, so a small term is not lost beside large ones.
     """
-    squares = jnp.square(solved)
+    squares = jnp.square(solved) if solved.shape[1] == 1 else jnp.einsum("kt,kt->k", solved, solved)
     leading = jnp.round(squares * _EXACT_PARTS) / _EXACT_PARTS
     return (1 - leading.sum()) - (squares - leading).sum()
 
@@ -154,7 +154,7 @@ def cholesky_add(
         rows=set_padded(factor.rows, position, new_rows),
         solved=set_padded(factor.solved, position, solved),
         correlation=factor.correlation - solved.T @ new_rows,
-        remaining=factor.remaining - _column_squares(new_rows),
+        remaining=factor.remaining - column_squares(new_rows),
     )
     return grown, added, new_rows
 
@@ -191,7 +191,7 @@ def cholesky_remove(factor: PartialCholesky, remove: jax.Array) -> PartialCholes
         rows, correlation, remaining = tile
         rows = transposed(rotation) @ rows
         kept, lost = jnp.where(stays[:, None], rows, 0), jnp.where(stays[:, None], 0, rows)
-        return kept, correlation + solved.T @ lost, remaining + _column_squares(lost)
+        return kept, correlation + solved.T @ lost, remaining + column_squares(lost)
 
     rows, correlation, remaining = update_over_tiles(
         rotate,
@@ -206,8 +206,3 @@ def cholesky_remove(factor: PartialCholesky, remove: jax.Array) -> PartialCholes
         correlation=correlation,
         remaining=remaining,
     )
-
-
-def _column_squares(rows: jax.Array) -> jax.Array:
-    # As a product, because XLA's CPU reduction down the rows is many times slower.
-    return jnp.ones(len(rows), rows.dtype) @ jnp.square(rows)

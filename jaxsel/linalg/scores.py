@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.compiling import full_precision
 from jaxsel._core.numerics import safe_divide
+from jaxsel._core.products import column_squares
 from jaxsel._data.views import GramView, RowsView
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.whitening import whiten
@@ -75,11 +76,13 @@ def projection_scores(
     -------
     Array of shape (g,)
     """
-    whitened = (
-        r if whitener is None else whitener @ r
-        for whitener, r in zip(whiteners, groups.split(correlation.T), strict=True)
+    parts = groups.split(correlation.T), groups.split(column_squares(correlation))
+    return groups.merge(
+        [
+            squares[:, 0] if whitener is None else jnp.square(whitener @ r).sum(axis=(1, 2))
+            for whitener, r, squares in zip(whiteners, *parts, strict=True)
+        ]
     )
-    return groups.merge([jnp.square(z).sum(axis=(1, 2)) for z in whitened])
 
 
 def rounding_error(root_score: jax.Array, amplification: jax.Array | float = 1.0) -> jax.Array:

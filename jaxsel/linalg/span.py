@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxsel._core.numerics import dependence_tolerance, masked_rsqrt, safe_divide
+from jaxsel._core.products import column_squares
 from jaxsel._core.pytree import Record
+from jaxsel._core.types import Scalar
 from jaxsel._data.views import GramView
 from jaxsel.linalg.cholesky import (
     PartialCholesky,
@@ -17,7 +19,7 @@ from jaxsel.linalg.cholesky import (
 )
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import Blocks
-from jaxsel.linalg.whitening import whiten
+from jaxsel.linalg.whitening import whiten, whitened_squares
 
 _WIDEST_TILE = 32
 
@@ -64,10 +66,10 @@ class Span(Record):
         bare, bare_blocks = None, self.bare_blocks
         if self.bare is not None:
             bare, added, rows = cholesky_add(self.bare, columns, gram_rows, max_rank=max_rank)
-            bare_blocks = _project_out(self.bare_blocks, rows, groups)
+            bare_blocks = project_out(self.bare_blocks, rows, groups)
             columns = jnp.where(added, columns, -1)
         fit, _, rows = cholesky_add(self.fit, columns, gram_rows, max_rank=max_rank)
-        fit_blocks = _project_out(self.fit_blocks, rows, groups)
+        fit_blocks = project_out(self.fit_blocks, rows, groups)
         return self.replace(fit=fit, bare=bare, fit_blocks=fit_blocks, bare_blocks=bare_blocks)
 
     def remove(self, remove: jax.Array, groups: Groups) -> Self:
@@ -75,8 +77,8 @@ class Span(Record):
 
         def without(factor: PartialCholesky, blocks: Blocks) -> tuple[PartialCholesky, Blocks]:
             smaller = cholesky_remove(factor, remove)
-            whole = _project_out(blocks, factor.rows, groups, sign=-1)
-            return smaller, _project_out(whole, smaller.rows, groups)
+            whole = project_out(blocks, factor.rows, groups, sign=-1)
+            return smaller, project_out(whole, smaller.rows, groups)
 
         fit, fit_blocks = without(self.fit, self.fit_blocks)
         bare, bare_blocks = (
@@ -92,7 +94,7 @@ class Span(Record):
     def column_gains(self, usable: jax.Array) -> jax.Array:
         """Return what each column alone would explain after a refit."""
         remaining = jnp.where(usable, self.fit.remaining, 0)
-        return safe_divide(jnp.square(self.fit.correlation).sum(axis=0), remaining)
+        return safe_divide(column_squares(self.fit.correlation), remaining)
 
     def group_gains(self, groups: Groups, usable: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return what each group would explain after a refit, and how it magnifies rounding.
@@ -100,17 +102,20 @@ class Span(Record):
         The gain is ``r' inv(T) r``, for T the group's Schur complement given the model.
         """
         gains, magnifications = [], []
-        parts = map(groups.split, (self.fit.correlation.T, self.fit.remaining, usable))
-        for bucket, (r, remaining, keep) in enumerate(zip(*parts, strict=True)):
+        squares = column_squares(self.fit.correlation)
+        parts = map(groups.split, (self.fit.correlation.T, squares, self.fit.remaining, usable))
+        for bucket, (r, own, remaining, keep) in enumerate(zip(*parts, strict=True)):
             block = self.fit_blocks[bucket]
             if block is None:
+                # A lone column needs only the length of its correlations with many targets.
                 block = remaining[:, :, None]
+                r = r if r.shape[-1] == 1 else jnp.sqrt(own)[:, :, None]
             elif self.bare is not None:
                 bare_block = self.bare_blocks[bucket]
                 assert bare_block is not None
                 keep = whiten(bare_block, r[..., :0], keep=keep)[1] > 0
-            whitened, pivots = whiten(block, r, keep=keep)
-            gains.append(jnp.square(whitened).sum(axis=(1, 2)))
+            gain, pivots = whitened_squares(block, r, keep)
+            gains.append(gain)
             magnifications.append(masked_rsqrt(pivots, pivots > 0).max(axis=1))
         return groups.merge(gains), groups.merge(magnifications)
 
@@ -129,7 +134,8 @@ def with_ridge(blocks: Blocks, ridge: jax.Array | None) -> Blocks:
     )
 
 
-def _project_out(blocks: Blocks, rows: jax.Array, groups: Groups, sign: int = 1) -> Blocks:
+def project_out(blocks: Blocks, rows: jax.Array, groups: Groups, sign: Scalar = 1) -> Blocks:
+    """Take from each group's block the products of some rows; for the sign -1, add them."""
     return tuple(
         None if block is None else block - sign * jnp.einsum("gsk,gtk->gst", part, part)
         for block, part in zip(blocks, groups.split(rows.T), strict=False)

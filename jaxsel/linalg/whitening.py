@@ -52,6 +52,19 @@ def whiten(
     return _by_rows(gram, vectors)
 
 
+def whitened_squares(
+    gram: jax.Array, vectors: jax.Array, keep: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Return ``trace(r' pinv(G) r)`` for (g, s, s) blocks and (g, s, t) vectors, and the pivots."""
+    if vectors.shape[-1] <= gram.shape[-1]:
+        whitened, pivots = whiten(gram, vectors, keep=keep)
+    else:  # many vectors are quicker in one product than in a pass for each pivot
+        identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
+        whitener, pivots = whiten(gram, identity, keep=keep)
+        whitened = whitener @ vectors
+    return jnp.square(whitened).sum(axis=(1, 2)), pivots
+
+
 def _by_rows(gram: jax.Array, vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Run Gaussian elimination on ``[gram | vectors]``."""
     size = gram.shape[-1]

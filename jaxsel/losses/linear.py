@@ -9,14 +9,17 @@ from jax import lax
 from jax.scipy.special import logit
 
 from jaxsel._core.arrays import epsilon
+from jaxsel._core.batching import SharedData
 from jaxsel._core.branching import first_status, select, when
 from jaxsel._core.compiling import compiled
+from jaxsel._core.memory import has_memory
 from jaxsel._core.numerics import safe_divide, take_padded
 from jaxsel._core.products import transposed
 from jaxsel._core.pytree import static
 from jaxsel._core.shapes import all_non_negative
 from jaxsel._core.status import Status
 from jaxsel._core.types import Scalar
+from jaxsel._data.dense import ByColumns, Dense
 from jaxsel._data.views import RowsView
 from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
@@ -37,10 +40,11 @@ _AMPLE_ROWS = 10  # for each column
 _PRIOR_ROWS = 0.5  # a normal prior of variance 2 on the standardised weights of a logistic model
 _RARE_PRIOR = 0.5  # and of twice that variance on what a rare indicator does to its few rows
 _LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
+_COPIES = 4  # of X, that half the memory must hold for a batch to make one
 _TRIALS = 8  # of L-BFGS with such a Hessian, which so needs room for no more pairs
 
 
-class LinearObjective(Objective):
+class LinearObjective(Objective, SharedData):
     """The weighted mean loss of ``intercept + Z weights``, with a ridge on the weights."""
 
     loss: Any  # a `jaxsel.losses.Family`
@@ -72,6 +76,19 @@ class LinearObjective(Objective):
         if self.intercept is None:
             return self.loss.best_intercept(self.y @ self.rows.weights)
         return self.intercept
+
+    def for_batch(self, batched: Self) -> tuple[Self, Self]:
+        X, shift, flags = self.rows.matrix, self.rows.scaling.shift, batched.rows
+        is_shared = not any(jax.tree.leaves((flags.matrix, flags.scaling.shift)))
+        if type(X) is not Dense or X.values.dtype != X.dtype or not is_shared:
+            return self, batched
+        if not has_memory(_COPIES * X.values.size, X.dtype):
+            return self, batched
+        copy = ByColumns(values=X.values, shifted=transposed(X.values - shift[None]), shift=shift)
+        return (
+            self.replace(rows=self.rows.replace(matrix=copy)),
+            batched.replace(rows=flags.replace(matrix=jax.tree.map(lambda _: False, copy))),
+        )
 
     def everywhere(self, intercept: jax.Array) -> jax.Array:
         """Return the (t, n) predictors of a model without features."""

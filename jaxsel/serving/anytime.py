@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._models.linear import Model, linear_predictor
+from jaxsel._models.paths import prefix_coef
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.serving.linear import LinearPredictor
 from jaxsel.serving.predictor import beside
@@ -101,7 +102,7 @@ class AnytimePredictor(LinearPredictor, Sequential):
         path, width = self.path_, self.path_.n_columns[step]
         return Model(
             columns=path.columns[:width],
-            coef=path.coef[step, :width],
+            coef=prefix_coef(path, step)[:width],
             centre=path.centre[:width],
             free=path.centred_intercept[step],
         )

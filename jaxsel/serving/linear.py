@@ -7,6 +7,7 @@ import numpy as np
 from jaxsel._core.checks import check_count
 from jaxsel._core.types import Array
 from jaxsel._models.linear import Model, inverse_link, likeliest, linear_predictor, probabilities
+from jaxsel._models.paths import subset_model
 from jaxsel.serving.predictor import Ordered, Predictor, beside
 from jaxsel.tables.types import Codes, Resident, TableLike
 
@@ -42,8 +43,8 @@ class LinearPredictor(Predictor):
 
 def model_of_size(path: "foba.Path", size: int | None) -> Model:
     """Return a path's model of at most that size, without padding; by default the chosen one."""
-    index = path.chosen if size is None else min(check_count("size", size), len(path.loss) - 1)
-    return Model(**{name: part[index] for name, part in vars(path.models).items()}).compact()
+    index = None if size is None else min(check_count("size", size), len(path.loss) - 1)
+    return subset_model(path, index, np.linalg.solve).compact()
 
 
 class SubsetPredictor(Ordered):

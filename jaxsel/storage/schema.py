@@ -73,7 +73,7 @@ CLASSES: dict[str, Layout] = {
     "Prices": Layout("_models.prices:Prices", "costs needs setup_costs"),
     "anytime.Path": Layout(
         "anytime:Path",
-        """order n_steps status cumulative_cost loss forced columns n_columns coef centre
+        """order n_steps status cumulative_cost loss forced columns n_columns coef=prefixes centre
         level=centred_intercept n_features family criterion""",
     ),
     "foba.Path": Layout(
@@ -118,6 +118,10 @@ CLASSES: dict[str, Layout] = {
         "noise=conditional_entropy max_features may_have_groups",
     ),
     "etana.ThresholdRule": Layout("_models.etana.rules:ThresholdRule", "theta"),
+    "anytime.Factor": Layout("_models.paths:Factor", "inverse solved"),
+    "foba.Subsets": Layout(
+        "_models.paths:Subsets", "kept ridges gram correlation inverse_scale centre free capacity"
+    ),
     "losses.Model": Layout("_models.linear:Model", "columns coef centre free"),
 }
 

@@ -14,6 +14,7 @@ from jaxsel._core.checks import check_flag
 from jaxsel._core.memory import require_memory
 from jaxsel._core.sizes import SizeClass, by_length, padded_rows, size_class
 from jaxsel._data.rows import Rows
+from jaxsel._models.linear import Model
 from jaxsel.tables.features import Features
 
 _FREE_PADDING = 2**16  # steps, which cost less than compiling for another length
@@ -74,6 +75,7 @@ class Chain:
         if self.centre is None:
             return path
         n_inputs, n_labels = len(self.centre), path.params.shape[1]
+        assert isinstance(path.models, Model)
         centres = np.pad(self.centre, (0, 1))[path.models.columns // n_labels]
         return path.replace(
             params=path.params[:n_inputs],

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxsel import anytime
+from jaxsel import anytime, losses
 from tests.reference.anytime import Problem
 from tests.toys import toy
 
@@ -106,3 +106,47 @@ def test_float32_goes_on_through_gains_that_are_small_beside_y(seed):
     )
     assert narrow.n_steps == wide.n_steps == 70
     assert narrow.loss[-1] < 1.05 * wide.loss[-1]
+
+
+def classes(seed, n_classes):
+    X, y, costs = draw(seed, 150)
+    return X, np.digitize(y, np.quantile(y, np.linspace(0, 1, n_classes + 1)[1:-1])), costs
+
+
+LOSSES = [("logistic", 2, "fr"), (losses.Multinomial(n_classes=3), 3, "fr"), ("logistic", 2, "omp")]
+
+
+@pytest.mark.parametrize(("loss", "n_classes", "rule"), LOSSES)
+def test_a_path_for_classes_becomes_the_hard_path_as_it_cools(loss, n_classes, rule):
+    for seed in range(4):
+        X, y, costs = classes(seed, n_classes)
+        options = {"groups": GROUPS, "costs": costs, "rule": rule, "loss": loss, "max_steps": 3}
+        hard, gaps = anytime.fit(X, y, **options), []
+        for temperature in (1.0, 0.1, 1e-6):
+            soft = anytime.fit_relaxed(X, y, temperature=temperature, **options)
+            gaps.append(np.abs(anytime.predict(soft, X) - anytime.predict(hard, X)).max())
+        assert soft.order.tolist() == hard.order.tolist() and soft.status == hard.status
+        np.testing.assert_allclose(soft.loss, hard.loss, rtol=1e-6)
+        np.testing.assert_allclose(soft.intercept, hard.intercept, atol=1e-4)
+        assert gaps[2] < 1e-4 < gaps[0] and gaps[2] <= gaps[1] + 1e-9
+
+
+@pytest.mark.parametrize(("loss", "n_classes", "rule"), LOSSES[1:])
+def test_gradients_for_classes_equal_finite_differences(loss, n_classes, rule):
+    X, y, costs = classes(0, n_classes)
+
+    def held_out(X, costs, temperature):
+        options = {"groups": GROUPS, "costs": costs, "rule": rule, "loss": loss, "max_steps": 2}
+        path = anytime.fit_relaxed(X[:100], y[:100], temperature=temperature, **options)
+        z = anytime.predict(path, X[100:], budget=3.0)
+        return path.family.mean_loss_of(z, y[100:].astype(float), np.ones(50))
+
+    both, point = jax.jit(jax.value_and_grad(held_out, (0, 1, 2))), [X, costs, np.float64(0.5)]
+    for index, found in enumerate(both(*point)[1]):
+        step = 1e-4 * np.random.default_rng(index).normal(size=np.shape(found))
+        up, down = (
+            both(*point[:index], point[index] + own, *point[index + 1 :])[0]
+            for own in (step, -step)
+        )
+        assert np.all(np.abs(found) > 0)
+        np.testing.assert_allclose(np.vdot(found, step), (up - down) / 2, rtol=1e-3)

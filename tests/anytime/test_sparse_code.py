@@ -8,7 +8,7 @@ from sklearn.datasets import load_sample_image
 from sklearn.linear_model import orthogonal_mp
 
 from jaxsel import Status, anytime
-from jaxsel.anytime import sparse_code
+from jaxsel.anytime import pursuit, sparse_code
 
 pytestmark = pytest.mark.xdist_group("sparse-code")
 both_routes = pytest.mark.parametrize("route", ["gram", "residuals"])
@@ -151,7 +151,7 @@ def test_mistakes_are_named():
     D, Y = problem()
     for arguments, options, words in [
         ((D, Y.T), {}, r"Y has shape .* but needs shape \(signals, 24\)"),
-        ((D, Y[0]), {}, r"a signal in each row.*pass y\[None\]"),
+        ((D, Y[0, 1:]), {}, "a signal in each row"),
         ((D[0], Y), {}, "D has shape"),
         ((D, Y), {"tol": -1}, "tol must be non-negative"),
         ((D, Y), {"tol": [1, 2]}, "one for each signal"),
@@ -159,3 +159,26 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=words):
             sparse_code(*arguments, **{"max_atoms": 2} | options)
+
+
+@pytest.mark.parametrize("route", ["gram", "residuals"])
+def test_leading_axes_and_exclusions_equal_coding_each_signal_on_the_rest(route, monkeypatch):
+    monkeypatch.setattr(pursuit, "_SMALL_DICTIONARY", 0)  # read in place, as a vocabulary is
+    rng = np.random.default_rng(0)
+    D, Y = rng.normal(size=(12, 31)), rng.normal(size=(2, 3, 12))
+    masks = rng.random((2, 3, 31)) < 0.5
+    for exclude in (masks, masks[:, :1], masks[0, 0]):
+        codes = anytime.sparse_code(D, Y, max_atoms=4, exclude=exclude, route=route)
+        assert codes.status.shape == (2, 3) and codes.dense().shape == (2, 3, 31)
+        for index in np.ndindex(2, 3):
+            allowed = ~np.broadcast_to(exclude, masks.shape)[index]
+            norms = np.linalg.norm(D, axis=0)[allowed]
+            expected = np.zeros(31)
+            expected[allowed] = (
+                orthogonal_mp(D[:, allowed] / norms, Y[index], n_nonzero_coefs=4) / norms
+            )
+            np.testing.assert_allclose(codes.dense()[index], expected, atol=1e-9)
+    one = anytime.sparse_code(D, Y[0, 0], max_atoms=4, exclude=np.flatnonzero(exclude), route=route)
+    np.testing.assert_allclose(one.dense(), codes.dense()[0, 0], atol=1e-9)
+    with pytest.raises(ValueError, match="exclude must be a boolean mask"):
+        anytime.sparse_code(D, Y, max_atoms=4, exclude=masks[0])

@@ -176,3 +176,24 @@ def targets(kind, signal, rng):
         "multinomial": np.digitize(noisy, [-1, 1]),
         "poisson": rng.poisson(np.exp(1 + signal / 2)).astype(float),
     }[kind]
+
+
+def eliminate(value, n_groups, *, floating=True):
+    """Return the moves of backward elimination, and the best subset of each size with its value.
+
+    ``value(subset)`` refits from scratch, once for every candidate of every step.
+    """
+    held, moves, returns = frozenset(range(n_groups)), [], [0] * n_groups
+    best = {n_groups: (value(held), held)}
+    while held:
+        outside = [g for g in range(n_groups) if g not in held and returns[g] < 3]
+        offers = [(value(held | {g}), g) for g in outside if floating and g != moves[-1][1]]
+        if offers and min(offers)[0] < best[len(held) + 1][0] - 1e-12:
+            moves.append((1, min(offers)[1]))
+            returns[moves[-1][1]] += 1
+        else:
+            moves.append((-1, min(held, key=lambda g: (value(held - {g}), -g))))
+        held ^= {moves[-1][1]}
+        if len(held) not in best or value(held) < best[len(held)][0]:
+            best[len(held)] = value(held), held
+    return moves, best

@@ -35,6 +35,7 @@ CORRECTED = {
         for option in ("model was 'naive_bayes'", "order was 'greedy'", "bins was 8")
     ),
     "jaxsel.foba.fit: the default of rule was 'gradient'",
+    "jaxsel.anytime.fit_relaxed: the default of ridge was 0.0",  # as None is, for least squares
 }
 # Each has its upgrade step in the changelog.
 REMOVED = {
