@@ -106,7 +106,8 @@ class Dense(OneArray):
         # Three arrays of a tile's size are alive at once, so a CPU's cache needs smaller tiles.
         room = block_sizes().tile_elements // by_device(cpu=4, accelerator=1)
         size = room // max(self.shape[1], _LEAST_BREADTH // 4)
-        return self._reduce(term, weights, vectors, shift, max(size, 16) if size >= 4 else 0)
+        least = min(max(vectors.shape[1], 16), _LEAST_BREADTH)  # many targets make a large sum
+        return self._reduce(term, weights, vectors, shift, max(size, least) if size >= 4 else 0)
 
     def mean_deviations(self, weights: jax.Array, centre: jax.Array) -> jax.Array:
         """Return the weighted sum of ``|x - centre|`` down each column."""

@@ -37,7 +37,7 @@ from jaxsel.fitters.solutions import (
     value_of,
 )
 from jaxsel.linalg import routes
-from jaxsel.linalg.cholesky import PartialCholesky, left_by
+from jaxsel.linalg.cholesky import PartialCholesky
 from jaxsel.linalg.scores import (
     Blocks,
     group_blocks,
@@ -125,7 +125,7 @@ class LeastSquaresFitter(GramFitter[State]):
         candidates, groups, span = self.candidates, self.candidates.groups, state.span
         usable = self._usable(state) & groups.spread(outside)
         # A column that is nearly explained has a small gradient, yet may gain much after a refit.
-        by_column, left = span.column_gains(usable), left_by(span.fit.solved)
+        by_column, left = span.column_gains(usable), span.left
         assured, magnification = groups.max(by_column), jnp.ones_like(left)
         counted = usable if self.is_nested else candidates.optional
         gradient = jnp.where(counted[None], span.fit.correlation, 0)

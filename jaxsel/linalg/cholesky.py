@@ -60,11 +60,12 @@ class PartialCholesky(Record):
 
 
 def left_by(solved: jax.Array) -> jax.Array:
-    """Return ``1 - sum(solved^2)``, the share of the targets that a factor leaves.
+    """Return ``1 - sum(solved^2)``, the share of the targets that a factor leaves."""
+    return left_after(jnp.square(solved).sum(axis=1))
 
-    The squares' leading bits are summed exactly, so a small term is not lost beside large ones.
-    """
-    squares = jnp.square(solved) if solved.shape[1] == 1 else jnp.einsum("kt,kt->k", solved, solved)
+
+def left_after(squares: jax.Array) -> jax.Array:
+    """Return 1 less some shares. Their leading bits are summed exactly, so no small one is lost."""
     leading = jnp.round(squares * _EXACT_PARTS) / _EXACT_PARTS
     return (1 - leading.sum()) - (squares - leading).sum()
 
@@ -148,11 +149,16 @@ def cholesky_add(
 
     new_rows = whitener @ residual
     solved = whitener @ take_padded(factor.correlation, columns, axis=1).T
+    all_rows = set_padded(factor.rows, position, new_rows)
+    all_solved = set_padded(factor.solved, position, solved)
+    if solved.shape[1] > 1:
+        # Read back, or XLA works these out anew for each target, from a copy of the correlations.
+        new_rows, solved = take_padded(all_rows, position), take_padded(all_solved, position)
     grown = factor.replace(
         columns=set_padded(factor.columns, position, columns),
         rank=factor.rank + added.sum(dtype=jnp.int32),
-        rows=set_padded(factor.rows, position, new_rows),
-        solved=set_padded(factor.solved, position, solved),
+        rows=all_rows,
+        solved=all_solved,
         correlation=factor.correlation - solved.T @ new_rows,
         remaining=factor.remaining - column_squares(new_rows),
     )

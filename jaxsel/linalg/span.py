@@ -5,7 +5,13 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxsel._core.numerics import dependence_tolerance, masked_rsqrt, safe_divide
+from jaxsel._core.numerics import (
+    dependence_tolerance,
+    masked_rsqrt,
+    safe_divide,
+    set_padded,
+    take_padded,
+)
 from jaxsel._core.products import column_squares
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import Scalar
@@ -15,6 +21,7 @@ from jaxsel.linalg.cholesky import (
     cholesky_add,
     cholesky_remove,
     cholesky_start,
+    left_after,
     left_by,
 )
 from jaxsel.linalg.groups import Groups
@@ -36,6 +43,8 @@ class Span(Record):
     # Each group's Gram block after projecting out the model, in either factor, where wanted.
     fit_blocks: Blocks = ()
     bare_blocks: Blocks = ()
+    # What each of the model's columns explains, which for many targets is slow to add up anew.
+    explained: jax.Array | None = None
 
     @classmethod
     def start(
@@ -43,14 +52,16 @@ class Span(Record):
     ) -> Self:
         """Return the empty model."""
         correlation, diagonal = view.targets.correlation, view.scaling.varies
+        explained = jnp.zeros(capacity, correlation.dtype) if len(correlation) > 1 else None
         if ridge is None:
             fit = cholesky_start(correlation, diagonal, capacity=capacity)
-            return cls(fit=fit, bare=None, fit_blocks=blocks)
+            return cls(fit=fit, bare=None, fit_blocks=blocks, explained=explained)
         return cls(
             fit=cholesky_start(correlation, diagonal, capacity=capacity, ridge=ridge),
             bare=cholesky_start(correlation[:0], diagonal, capacity=capacity),
             fit_blocks=with_ridge(blocks, ridge),
             bare_blocks=blocks,
+            explained=explained,
         )
 
     @property
@@ -70,7 +81,19 @@ class Span(Record):
             columns = jnp.where(added, columns, -1)
         fit, _, rows = cholesky_add(self.fit, columns, gram_rows, max_rank=max_rank)
         fit_blocks = project_out(self.fit_blocks, rows, groups)
-        return self.replace(fit=fit, bare=bare, fit_blocks=fit_blocks, bare_blocks=bare_blocks)
+        new = self.replace(fit=fit, bare=bare, fit_blocks=fit_blocks, bare_blocks=bare_blocks)
+        return new._noting(self.fit.rank + jnp.arange(len(columns), dtype=jnp.int32))
+
+    def _noting(self, places: jax.Array) -> Self:
+        if self.explained is None:
+            return self
+        squares = jnp.square(take_padded(self.fit.solved, places)).sum(axis=1)
+        return self.replace(explained=set_padded(self.explained, places, squares))
+
+    @property
+    def left(self) -> jax.Array:
+        """The share of y that is left, with the ridge's term."""
+        return left_by(self.fit.solved) if self.explained is None else left_after(self.explained)
 
     def remove(self, remove: jax.Array, groups: Groups) -> Self:
         """Remove the columns at the masked positions."""
@@ -84,11 +107,12 @@ class Span(Record):
         bare, bare_blocks = (
             (None, ()) if self.bare is None else without(self.bare, self.bare_blocks)
         )
-        return self.replace(fit=fit, bare=bare, fit_blocks=fit_blocks, bare_blocks=bare_blocks)
+        new = self.replace(fit=fit, bare=bare, fit_blocks=fit_blocks, bare_blocks=bare_blocks)
+        return new._noting(jnp.arange(len(remove), dtype=jnp.int32))
 
     def unexplained(self, weights: jax.Array) -> jax.Array:
         """Return the share of y that is left by the model's weights, without the ridge's term."""
-        left = left_by(self.fit.solved)
+        left = self.left
         return left if self.bare is None else left - self.fit.ridge * jnp.square(weights).sum()
 
     def column_gains(self, usable: jax.Array) -> jax.Array:
