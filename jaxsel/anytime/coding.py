@@ -187,8 +187,8 @@ def _check_exclude(exclude: Any, Y: jax.Array, p: int) -> tuple[jax.Array, list[
     fits = all(own in (1, full) for own, full in zip(mask.shape, shape, strict=False))
     if mask.dtype != bool or mask.ndim != Y.ndim or mask.shape[-1] != p or not fits:
         raise ValueError(
-            f"exclude must be a boolean mask of shape {(p,)} or {shape}, not {mask.dtype} of "
-            f"shape {mask.shape}."
+            f"exclude must be a boolean mask of shape {(p,)} or {shape}, where a leading axis "
+            f"may have length 1; not {mask.dtype} of shape {mask.shape}."
         )
     return none, [jnp.broadcast_to(mask, shape)]
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsel._core.arrays import is_traced
 from jaxsel._core.batching import map_in_batches, over_batch
 from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.memory import has_memory
@@ -172,17 +173,15 @@ class _ByPrefix:
     @full_precision
     def __getitem__(self, index: Any) -> Any:
         first, *others = index if isinstance(index, tuple) else (index,)
-        if first is None or first is Ellipsis:
+        if not (isinstance(first, int | np.integer | jax.Array) and np.ndim(first) == 0):
             return self.__array__()
-        if isinstance(first, int) and not -len(self) <= first < len(self):
+        if not is_traced(first) and not -len(self) <= first < len(self):
             raise IndexError(f"there is no entry {first} among {len(self)}.")
         if np.ndim(self._path.status):  # the first axis is that of a vmap
-            part = jax.tree.map(lambda leaf: leaf[first], self._path)
-            if np.ndim(part.status) < np.ndim(self._path.status):
-                return part.coef[tuple(others)] if others else part.coef
-            return jax.vmap(lambda own: own.coef[(*others,) or slice(None)])(part)
-        coef = prefix_coef(self._path, first)
-        return coef[(slice(None),) * (coef.ndim - 2) + tuple(others)]
+            part = jax.tree.map(lambda leaf: leaf[first], self._path).coef
+        else:
+            part = prefix_coef(self._path, first)
+        return part[tuple(others)] if others else part
 
     def __array__(self, *_: object, **__: object) -> np.ndarray:
         raise MemoryError(

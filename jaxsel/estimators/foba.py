@@ -364,7 +364,7 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, LinearFoBa
     Attributes
     ----------
     order_ : ndarray of shape (features,)
-        The chosen group labels or column indices, in order of arrival.
+        The chosen group labels or column indices, in order of arrival; from "full", sorted.
     feature_order_, selected_features_ : ndarray
         The same by name.
     history_ : list of ("add" or "remove", feature)

@@ -40,6 +40,7 @@ from jaxsel.linalg import routes
 from jaxsel.linalg.cholesky import PartialCholesky
 from jaxsel.linalg.scores import (
     Blocks,
+    assured_score,
     group_blocks,
     group_whiteners,
     projection_scores,
@@ -138,7 +139,7 @@ class LeastSquaresFitter(GramFitter[State]):
             explained = explained_by(candidates, state.whiteners, gradient)
             twice_gain = jnp.maximum(squares, assured) if self.is_nested else groups.sum(by_column)
 
-        score = jnp.sqrt(squares)
+        score = assured_score(squares, magnification, left) if self._refits else jnp.sqrt(squares)
         useful = (twice_gain if self.is_nested else assured) > rounding.least_gain(left)
         scores = Scores.of(score, rounding_error(score, magnification), useful, twice_gain / 2)
         if self.rule == "stepwise":

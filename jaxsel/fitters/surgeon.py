@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import repeat_while, when
 from jaxsel._core.lapack import solve_positive
@@ -38,13 +39,14 @@ from jaxsel.fitters.gram import GramFitter
 from jaxsel.fitters.protocol import Refit, SizedModels
 from jaxsel.fitters.solutions import Snapshot
 from jaxsel.linalg.routes import take_route
-from jaxsel.linalg.scores import group_blocks, rounding_error
+from jaxsel.linalg.scores import assured_score, group_blocks, rounding_error
 from jaxsel.linalg.span import tile_width
 from jaxsel.linalg.sweep import Tableau, least_pivot
 from jaxsel.linalg.whitening import whiten
 from jaxsel.selection.evidence import Evidence
 from jaxsel.selection.scores import Scores
 
+_TIE_EPSILONS = 64
 _FEW_MOVES = 1 / 2  # of the columns; more are quicker to take in one factorisation
 
 
@@ -142,9 +144,10 @@ class SurgeonFitter(GramFitter[State]):
         changes, pivots = tableau.changes(groups, state.usable & candidates.optional)
         state = state.replace(tableau=tableau, changes=changes)
 
-        value, score = self._value(state), jnp.sqrt(changes)
+        value = self._value(state)
         least_gain = rounding.least_gain(2 * value) / 2
         magnification = masked_rsqrt(jnp.maximum(pivots, least_pivot(pivots)), pivots < jnp.inf)
+        score = assured_score(changes, magnification, 2 * value)
         useful = (changes > 2 * least_gain) & ~candidates.mask(chosen)
         scores = Scores.of(score, rounding_error(score, magnification), useful, changes / 2)
         gradients = groups.sum(jnp.where(candidates.optional, column_squares(tableau.B), 0))
@@ -178,7 +181,12 @@ class SurgeonFitter(GramFitter[State]):
         return self.removal_costs(state, chosen)
 
     def removal_costs(self, state: State, chosen: jax.Array) -> jax.Array:
-        return take_padded(state.changes, chosen) / 2
+        tableau, rises = state.tableau, take_padded(state.changes, chosen) / 2
+        # Rounding grows with the inverse, and must not decide between copies.
+        inverse = self.candidates.groups.max(jnp.where(tableau.kept, -tableau.diagonal, 0))
+        error = _TIE_EPSILONS * epsilon(rises) * take_padded(inverse, chosen) * rises
+        least = jnp.min(rises, where=chosen >= 0, initial=jnp.inf)
+        return jnp.where((chosen >= 0) & (rises - error <= least), least, rises)
 
     def snapshot(self, state: State) -> Mask:
         ridge = self._ridge + state.tableau.damping * (1 + self._ridge)

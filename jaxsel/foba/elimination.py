@@ -21,6 +21,7 @@ from jaxsel._core.types import PyTree
 from jaxsel.foba.subsets import Best, Result, Subset, SubsetSearch, after_move, fair_shares, size_of
 from jaxsel.linalg.scores import first_best
 from jaxsel.selection.candidates import relative_gains
+from jaxsel.selection.criteria import MARGIN, is_far_past
 from jaxsel.selection.evidence import Deviance
 from jaxsel.selection.scores import Scores
 
@@ -178,43 +179,71 @@ class Elimination(SubsetSearch[State]):
         return candidates.best_buy(gains, eligible, held, rival.bill - self._bill(held))
 
     def _backward_step(self, state: State, subset: Subset) -> jax.Array:
-        """Return the slot of least loss per cost, of those groups that the evidence supports least.
-
-        Of groups that tie, the first stays.
-        """
-        candidates, slots, fit = self.candidates, state.slots, subset.evidence
+        """Return the slot of least loss per cost, or -1. Of groups that tie, the first stays."""
+        candidates, slots = self.candidates, state.slots
         if candidates.price_list is None and candidates.categories is None:
-            rises = self.fitter.backward_scores(state.fit, slots, jnp.inf + subset.fit.value)
-        else:
+            no_ceiling = jnp.full_like(subset.fit.value, jnp.inf)
+            rises = self.fitter.backward_scores(state.fit, slots, no_ceiling)
+        else:  # the least rise need not win, so all are wanted
             rises = self.fitter.removal_costs(state.fit, slots)
         rises = jnp.nan_to_num(rises.clip(min=0), nan=jnp.finfo(rises.dtype).max)
-        may_leave, burden = slots >= 0, jnp.ones_like(rises)
+        may_leave = self._least_supported(subset, slots, rises)
+        rises *= self._retained(subset, slots, rises)
         if candidates.price_list is not None:
             shares = fair_shares(candidates.prices, candidates.mask(slots))
-            burden = take_padded(shares / shares.min(), slots, fill=1)
-            if self.by_criterion:
-                # Past half of the groups, the charge for the choice would become a discount.
-                size = jnp.clip(size_of(slots) - 1, 0, candidates.choosable.sum() // 2)
-                charges = self.criterion_at(subset).charges(size)
-                for charge in (charges.clear, charges.fair):
-                    is_weak = may_leave & (rises <= take_padded(charge, slots))
-                    may_leave = jnp.where(is_weak.any(), is_weak, may_leave)
-        if candidates.categories is not None and fit is not None:
-            # A category pays for its width, as it would to come back.
-            gain = set_padded(jnp.zeros_like(subset.scores.gain), slots, rises)
-            explained = safe_divide(
-                gain, gain + fit.noise * fit.effective_size * fit.n_predictors / 2
-            )
-            scores = Scores.of(gain, gain, gain > 0, gain).replace(explained=explained)
-            rises *= take_padded(self.weighed(scores, fit).retained, slots)
-        roots, groups = jnp.sqrt(rises / burden), jnp.where(may_leave, slots, -1)
-        least = jnp.where(may_leave, roots, jnp.inf).min()
+            rises *= take_padded(shares.min() / shares, slots)
+        roots = jnp.where(may_leave, jnp.sqrt(rises), jnp.inf)
         # Near zero, all that rounding leaves of a rise ties.
-        error = (
-            jnp.sqrt(epsilon(roots) * subset.fit.rounding) + _TIE_EPSILONS * epsilon(roots) * least
-        )
-        place = jnp.argmax(jnp.where(roots <= least + error, groups, -1)).astype(jnp.int32)
+        eps = epsilon(roots)
+        bound = roots.min() * (1 + _TIE_EPSILONS * eps) + jnp.sqrt(eps * subset.fit.rounding)
+        place = jnp.argmax(jnp.where(roots <= bound, slots, -1)).astype(jnp.int32)
         return jnp.where(may_leave.any(), place, -1)
+
+    def _least_supported(self, subset: Subset, slots: jax.Array, rises: jax.Array) -> jax.Array:
+        """Return the slots among which a price may choose, so that cheap noise goes first."""
+        may_leave = slots >= 0
+        if self.candidates.price_list is None or not self.by_criterion:
+            return may_leave
+        # Past half of the groups, the charge for the choice would become a discount.
+        size = jnp.clip(size_of(slots) - 1, 0, self.candidates.choosable.sum() // 2)
+        charges = self.criterion_at(subset).charges(size)
+        for charge in (charges.clear, charges.fair):
+            is_weak = may_leave & (rises <= take_padded(charge, slots))
+            may_leave = jnp.where(is_weak.any(), is_weak, may_leave)
+        return may_leave
+
+    def _retained(self, subset: Subset, slots: jax.Array, rises: jax.Array) -> jax.Array | float:
+        """Return the share of each rise that is left once categories have paid, as on an add."""
+        if self.candidates.categories is None or (evidence := subset.evidence) is None:
+            return 1.0
+        gain = set_padded(jnp.zeros_like(subset.scores.gain), slots, rises)
+        left = evidence.noise * evidence.effective_size * evidence.n_predictors / 2
+        scores = Scores.of(gain, gain, gain > 0, gain)
+        scores = scores.replace(explained=safe_divide(gain, gain + left))
+        return take_padded(self.weighed(scores, evidence).retained, slots)
+
+    def _with_criteria(self, result: Result, empty: Deviance) -> Result:
+        """Measure the criteria from the empty model's deviance, and bar what luck could explain.
+
+        If the full model is too large to judge, some large subset of it fits by chance. A size then
+        counts only if it gains a margin for each group, and a forward search would look that far.
+        """
+        base = empty.total
+        if result.history.criteria is None:
+            return result
+        criterion = result.best.criterion - base
+        sizes = jnp.arange(len(criterion), dtype=jnp.int32)
+        strict = criterion + MARGIN * sizes.astype(criterion.dtype)
+        is_new_low = strict < jnp.append(jnp.inf, jax.lax.cummin(strict)[:-1])
+        best_so_far = jax.lax.cummax(jnp.where(is_new_low, sizes, 0))
+        end = jnp.where(is_far_past(sizes, best_so_far), best_so_far, best_so_far[-1]).min()
+        is_crowded = result.history.criteria[0] == jnp.inf
+        return result.replace(
+            best=result.best.replace(
+                criterion=jnp.where(is_crowded & (sizes > end), jnp.inf, criterion)
+            ),
+            history=result.history.replace(criteria=result.history.criteria - base),
+        )
 
     def finish(self, state: State) -> tuple[None, Result]:
         """Give each size the smallest model that is as good as any up to that size."""
@@ -226,6 +255,7 @@ class Elimination(SubsetSearch[State]):
         if self.tol is not None:
             rows = rows.clip(max=jnp.where(met.is_enough, sizes, self.n_slots).min())
         result = result.replace(best=jax.tree.map(lambda leaf: leaf[rows], result.best))
+        result = self._with_criteria(result, state.deviance)
 
         chosen = self.chosen(result)
         answer, size = jax.tree.map(lambda leaf: leaf[rows[chosen]], met), rows[chosen]

@@ -228,8 +228,15 @@ def fit(
         fitter = _for_elimination(fitter, max_steps)
     elif max_features is not None:
         fitter = _for_many_targets(fitter, max_features)
-    where: PyTree = {"n_nodes": n_nodes, "from_full": start == "full"}
-    return _select(fitter, loss, options, route=route, budget=budget, **where)
+    return _select(
+        fitter,
+        loss,
+        options,
+        route=route,
+        budget=budget,
+        n_nodes=n_nodes,
+        from_full=start == "full",
+    )
 
 
 def _for_many_targets(fitter: Fitter, max_features: int | Bounded) -> Fitter:
@@ -347,7 +354,7 @@ def _minimize(
 ) -> Path:
     candidates = check_candidates(groups, masks[0], masks[1], len(objective.zeros))
     fitter = SmoothFitter(objective=objective, candidates=candidates, rule=rule)
-    return _select(fitter, Loss(), options, start=start)
+    return _select(fitter, Loss(), options, params=start)
 
 
 def _select(
@@ -357,7 +364,7 @@ def _select(
     *,
     route: str = "auto",
     budget: Scalar | None = None,
-    start: Array | None = None,
+    params: Array | None = None,
     n_nodes: int | None = None,
     from_full: bool = False,
 ) -> Path:
@@ -395,12 +402,12 @@ def _select(
         search = WithinBudget(**shared, budget=check_budget(budget, 1, dtype), from_full=from_full)
     elif from_full:
         search = Elimination(**shared)
-    elif start is not None:
+    elif params is not None:
         assert isinstance(fitter, SmoothFitter)
         pruning = Pruning(
             objective=fitter.objective,
             candidates=fitter.candidates,
-            params=jnp.asarray(start),
+            params=jnp.asarray(params),
             tol=search.tol if backward else None,
             rule=fitter.rule,
             size=rooms[0] if limit is None else limit.bound,

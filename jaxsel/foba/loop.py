@@ -30,7 +30,7 @@ from jaxsel.foba.subsets import (
 )
 from jaxsel.linalg.scores import first_best
 from jaxsel.selection.candidates import relative_gains
-from jaxsel.selection.criteria import PATIENCE
+from jaxsel.selection.criteria import is_far_past
 from jaxsel.selection.evidence import Deviance
 
 Count = TypeVar("Count", int, Array)
@@ -219,7 +219,7 @@ class FoBa(SubsetSearch[State]):
             return False
         best = self.chosen(result)
         is_saturated = take_padded(result.best.criterion, result.size) == jnp.inf
-        return is_saturated | (result.size >= jnp.maximum(2 * best, best + PATIENCE))
+        return is_saturated | is_far_past(result.size, best)
 
     def _record(self, state: State, slots: jax.Array, subset: Subset, accepted: jax.Array) -> State:
         """Record a move that is accepted. If it is not, bar its group until the next removal."""

@@ -76,7 +76,8 @@ class Path(Record):
     def model(self, size: ArrayLike | None = None) -> Model:
         """Return the model of at most that size; by default the chosen one.
 
-        After an elimination of least squares, any other model takes a linear solve.
+        For least squares after an elimination, or with millions of weights over all sizes, the path
+        holds the Gram matrix instead, and any other model takes a linear solve.
         """
         index = None if size is None else self.step_at(size)
         if index is not None and isinstance(self.models, Subsets):

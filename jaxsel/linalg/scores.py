@@ -15,6 +15,7 @@ from jaxsel.linalg.whitening import whiten
 
 Blocks = tuple[jax.Array | None, ...]  # one for each bucket of groups; None for single columns
 _TIE_EPSILONS = 8
+_PIVOT_EPSILONS, _HARMLESS_DOUBT = 1000, 1e-3  # a pivot's error, beside a nearly full model
 
 
 def group_blocks(view: GramView | RowsView, groups: Groups) -> Blocks:
@@ -91,6 +92,18 @@ def rounding_error(root_score: jax.Array, amplification: jax.Array | float = 1.0
     The amplification is ``1 / sqrt(d)``, where d, a remaining squared norm, is rounded too.
     """
     return _TIE_EPSILONS * epsilon(root_score) * amplification * (1 + root_score * amplification)
+
+
+def assured_score(gain: jax.Array, amplification: jax.Array, left: jax.Array) -> jax.Array:
+    """Return the roots of gains, lowered where a remaining squared norm has few digits.
+
+    Where little of the columns' span is left, many gain the same. Rounding would then favour one
+    that the model all but explains, whose weights would be far off. The harm goes with the
+    gain's share of what is ``left`` of y.
+    """
+    doubt = _PIVOT_EPSILONS * epsilon(gain) * jnp.square(amplification)
+    doubt *= safe_divide(gain, jnp.maximum(left, gain))
+    return jnp.sqrt(gain) / (1 + jnp.maximum(doubt - _HARMLESS_DOUBT, 0))
 
 
 def difference_error(root_gain: jax.Array, magnitude: jax.Array | float) -> jax.Array:

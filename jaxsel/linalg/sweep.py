@@ -13,7 +13,7 @@ References
 Goodnight (1979), "A tutorial on the SWEEP operator", in the symmetric form of Dempster (1969).
 """
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,6 @@ from jaxsel.linalg.scores import Blocks
 from jaxsel.linalg.span import project_out
 from jaxsel.linalg.whitening import whiten, whitened_squares
 
-_Trial = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # U, tries, soundness, damping
 _PENDING = 64  # updates of rank one, which then reach the whole tableau in one product
 _GROWTH, _MOST_DAMPINGS = 4, 12
 _WEAR = 32  # the factor by which the inverse may shrink before it is taken afresh
@@ -40,6 +39,15 @@ _WEAR = 32  # the factor by which the inverse may shrink before it is taken afre
 def least_pivot(array: jax.Array) -> float:
     """Return the remaining squared norm under which an inverse keeps a third of its digits."""
     return epsilon(array) ** (2 / 3)
+
+
+class _Trial(NamedTuple):
+    """A factorisation under the damping of some level, which at level 0 is none."""
+
+    solved: jax.Array
+    level: jax.Array
+    damping: jax.Array
+    is_sound: jax.Array
 
 
 class Tableau(Record):
@@ -92,20 +100,22 @@ class Tableau(Record):
         identity, both = jnp.eye(p, dtype=gram.dtype), kept[:, None] & kept[None]
 
         def fails(trial: _Trial) -> jax.Array:
-            return ~trial[2] & (trial[1] <= _MOST_DAMPINGS)
+            return ~trial.is_sound & (trial.level < _MOST_DAMPINGS)
 
         def attempt(trial: _Trial) -> _Trial:
-            count = trial[1] - ~fails(trial)  # under a vmap, one that has passed repeats itself
-            damping = jnp.where(count > 0, least * _GROWTH**count / 2, 0).astype(gram.dtype)
+            level = trial.level + fails(trial)  # under a vmap, one that has passed repeats itself
+            damping = jnp.where(level > 0, least * _GROWTH**level / 2, 0).astype(gram.dtype)
             lower = cholesky(jnp.where(both, gram + damping * identity, identity))
             V = jnp.hstack([jnp.where(both, -identity, gram), b.T])
             solved = solve_triangular(lower, jnp.where(kept[:, None], V, 0), lower=True)
             is_sound = (jnp.where(kept, column_squares(solved)[:p], 0) <= 1 / least).all()
-            return solved, count + 1, is_sound & jnp.isfinite(diagonal(lower)).all(), damping
+            return _Trial(solved, level, damping, is_sound & jnp.isfinite(diagonal(lower)).all())
 
         zero = jnp.zeros((), gram.dtype)
-        first = jnp.zeros((p, p + len(b)), gram.dtype), jnp.int32(0), jnp.array(False), zero
-        solved, _, _, damping = repeat_while(fails, attempt, first)
+        first = _Trial(
+            jnp.zeros((p, p + len(b)), gram.dtype), jnp.int32(-1), zero, jnp.array(False)
+        )
+        solved, _, damping, _ = repeat_while(fails, attempt, first)
         U, z = solved[:, :p], solved[:, p:]
         cleared = jnp.where(kept[:, None] | kept[None], 0, gram + damping * identity)
         T, B = cleared - transposed(U) @ U, jnp.where(kept[None], 0, b) - transposed(z) @ U

@@ -37,7 +37,7 @@ CRITERIA = ("ebic", "fdr")
 # some useless ones beside those that it is shown.
 _UNSEEN_GROUPS = 2
 _LEAST_LOG_ODDS = -0.5  # so no group is charged less than the 1 that noise gains on average
-_MARGIN = 2.0  # over a first purchase's charge: noise then passes in about 3 tables of 100
+MARGIN = 2.0  # over a first purchase's charge: noise then passes in about 3 tables of 100
 _TIE = 1e-3  # in units of deviance
 # A search gives up only this many purchases past its best model...
 PATIENCE = 10
@@ -83,7 +83,7 @@ def discoveries(surplus: jax.Array) -> jax.Array:
 
 def clear_deviance(n_parameters: jax.Array | int, n_groups: jax.Array) -> jax.Array:
     """Return the gain in deviance that luck seldom gives even the best of some groups."""
-    return AIC_PRICE * n_parameters + 2 * jnp.log(n_groups + 1) + _MARGIN
+    return AIC_PRICE * n_parameters + 2 * jnp.log(n_groups + 1) + MARGIN
 
 
 class Criterion(Record):
@@ -164,6 +164,11 @@ class Criterion(Record):
         fit = self.fit
         crowding = jnp.minimum(safe_divide(self.counted.sum().astype(fit.n.dtype), fit.n), 1)
         return 1 + crowding**2 * (fit.rank + 2) / jnp.maximum(fit.n - fit.rank - 2, 0.5)
+
+
+def is_far_past(size: jax.Array, best: jax.Array) -> jax.Array:
+    """Tell whether a search over subsets has gone far enough beyond its best size."""
+    return size >= jnp.maximum(2 * best, best + PATIENCE)
 
 
 def has_looked_far_enough(fit: Evidence, n_groups: jax.Array, n_columns: jax.Array) -> jax.Array:

@@ -50,9 +50,9 @@ def test_a_table_that_memory_cannot_hold_is_read_by_prefix():
     np.testing.assert_allclose(both.coef, [table, 2 * table], atol=1e-9)
     with device_settings(memory_bytes=5000):
         assert path.coef.shape == table.shape and both.coef.shape == (2, *table.shape)
-        for index in (-1, (2, 0), (slice(1, 3), 1, 5)):
+        for index in (-1, (2, 0), (3, slice(1, 3), 5)):
             np.testing.assert_allclose(path.coef[index], table[index], atol=1e-9)
-        np.testing.assert_allclose(both.coef[:, 3], [table[3], 2 * table[3]], atol=1e-9)
+        np.testing.assert_allclose(both.coef[1, 3], 2 * table[3], atol=1e-9)
         with pytest.raises(MemoryError, match=r"coefficients\(step\)"):
             np.asarray(path.coef)
 
@@ -88,3 +88,23 @@ def test_a_layer_and_a_vocabulary_are_planned_in_little_memory():
         coding = floats(1024, 32000), floats(4, 16, 1024)
         used = temporaries(lambda D, Y: anytime.sparse_code(D, Y, max_atoms=32), *coding)
         assert used < 4 * coding[0].size / 2
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        anytime.fit,
+        lambda *data: foba.fit(*data, max_features=60),
+        lambda *data: foba.fit(*data, max_features=200),
+    ],
+    ids=["anytime", "foba", "foba-by-inverse"],
+)
+def test_the_last_direction_of_a_layer_of_low_rank_is_taken_from_a_sound_column(fit):
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        H = (rng.normal(size=(800, 40)) @ rng.normal(size=(40, 300))).astype(np.float32)
+        Y = H @ rng.normal(size=(300, 128)) + 0.1 * rng.normal(size=(800, 128))
+        with jax.enable_x64(False):
+            path = fit(H, Y)
+            left = Y - np.asarray((anytime if fit is anytime.fit else foba).predict(path, H))
+        assert left.var() < 1e-5 * Y.var()  # the noise is 1e-6 of it

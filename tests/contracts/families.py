@@ -44,5 +44,22 @@ def _gradient(X, y, weights):
     return jax.grad(lambda y: anytime.fit(X, y, weights=weights, max_steps=2).loss[-1])(y)
 
 
+def _layer(X, y, weights):
+    Y = jax.numpy.stack([y, abs(y), y * y], axis=1)
+    forward = anytime.fit(X, Y, weights=weights, max_steps=4).coefficients()
+    return forward + foba.fit(X, Y, weights=weights, start="full", max_features=4).params
+
+
+def _relaxed(X, y, weights):
+    options = {"loss": "logistic", "rule": "omp", "temperature": 0.5, "max_steps": 2}
+    return anytime.fit_relaxed(X[:, 1:9], y > 0, weights=weights, **options).gates
+
+
 FAMILIES = {"anytime": _anytime, "foba": _foba, "boosting": _boosting, "etana": _etana}
-JOBS = {**FAMILIES, "moments": _moments, "gradient": _gradient}
+JOBS = {
+    **FAMILIES,
+    "moments": _moments,
+    "gradient": _gradient,
+    "layer": _layer,
+    "relaxed": _relaxed,
+}

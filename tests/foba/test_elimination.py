@@ -77,6 +77,7 @@ def test_many_downdates_in_float32_keep_the_losses_of_a_refit():
     exact = foba.fit(H, Y, start="full", max_features=150).loss[np.array([150, 60, 5])]
     refits = [least_squares(H, Y)(frozenset(own.tolist())) for own in kept]
     assert [len(own) for own in kept] == [150, 60, 5] and kept[0].min() >= 10
+    assert not np.isin(range(20, 30), kept[0]).any()
     np.testing.assert_allclose(path.loss[np.array([150, 60, 5])], refits, rtol=0.01)
     np.testing.assert_allclose([found, *refits], [refits[0], *exact], rtol=0.05)
 
@@ -202,3 +203,15 @@ def test_a_forward_search_for_many_targets_keeps_one_inverse_and_the_same_path(m
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         foba.fit(*draw(0), **options)
+
+
+def test_a_large_subset_of_a_wide_table_is_not_believed():
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(60, 150)).astype(np.float32)
+        y = X[:, :3] @ [3, 2, 2] + 0.5 * rng.normal(size=60)
+        model = FoBaRegressor(start="full").fit(X, y)
+        assert (
+            model.support_[:3].all()
+            and model.support_.sum() <= FoBaRegressor().fit(X, y).support_.sum()
+        )
