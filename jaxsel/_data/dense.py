@@ -14,7 +14,7 @@ from jaxsel._core.batching import (
     stack_over_tiles,
     sum_over_tiles,
 )
-from jaxsel._core.branching import any_in_batch, loop_while
+from jaxsel._core.branching import any_in_batch
 from jaxsel._core.numerics import set_padded, take_padded, tied_to_index
 from jaxsel._core.products import is_long, long_product, transposed
 from jaxsel._core.pytree import Record
@@ -171,7 +171,9 @@ class Dense(OneArray):
             new = jax.vmap(lambda x, own: function(x, mass, *own))(self.take(columns).T, entries)
             return tile + 1, jax.tree.map(lambda a, b: set_padded(a, columns, b), results, new)
 
-        return loop_while(lambda turn: turn[0] * size < count, update, (jnp.int32(0), results))[1]
+        # Not packed with the results: under a vmap, all elements must share the tile that is read.
+        first = jnp.int32(0), results
+        return lax.while_loop(lambda turn: turn[0] * size < count, update, first)[1]
 
     def _reduce(
         self, term: Returning[Result], w: jax.Array, V: jax.Array, shift: jax.Array, rows: int = 0

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
-from jaxsel._core.branching import first_status, repeat_while, select, when
+from jaxsel._core.branching import any_in_batch, first_status, repeat_while, select, when
 from jaxsel._core.memory import require_memory
 from jaxsel._core.numerics import gain_tolerance, safe_divide, set_padded, take_padded
 from jaxsel._core.pytree import Record, static
@@ -332,6 +332,8 @@ class SmoothFitter(Fitter[State]):
         def turn(own: tuple[Fit, Shortlist, jax.Array]) -> tuple[Fit, Shortlist, jax.Array]:
             fit, shortlist, has_begun = own
             trial = self._solve(_with_fit(state, fit), chosen, shortlist.on_trial)
+            # A packed flag is batched, and a branch on one would copy X for each element.
+            has_begun = any_in_batch(has_begun)
             fit, shortlist = jax.lax.cond(has_begun, note, begin, fit, shortlist, trial)
             return fit, shortlist.with_next_trial(), jnp.array(True)
 

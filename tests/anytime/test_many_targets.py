@@ -108,3 +108,13 @@ def test_the_last_direction_of_a_layer_of_low_rank_is_taken_from_a_sound_column(
             path = fit(H, Y)
             left = Y - np.asarray((anytime if fit is anytime.fit else foba).predict(path, H))
         assert left.var() < 1e-5 * Y.var()  # the noise is 1e-6 of it
+
+
+@pytest.mark.parametrize("like", ["cpu", "accelerator"])
+def test_a_batch_of_default_probes_has_no_copy_of_x_for_each(like):
+    def probes(X, Y):
+        return jax.vmap(lambda y: foba.fit(X, y, loss="logistic", max_features=2).params)(Y)
+
+    X = floats(512, 8192)
+    with jax.enable_x64(False), device_settings(like=like):
+        assert temporaries(probes, X, floats(64, 512)) < 16 * 4 * X.size
