@@ -212,7 +212,8 @@ def _middle(x: jax.Array, w: jax.Array, axes: _Axes) -> jax.Array:
     def ends(inside: jax.Array) -> _Bracket:
         inside &= w > 0
         low, high = jnp.where(inside, x, jnp.inf).min(), jnp.where(inside, x, -jnp.inf).max()
-        return lax.pmin(low, axes), lax.pmax(high, axes)
+        # Within a user's `shard_map`, these two refuse an empty tuple of axes.
+        return (lax.pmin(low, axes), lax.pmax(high, axes)) if axes else (low, high)
 
     def total(terms: jax.Array) -> jax.Array:
         return lax.psum(terms.sum(), axes)
