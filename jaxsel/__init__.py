@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxsel.estimators.etana import ETANAClassifier, FETANAClassifier
     from jaxsel.estimators.foba import FoBaClassifier, FoBaRegressor
     from jaxsel.model_selection.path_cv import PathCV
+    from jaxsel.model_selection.splitting import SampleSplitting
     from jaxsel.model_selection.stability import StabilitySelection
     from jaxsel.storage import load, save
 
@@ -34,6 +35,7 @@ _HOMES = {
     "FoBaCovariance": "estimators.covariance",
     "FoBaRegressor": "estimators.foba",
     "PathCV": "model_selection.path_cv",
+    "SampleSplitting": "model_selection.splitting",
     "SparseBoostClassifier": "estimators.boosting",
     "SparseBoostRegressor": "estimators.boosting",
     "StabilitySelection": "model_selection.stability",
@@ -54,6 +56,7 @@ __all__ = [
     "FoBaCovariance",
     "FoBaRegressor",
     "PathCV",
+    "SampleSplitting",
     "SparseBoostClassifier",
     "SparseBoostRegressor",
     "StabilitySelection",

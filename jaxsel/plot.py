@@ -73,6 +73,7 @@ def score_against_cost(
     y: ArrayLike | None = None,
     *,
     scoring: Scoring | None = None,
+    offset: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw the score that each budget buys, at true bills.
@@ -86,7 +87,9 @@ def score_against_cost(
         Without them, every model must be a `PathCV` that was fitted with ``scoring``. Its
         cross-validated frontier is drawn, in a band of one standard error.
     scoring : a scikit-learn scorer or its name, optional
-        For X and y; by default R² or accuracy.
+        For X and y; by default R², accuracy or, for Cox models, concordance.
+    offset : array of shape (m,), optional
+        Of those rows, for models that were fitted with one.
     ax : matplotlib Axes, optional
     """
     models = models if isinstance(models, Mapping) else {type(models).__name__: models}
@@ -95,6 +98,8 @@ def score_against_cost(
         raise ValueError("models must be all regressors or all classifiers, and at least one.")
     if X is None:
         scoring = _scoring_of(models.values(), scoring)
+    elif scoring is None and any(hasattr(own, "event_times_") for own in models.values()):
+        scoring = "concordance"
     elif scoring is None:
         scoring = "accuracy" if True in classifies else "r2"
     name = {"r2": "R²"}.get(scoring, scoring) if isinstance(scoring, str) else "score"
@@ -107,7 +112,8 @@ def score_against_cost(
             error = table["score_standard_error"][rows]
         else:
             assert scoring is not None
-            points = [(cost, read_scorer(scoring)(own, X, y)) for cost, own in _by_cost(model, X)]
+            score = read_scorer(scoring)
+            points = [(cost, score(own, X, y, None, offset)) for cost, own in _by_cost(model, X)]
             costs, scores = np.transpose(points)
         style = {"marker": "*", "markersize": 12} if len(scores) == 1 else {"marker": "."}
         (line,) = ax.step(costs, scores, where="post", label=str(label), **style)  # type: ignore[arg-type]

@@ -12,11 +12,17 @@ from jaxsel._core.transfer import to_device
 
 
 class Rows(Record):
-    """X, y and the weights, as one pytree."""
+    """X, y, the weights and the offset, as one pytree."""
 
     X: Any  # whatever a kernel takes; before `resize`, also a `Resident`
     y: Any
     weights: Any
+    offset: Any = None
+
+    @property
+    def offsets(self) -> dict[str, Any]:
+        """The argument ``offset``, if there is one: not every kernel takes it."""
+        return {} if self.offset is None else {"offset": self.offset}
 
     def resize(self, n_rows: int, n_columns: int | None = None, dtype: Any = None) -> Self:
         """Return the rows for a size class, with dense X on the device. Sparse X keeps its shape.
@@ -33,4 +39,5 @@ class Rows(Record):
             return self
         y, added = self.y, n_rows - len(self.weights)
         y = None if y is None else np.concatenate([y, np.repeat(y[:1], added, axis=0)])
-        return self.replace(X=X, y=y, weights=resize(self.weights, n_rows))
+        offset = None if self.offset is None else resize(self.offset, n_rows)
+        return self.replace(X=X, y=y, weights=resize(self.weights, n_rows), offset=offset)

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsel._core.arrays import namespace
+from jaxsel._core.arrays import is_jax_array, namespace
+from jaxsel._core.checks import as_array
 from jaxsel._core.pytree import Record
 from jaxsel._core.types import Held
 
@@ -54,6 +55,53 @@ def linear_predictor(model: Model, values: Held) -> Held:
     if xp is not np or np.any(model.columns < 0):  # padding may hold anything
         centred = xp.where(model.columns[None] >= 0, centred, 0)
     return model.free[None] + centred @ model.coef  # type: ignore[return-value]
+
+
+def check_offset(offset: Any, shape: tuple[int, ...], *, is_softmax: bool = False) -> Any:
+    """Return an offset in the (n,) or (n, t) shape of the linear predictors.
+
+    One number serves all rows, and one for each row all of its targets.
+    """
+    offset = offset if is_jax_array(offset) else as_array(offset, name="offset")
+    xp = namespace(offset)
+    if xp is np:
+        try:
+            offset = offset.astype(float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"offset must hold numbers: {error}.") from None
+    if is_softmax and offset.shape != shape:
+        raise ValueError(
+            f"offset has shape {offset.shape}, but needs {shape}: a number that all classes share "
+            "changes no probability."
+        )
+    if offset.shape not in ((), shape[:1], (shape[0], 1), shape):
+        raise ValueError(
+            f"offset has shape {offset.shape}, but needs a number for each of the {shape[0]} rows."
+        )
+    for place in np.argwhere(~np.isfinite(np.atleast_1d(offset)))[:1] if xp is np else ():
+        raise ValueError(
+            f"offset holds NaN or infinity, in row {place[0]}; if it is the logarithm of an "
+            "exposure, drop the rows that have none."
+        )
+    if offset.shape != shape:
+        offset = offset.reshape(-1, *(1,) * (len(shape) - 1))
+    return xp.broadcast_to(offset, shape)
+
+
+def require_same_offset(was_given: bool, offset: object) -> None:
+    """Refuse to predict without an offset if there was one in training, and the other way round."""
+    if was_given and offset is None:
+        raise ValueError(
+            "this model was fitted with an offset, so it needs offset= for these rows too; under a "
+            "log link, offset=0 gives the mean for one unit of exposure."
+        )
+    if offset is not None and not was_given:
+        raise ValueError("this model was fitted without an offset, so it takes none.")
+
+
+def with_offset(z: Held, offset: Any) -> Held:
+    """Return linear predictors with an offset added, if there is one."""
+    return z if offset is None else z + check_offset(offset, z.shape).astype(z.dtype)
 
 
 def inverse_link(link: str, z: Held) -> Held:

@@ -13,7 +13,7 @@ from jaxsel._data.views import DataLike
 from jaxsel._data.weighting import Weighting
 from jaxsel.anytime.loop import Anytime, Result, stopped_itself
 from jaxsel.anytime.path import Path
-from jaxsel.fitters.binding import fitter_for
+from jaxsel.fitters.binding import Smoothing, fitter_for
 from jaxsel.fitters.protocol import Fitter
 from jaxsel.fitters.search import run_search
 from jaxsel.linalg.groups import Groups
@@ -43,10 +43,12 @@ def fit(
     criterion: str | None = None,
     loss: str | Family = "squared",
     max_steps: int | Bounded | None = None,
-    ridge: Scalar | None = None,
+    ridge: Scalar | Smoothing | None = None,
     fit_intercept: bool = True,
     weights: ArrayLike | None = None,
     weighting: Weighting = "auto",
+    offset: ArrayLike | None = None,
+    signs: ArrayLike | None = None,
     always: ArrayLike | Bounded | None = None,
     exclude: ArrayLike | None = None,
     cost_exponent: Scalar = 1.0,
@@ -56,7 +58,8 @@ def fit(
 ) -> Path:
     """Order groups of columns by gain per unit cost, and fit a model for every prefix.
 
-    The result is differentiable in X, y, ``weights`` and ``ridge`` with the order held fixed.
+    The result is differentiable in X, y, ``weights``, ``offset`` and ``ridge``, with
+    the order held fixed.
 
     Parameters
     ----------
@@ -99,6 +102,11 @@ def fit(
     weights : array of shape (n,), optional
     weighting : {"auto", "counts", "relative"}, static, or array of shape (n,)
         What the weights mean as evidence: see `jaxsel.foba.fit`.
+    offset : array of shape (n,) or (n, t), optional
+        Added to the linear predictor, as the logarithm of an exposure is under a log link.
+    signs : array of shape (p,), optional
+        +1 or -1 for a column whose coefficient must have that sign, or be zero; 0 for a free one.
+        Least squares is then refitted as other losses are, and needs the rows of X.
     always, exclude : masks of shape (p,), or static indices, optional
         Columns that are in from step 0 for free, and those that never enter.
     cost_exponent : float
@@ -143,6 +151,8 @@ def fit(
         fit_intercept=fit_intercept,
         weights=weights,
         weighting=weighting,
+        offset=offset,
+        signs=signs,
         groups=groups,
         categories=categories,
         always=always,
@@ -163,7 +173,8 @@ def fit(
     result, search, is_at_floor = run_search(
         search, rooms, route=route, remedy=_REMEDY, progress=progress
     )
-    return _path_of(result, search.fitter, family, is_at_floor)
+    path = _path_of(result, search.fitter, family, is_at_floor)
+    return path.replace(has_offset=offset is not None)
 
 
 def _rooms(fitter: Fitter, most: int) -> list[int]:

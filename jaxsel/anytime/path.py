@@ -1,5 +1,6 @@
 """The result of an anytime fit, and prediction from it."""
 
+import functools
 import math
 from typing import Any, Self
 
@@ -16,7 +17,12 @@ from jaxsel._core.numerics import set_padded
 from jaxsel._core.pytree import Record, static
 from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width, map_rows
-from jaxsel._models.linear import Model, linear_predictor
+from jaxsel._models.linear import (
+    Model,
+    linear_predictor,
+    require_same_offset,
+    with_offset,
+)
 from jaxsel._models.paths import Factor, prefix_coef
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.losses.family import Family
@@ -69,6 +75,7 @@ class Path(Record):
     n_features: int = static()
     family: Family
     criterion: jax.Array | None = None
+    has_offset: bool = static(default=False)
 
     @property
     @full_precision
@@ -117,24 +124,29 @@ class Path(Record):
 
     @over_batch
     @full_precision
-    def mean_losses(self, X: MatrixLike, y: jax.Array, weights: jax.Array) -> jax.Array:
+    def mean_losses(
+        self, X: MatrixLike, y: jax.Array, weights: jax.Array, offset: ArrayLike | None = None
+    ) -> jax.Array:
         """Return the weighted mean loss of every prefix on other rows."""
+        require_same_offset(self.has_offset, offset)
+        y = jnp.asarray(self.family.read(y))
+        loss_of = functools.partial(self.family.mean_loss_of, y=y, weights=weights, offset=offset)
         centred = as_matrix(X).take(self.columns) - self.centre[None]
 
         if isinstance(held := self.prefixes, Factor):
 
             def add(z: jax.Array, own: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
                 z += jnp.outer(*own)
-                return z, self.family.mean_loss_of(z, y, weights)
+                return z, loss_of(z)
 
             # Each column adds one orthogonal direction to the fit of those before it.
             start = jnp.tile(jnp.asarray(self.centred_intercept)[:1], (len(centred), 1))
             later = jax.lax.scan(add, start, ((centred @ held.inverse).T, held.solved))[1]
-            return jnp.append(self.family.mean_loss_of(start, y, weights), later)[self.n_columns]
+            return jnp.append(loss_of(start), later)[self.n_columns]
 
         def mean_loss(prefix: tuple[jax.Array, jax.Array]) -> jax.Array:
             coef, intercept = prefix
-            return self.family.mean_loss_of(intercept[None] + centred @ coef, y, weights)
+            return loss_of(intercept[None] + centred @ coef)
 
         return map_in_batches(mean_loss, (held, self.centred_intercept), item_size=y.size)
 
@@ -192,7 +204,9 @@ class _ByPrefix:
 
 @over_batch
 @kernel
-def predict(path: Path, X: MatrixLike, *, budget: ArrayLike | None = None) -> jax.Array:
+def predict(
+    path: Path, X: MatrixLike, *, budget: ArrayLike | None = None, offset: ArrayLike | None = None
+) -> jax.Array:
     """Predict with the longest prefix that the budget affords.
 
     Columns outside that prefix are ignored, whatever they hold. Differentiable in the path and X.
@@ -203,6 +217,8 @@ def predict(path: Path, X: MatrixLike, *, budget: ArrayLike | None = None) -> ja
     X : array of shape (m, p)
     budget : float or array of shape (m,), optional
         By default the whole path is used. A traced budget that is negative or NaN gives NaN.
+    offset : float or array of shape (m,) or (m, t), optional
+        Needed if, and only if, the fit had one.
 
     Returns
     -------
@@ -210,7 +226,9 @@ def predict(path: Path, X: MatrixLike, *, budget: ArrayLike | None = None) -> ja
         The linear predictor; for a generalised linear model, pass it to the loss's ``mean``.
     """
     matrix = check_width(as_matrix(X), path.n_features)
-    return _predict(path, matrix, check_budget(budget, matrix.shape[0], path.centre.dtype))
+    require_same_offset(path.has_offset, offset)
+    budget = check_budget(budget, matrix.shape[0], path.centre.dtype)
+    return with_offset(_predict(path, matrix, budget), offset)
 
 
 @compiled()

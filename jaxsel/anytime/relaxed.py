@@ -85,6 +85,7 @@ def fit_relaxed(
     ridge: Scalar | None = None,
     fit_intercept: bool = True,
     weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     always: ArrayLike | None = None,
     exclude: ArrayLike | None = None,
     cost_exponent: Scalar = 1.0,
@@ -108,7 +109,7 @@ def fit_relaxed(
     rule : {"fr", "omp", "no_whiten", "single"}, static
     loss, groups, costs, setups, setup_costs
         As in `fit`.
-    max_steps, ridge, fit_intercept, weights, always, exclude, cost_exponent
+    max_steps, ridge, fit_intercept, weights, offset, always, exclude, cost_exponent
         As in `fit`.
 
     Returns
@@ -137,6 +138,7 @@ def fit_relaxed(
         ridge=ridge,
         fit_intercept=fit_intercept,
         weights=weights,
+        offset=offset,
         groups=groups,
         always=always,
         exclude=exclude,
@@ -159,7 +161,8 @@ def fit_relaxed(
     require_memory(size, dtype, f"A relaxed path over {p} columns", "use fewer columns")
     temperature = check_scalar("temperature", temperature, dtype, positive=True)
     exponent = check_scalar("cost_exponent", cost_exponent, dtype)
-    return _relax(fitter.replace(candidates=candidates), family, temperature, exponent, n_steps)
+    path = _relax(fitter.replace(candidates=candidates), family, temperature, exponent, n_steps)
+    return path.replace(has_offset=offset is not None)
 
 
 def _under_gates(fitter: Fitter) -> tuple[GatedSquares | GatedSmooth, jax.Array]:

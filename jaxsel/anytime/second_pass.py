@@ -142,7 +142,7 @@ def optimism(Q: LinearRestriction, fit: Fit, sample: Sample) -> jax.Array:
     approximate leave-one-out cross-validation".
     """
     curvatures = Q.row_curvatures(fit.theta).sum(axis=0) / Q.objective.free_predictors
-    root = Q.root_under(curvatures * Q.w, fit.columns >= 0)
+    root = Q.root_under(curvatures * Q.w, Q.in_use(fit.theta, fit.columns))
     q = sample.row_shares * jnp.square(root.T @ Q.design).sum(axis=0)
     reach = q / jnp.maximum(1 - q * curvatures, epsilon(q) ** 0.5)
     z = Q.predictor(fit.theta)
@@ -160,13 +160,14 @@ def _scores_alone(fitter: SmoothFitter, state: PyTree, evidence: Evidence) -> Sc
     candidates, Q, theta = fitter.candidates, fitter.linear(state), state.fit.theta
     usable, t = fitter.usable(state), evidence.n_predictors
     gradient = jnp.where(usable[None], bounded_gradient(Q.objective.rows, Q.slopes(theta)), 0)
+    gradient = fitter.allowed(state, gradient)
     white = _whitened(gradient, Q, theta, fitter.sample)
     if fitter.rule in WHITENING_RULES:
         r2 = gradient_gains(fitter.rule, candidates.groups, state.whiteners, white)
     else:
         r2 = explained_by(candidates, state.whiteners, white)
     d = candidates.groups.sum(usable.astype(white.dtype)).clip(1, t)
-    wilks = -(evidence.n - (t + 3) / 2) * d * jnp.log1p(-jnp.minimum(r2 / d, 1))
+    wilks = -(fitter.sample.n - (t + 3) / 2) * d * jnp.log1p(-jnp.minimum(r2 / d, 1))
     root = jnp.sqrt(r2)
     scores = Scores.of(root, rounding_error(root, 4.0), r2 > 0, wilks * evidence.noise / 2)
     if candidates.categories is not None:
@@ -201,7 +202,7 @@ def _add_to_the_model(
     rows, design, w = Q.objective.rows, Q.kept, Q.w[:, None]
     room = min(max(_VOTING_COLUMNS, groups.widest), rows.shape[1])
     Z = standardised(rows, groups.columns_in(groups.best_within(gains, room), room))
-    y = jnp.where(w > 0, Q.y.T, 0)
+    y = Q.objective.first_slopes.T
     y -= rows.scaling.fit_intercept * (w * y).sum(axis=0, keepdims=True)
     y = safe_divide(y, jnp.abs(y).max())
 

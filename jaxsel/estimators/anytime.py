@@ -17,6 +17,7 @@ from jaxsel._core.notices import warn
 from jaxsel._core.sizes import padded_rows
 from jaxsel._core.status import Status
 from jaxsel._core.types import Array, ArrayLike, DTypeLike, Scalar
+from jaxsel._models.linear import Model
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.estimators import linear
 from jaxsel.estimators.base import (
@@ -24,20 +25,24 @@ from jaxsel.estimators.base import (
     Selector,
     fit_chunks_by_moments,
     parameters,
-    score_at_budget,
+    score_of,
 )
 from jaxsel.estimators.device import kernel_weighting, progress_bar
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
-from jaxsel.losses import GLM, Squared
+from jaxsel.fitters.binding import Smoothing
+from jaxsel.losses import Squared
 from jaxsel.prefixes.interactions import profits_from_the_rest
 from jaxsel.prefixes.models import PrefixModels, check_model
 from jaxsel.selection.criteria import CRITERIA
-from jaxsel.serving.anytime import AnytimeClassPredictor, AnytimePredictor
+from jaxsel.serving.anytime import (
+    AnytimeClassPredictor,
+    AnytimePredictor,
+    AnytimeRegressionPredictor,
+)
 from jaxsel.serving.predictor import beside
 from jaxsel.serving.sequential import one_budget
 from jaxsel.tables.containers import take_columns
-from jaxsel.tables.table import Table
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import (
     ByLabel,
@@ -74,7 +79,7 @@ def _offers(method: str) -> Callable[["AnytimeSelector"], bool]:
 
 
 @parameters
-class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
+class AnytimeSelector(AtBudget, AnytimePredictor, linear.LinearSelector, Selector[anytime.Path]):
     """A selector whose ``path_`` has a model for every budget."""
 
     model: str | BaseEstimator = "linear"
@@ -88,7 +93,6 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
     budget: float | None = None
     max_steps: int | None = None
     ridge: float | None = None
-    fit_intercept: bool = True
     always: Columns = None
     exclude: Columns = None
     missing: str = "error"
@@ -107,22 +111,29 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             return self.criterion
         return "fdr" if self.max_steps is None and self.rule == "auto" else None
 
-    def _loss(self, table: Table) -> GLM:
-        return linear.class_loss(table.n_classes)
-
     def _table_options(self) -> TableOptions:
         needs_size, curved = self._criterion is not None, self.model != "linear"
         return dataclasses.replace(super()._table_options(), needs_size=needs_size, curved=curved)
 
     def read_training(
-        self, X: TableLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+        self,
+        X: TableLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
     ) -> Data:
-        data = super().read_training(X, y, sample_weight)
+        data = super().read_training(X, y, sample_weight, offset)
         check_model(self.model, data, _MODELS)
-        is_usual = data.table.n_classes or type(self._loss(data.table)) is Squared
-        if not (is_usual or isinstance(self.model, str)):
+        if isinstance(self.model, str):
+            return data
+        if not data.table.n_classes and type(self._loss(data.table)) is not Squared:
             raise ValueError(
                 "a model of your own is judged by squared error, so another loss needs "
+                "model='linear' or 'additive'."
+            )
+        if data.has_offset or data.table.signs is not None:
+            raise ValueError(
+                "a model of your own would ignore an offset and signs, so they need "
                 "model='linear' or 'additive'."
             )
         return data
@@ -144,7 +155,7 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             return spent[spent <= budget]
 
         padding, loss = Padding(table, data.sizes), self._loss(table)
-        is_squared = type(loss) is Squared
+        is_squared = self._is_least_squares(table)
         limit = None
         if max_steps is None and data.sizes is not None:
             max_steps = min(padded_rows(len(data.weights)), len(costs))
@@ -152,13 +163,13 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             # Each spare step gives a refit one more unknown for every class.
             room = 32 if table.n_classes <= _FEW_CLASSES else 4
             limit = padding.limit("max_steps", max_steps, "groups", small=room)
-        ridge: Scalar | None = self.ridge
-        if table.curves is not None and ridge is None:
-            ridge = table.curves.ridge(data.sample_size)
+        ridge: Scalar | Smoothing | None = self.ridge
         if ridge is not None:
             ridge = check_scalar("ridge", ridge, table.dtype)
             if not ridge and is_squared:
                 ridge = 0.0  # static, as least squares then keeps one factor and not two
+        elif table.curves is not None:
+            ridge = Smoothing(ridge=np.array(table.curves.ridge(data.sample_size), table.dtype))
         kernel = functools.partial(
             anytime.fit,
             categories=padding.categories(),
@@ -168,6 +179,7 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             loss=loss,
             max_steps=limit,
             ridge=ridge,
+            signs=padding.signs(),
             fit_intercept=self.fit_intercept,
             cost_exponent=check_scalar("cost_exponent", self.cost_exponent, table.dtype),
             groups=padding.groups,
@@ -181,6 +193,7 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             size_parameter="max_steps",
             takes_moments=is_squared,
             is_plain_least_squares=is_squared and not ridge,
+            ties_rows=not loss.is_rowwise,
             budgeted=self.budget is not None,
             sizes=data.sizes,
             trim=lambda path: path.replace(n_features=len(table.source)),
@@ -225,6 +238,9 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
         self._fix_budget(self.budget)
         self._warn_if_mostly_unspent()
 
+    def _models(self) -> Iterator[Model]:
+        return map(self._model, range(len(self.cumulative_cost_)))
+
     def _fix_budget(self, budget: float | None) -> None:
         self._budget, self._budgeted = budget, budget is not None
         step = int(self._steps_at(None, 1))
@@ -252,6 +268,21 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
             )
 
     effects = available_if(_offers("effects"))(AnytimePredictor.effects)
+    coefficient_table = available_if(_offers("coefficient_table"))(
+        AnytimePredictor.coefficient_table
+    )
+
+    def score(
+        self,
+        X: TableLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        budget: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> float:
+        """Return the accuracy of `predict` at a budget, its R², or a Cox model's concordance."""
+        return score_of(self, self.predict(X, budget=budget, offset=offset), y, sample_weight)
 
     def _columns_read(self, step: int) -> np.ndarray:
         clones = self._clones
@@ -314,7 +345,9 @@ class AnytimeSelector(AtBudget, AnytimePredictor, Selector[anytime.Path]):
 
 
 @parameters
-class AnytimeRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, AnytimeSelector):
+class AnytimeRegressor(
+    MultiOutputMixin, RegressorMixin, AnytimeSelector, linear.AnyLoss, AnytimeRegressionPredictor
+):
     """Order feature groups by gain per unit cost, with a regression model for every budget.
 
     Parameters
@@ -324,7 +357,7 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, Anytime
         estimator takes the additive model's order, and a clone of it is
         fitted on each prefix; it then has no ``coef_``, and is stored by pickle. Sparse X and
         `fit_chunks` need "linear".
-    loss : str or `jaxsel.losses.GLM`
+    loss : str or `jaxsel.losses.Family`
         As in `FoBaRegressor`. A model of your own needs "squared".
     groups : sequence or mapping, optional
         One label a column, or a mapping from a name to column indices or names. By default each
@@ -356,6 +389,10 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, Anytime
     fit_intercept : bool
     always, exclude : list or mask, optional
         Column indices, column names or group names: in from the start for free, or never in.
+    signs : mapping or sequence, optional
+        +1 or -1 for a column whose effect must rise or fall with it, and 0 for a free one: by name
+        or position, or one for each column. An ordered category then rises or falls by its levels.
+        Under ``model="additive"``, a column's curve is monotone.
     missing : {"error", "mean", "indicator"}
         "mean" fills gaps, and levels not seen in training, with the training mean. In a curve, a
         gap gets the curve's mean. "indicator" also gives a column's gaps an effect of their own.
@@ -398,8 +435,10 @@ class AnytimeRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, Anytime
     """
 
     fit_chunks = fit_chunks_by_moments
-
-    score = score_at_budget
+    predict_survival_function = available_if(linear.is_survival)(
+        AnytimeRegressionPredictor.predict_survival_function
+    )
+    score = AnytimeSelector.score
 
 
 @parameters
@@ -439,7 +478,7 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector, AnytimeClassPredictor)
 
     class_weight: ClassWeight = None
 
-    score = score_at_budget
+    score = AnytimeSelector.score
     decision_function = available_if(_offers("decision_function"))(
         AnytimeClassPredictor.decision_function
     )

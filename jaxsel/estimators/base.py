@@ -20,6 +20,7 @@ from jaxsel._core.types import Array, ArrayLike
 from jaxsel._data.chunks import Chunk
 from jaxsel._data.moments import moments
 from jaxsel._data.rows import Rows
+from jaxsel._models.survival import concordance, read_survival
 from jaxsel.estimators import conventions
 from jaxsel.estimators._inputs.stream import read_stream
 from jaxsel.estimators._inputs.table import describe_inputs, read_training
@@ -35,6 +36,7 @@ from jaxsel.estimators.plan import FitPlan, Result
 from jaxsel.linalg import audit
 from jaxsel.serving.predictor import Predictor
 from jaxsel.serving.sequential import Sequential
+from jaxsel.tables.targets import read_weights
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import TableLike
 
@@ -258,6 +260,10 @@ def score_at_budget(
 
 def score_of(model: Estimator, answers: Array, y: ArrayLike, weights: ArrayLike | None) -> float:
     """Score some answers. True labels may differ from the classes in case and spaces."""
+    if model.table_.is_survival:
+        if len(y := read_survival(y)) != len(answers):
+            raise ValueError(f"y has {len(y)} rows, but X has {len(answers)}.")
+        return concordance(y, np.asarray(answers), read_weights(weights, len(y), float))
     if model.table_.classes is None:
         return conventions.r2_score(y, answers, sample_weight=weights)
     return conventions.accuracy_score(model.table_.respelt(y), answers, sample_weight=weights)
@@ -291,7 +297,11 @@ def fit_chunks_by_moments(self: Fitted, chunks: Iterable[Chunk]) -> Fitted:
         try:
             for data in read_stream(new, new._table_options(), chunks):
                 if total is None and not (plan := new.plan_fit(data)).takes_moments:
-                    needed = "loss='squared'" if hasattr(self, "loss") else "learner='linear'"
+                    needed = (
+                        "loss='squared' and no signs"
+                        if hasattr(self, "loss")
+                        else "learner='linear'"
+                    )
                     raise ValueError(f"fit_chunks keeps only moments, so it needs {needed}.")
                 with on_device_of_rows(data), precision(data.table.dtype):
                     rows = rows_of(data)

@@ -69,7 +69,9 @@ def on_device_of_rows(data: Data) -> contextlib.AbstractContextManager[object]:
 
 def rows_of(data: Data, sizes: SizeClass | None = None) -> Rows:
     """Return a kernel's rows, padded to a size class; without one, only some rows are added."""
-    rows = Rows(X=data.table.matrix(data.stored), y=data.y, weights=data.weights)
+    rows = Rows(
+        X=data.table.matrix(data.stored), y=data.y, weights=data.weights, offset=data.offset
+    )
     if sizes is None:
         return rows.resize(padded_rows(len(data.weights)))
     return rows.resize(sizes.rows, sizes.columns)
@@ -97,7 +99,9 @@ def run_kernel(estimator: Verbose, kernel: Callable[..., Tree], rows: Rows) -> T
         # several. A small fit soon ends anyway, and would be slowed.
         if progress is None and _size_of(rows.X, rows.y) >= _LARGE_INPUT:
             progress = _silently
-        return to_host(kernel(rows.X, rows.y, weights=rows.weights, progress=progress))
+        return to_host(
+            kernel(rows.X, rows.y, weights=rows.weights, **rows.offsets, progress=progress)
+        )
 
 
 def _size_of(X: object, y: object) -> int:

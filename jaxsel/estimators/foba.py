@@ -11,22 +11,29 @@ from typing import Self, cast
 import jax
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils.metaestimators import available_if
 
 from jaxsel import foba
 from jaxsel._core.checks import check_count, check_option, check_scalar, clip_size
 from jaxsel._core.notices import warn
 from jaxsel._core.sizes import Bounded, SizeClass, resize
-from jaxsel._core.types import DTypeLike
+from jaxsel._core.types import ArrayLike, DTypeLike
+from jaxsel._models.linear import Model
 from jaxsel._models.paths import Subsets
 from jaxsel._models.prices import Prices, check_budget, with_slack
 from jaxsel.estimators import linear
-from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters, score_of_predict
+from jaxsel.estimators.base import Selector, fit_chunks_by_moments, parameters, score_of
 from jaxsel.estimators.device import kernel_weighting
 from jaxsel.estimators.padding import Padding
 from jaxsel.estimators.plan import FitPlan
-from jaxsel.losses import GLM, Squared
 from jaxsel.selection.criteria import CRITERIA
-from jaxsel.serving.linear import FoBaClassPredictor, FoBaPredictor, SubsetPredictor, model_of_size
+from jaxsel.serving.linear import (
+    FoBaClassPredictor,
+    FoBaPredictor,
+    FoBaRegressionPredictor,
+    SubsetPredictor,
+    model_of_size,
+)
 from jaxsel.tables.table import Table
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import (
@@ -148,14 +155,13 @@ class FoBaSearch(FoBaOptions, SubsetPredictor):
 
 
 @parameters
-class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
+class LinearFoBa(FoBaSearch, FoBaPredictor, linear.LinearSelector, Selector[foba.Path]):
     """FoBa for a loss of a linear predictor."""
 
     rule: str = "auto"
     criterion: str | None = "auto"
     ridge: float | None = None
     groups: Grouping | None = None
-    fit_intercept: bool = True
     always: Columns = None
     exclude: Columns = None
     missing: str = "error"
@@ -189,9 +195,6 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
             return "ebic"
         return "fdr" if self.rule == "auto" else None
 
-    def _loss(self, table: Table) -> GLM:
-        return linear.class_loss(table.n_classes)
-
     def _table_options(self) -> TableOptions:
         return dataclasses.replace(super()._table_options(), needs_size=self._uses_criterion)
 
@@ -209,6 +212,7 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
             weighting=kernel_weighting(data, data.sizes, self.weighting),
             categories=padding.categories(),
             ridge=ridge,
+            signs=padding.signs(),
             fit_intercept=self.fit_intercept,
             groups=padding.groups,
             **padding.fixed(),
@@ -225,8 +229,9 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
             parameter="max_features",
             points=sizes_reached,
             size_parameter="max_features",
-            takes_moments=type(loss) is Squared,
-            is_plain_least_squares=type(loss) is Squared and not ridge,
+            takes_moments=self._is_least_squares(table),
+            is_plain_least_squares=self._is_least_squares(table) and not ridge,
+            ties_rows=not loss.is_rowwise,
             budgeted=self.budget is not None,
             sizes=data.sizes,
             trim=functools.partial(self._trimmed, table),
@@ -245,6 +250,20 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
             self._budgeted = True
             if not result.size and self.max_features != 0:
                 self._warn_of_empty_model(self.budget)
+
+    def _models(self) -> Iterator[Model]:
+        return (model_of_size(self.path_, size) for size in range(len(self.path_.loss)))
+
+    def score(
+        self,
+        X: TableLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        offset: ArrayLike | None = None,
+    ) -> float:
+        """Return the accuracy of `predict`, its R², or a Cox model's concordance."""
+        return score_of(self, self.predict(X, offset=offset), y, sample_weight)
 
     def _take_path(self, result: foba.Path) -> None:
         self.path_, chosen = result, np.asarray(result.order)[: result.size]
@@ -302,7 +321,9 @@ class LinearFoBa(FoBaSearch, FoBaPredictor, Selector[foba.Path]):
 
 
 @parameters
-class FoBaRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, LinearFoBa):
+class FoBaRegressor(
+    MultiOutputMixin, RegressorMixin, LinearFoBa, linear.AnyLoss, FoBaRegressionPredictor
+):
     """Select a few features for a regression, removing those that later ones make needless.
 
     Parameters
@@ -310,8 +331,9 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, LinearFoBa
     max_features : int, optional
         The number of features, or of groups, beside those in ``always``. Given neither this nor
         ``tol``, the ``criterion`` chooses it.
-    loss : str or `jaxsel.losses.GLM`
-        "squared", or the name of another of `jaxsel.losses`, such as "poisson" or "gamma".
+    loss : str or `jaxsel.losses.Family`
+        "squared", "huber", "poisson", "gamma", "tweedie" or "cox", or an instance such as
+        ``Tweedie(1.7)``. A Cox model predicts log hazard ratios, and has survival curves.
     rule : {"auto", "gradient", "objective"}
         "auto" judges adds and removals by the loss after a refit, which beyond least squares it
         estimates. The paper's rules add the feature with the largest gradient, or the one that
@@ -336,6 +358,9 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, LinearFoBa
     fit_intercept : bool
     always, exclude : list or mask, optional
         Column indices, column names or group names: in from the start, or never in.
+    signs : mapping or sequence, optional
+        +1 or -1 for a column whose effect must rise or fall with it, and 0 for a free one: by name
+        or position, or one for each column. An ordered category then rises or falls by its levels.
     missing : {"error", "mean", "indicator"}
         "mean" fills gaps, and levels not seen in training, with the training mean. "indicator"
         also gives a column's gaps an effect of their own.
@@ -384,7 +409,10 @@ class FoBaRegressor(MultiOutputMixin, RegressorMixin, linear.AnyLoss, LinearFoBa
     """
 
     fit_chunks = fit_chunks_by_moments
-    score = score_of_predict
+    predict_survival_function = available_if(linear.is_survival)(
+        FoBaRegressionPredictor.predict_survival_function
+    )
+    score = LinearFoBa.score
 
 
 @parameters
@@ -419,4 +447,4 @@ class FoBaClassifier(ClassifierMixin, LinearFoBa, FoBaClassPredictor):
 
     class_weight: ClassWeight = None
 
-    score = score_of_predict
+    score = LinearFoBa.score

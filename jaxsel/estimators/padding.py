@@ -53,6 +53,10 @@ class Padding:
             "exclude": resize(features.exclude[source], self.n_columns, fill=True),
         }
 
+    def signs(self) -> np.ndarray | None:
+        """Return the kernel's ``signs``."""
+        return None if (own := self.table.kernel_signs()) is None else resize(own, self.n_columns)
+
     def prices(self, prices: Prices) -> dict[str, Any]:
         """Return the kernel's price list. Added groups cost the most, and added set-ups nothing."""
         costs = resize(prices.costs, self.n_groups, fill=float(prices.costs.max()))
@@ -80,5 +84,5 @@ class Padding:
         first = np.asarray(found.first_column)
         spare = power_of_two(len(first), least=16) - len(first)
         first = np.pad(first, (0, spare), mode="edge")
-        is_curve = None if self.table.curves is None else self.table.in_curve[first]
+        is_curve = None if (own := self.table.lacks_constant) is None else own[first]
         return found.replace(first_column=first, is_curve=is_curve)

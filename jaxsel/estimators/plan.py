@@ -29,6 +29,7 @@ class FitPlan(Generic[Result]):
     is_plain_least_squares: bool = False
     takes_indicators: bool = False  # whether classes come as columns of 0 and 1, not as numbers
     selects_columns: bool = True  # and not, say, pairs of them
+    ties_rows: bool = False  # whether a row's loss depends on the other rows
     budgeted: bool = False  # whether columns that are not selected may hold anything
     may_grow: bool = False  # whether the kernel goes on past its cap, unless it is under `vmap`
     sizes: SizeClass | None = None  # that X is padded to; without it, only some rows are added

@@ -49,6 +49,8 @@ def draft_length(objective: Objective, candidates: Candidates, n_slots: int) -> 
     """
     if not isinstance(objective, LinearObjective) or candidates.groups.widest > 1:
         return 0
+    if objective.signs is not None:  # a draft knows nothing of them, and would guess wrongly
+        return 0
     (n, p), matrix, sizes = objective.rows.shape, objective.rows.matrix, block_sizes()
     length = min(min(matrix.fetch_columns, sizes.fetch_columns) // objective.shape[1], n_slots)
     is_wide = p >= _LEAST_SETS * WORKING_SET

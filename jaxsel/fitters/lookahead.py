@@ -20,6 +20,7 @@ from jaxsel.linalg.surgeon import compensations, rises_after_refit
 from jaxsel.linalg.whitening import whiten
 from jaxsel.losses.design import standardised
 from jaxsel.losses.linear import LinearRestriction
+from jaxsel.solvers.signs import allowed_gradient, with_signs
 
 _SHORTLISTED_COLUMNS = 64
 
@@ -54,14 +55,21 @@ def beyond_the_model(
     Z, weighted, explained = beside_the_model(restriction, fit, columns)
     ridges = ridges[columns]
     group = take_padded(groups.of_column, columns, fill=-1)
+    signs = objective.signs_of(columns)
     if groups.widest == 1:
+        r = r if signs is None else allowed_gradient(r, signs)
         left = jnp.square(Z) @ restriction.w - jnp.square(explained).sum(axis=0)
         is_new = left > dependence_tolerance(left)
         gains = safe_divide(jnp.square(r).sum(axis=1), jnp.where(is_new, left + ridges, 0))
     else:
         left = jnp.where(group[:, None] == group[None], weighted @ Z.T - explained.T @ explained, 0)
         is_new = whiten(left, r[:, :0])[1] > 0
-        gains = jnp.square(whiten(left + jnp.diag(ridges), r, keep=is_new)[0]).sum(axis=1)
+        left += jnp.diag(ridges)
+        if signs is not None:
+            is_signed = ((group[:, None] == group[None]) & (signs != 0)[None]).any(axis=1)
+            among_new = jnp.where(is_new[:, None] & is_new[None], left, 0)
+            r = jnp.where(is_signed[:, None], allowed_gradient(r, signs, among_new), r)
+        gains = jnp.square(whiten(left, r, keep=is_new)[0]).sum(axis=1)
     by_group = (listed[:, None] == group[None]).astype(dtype) @ gains
     return set_padded(squares, listed, jnp.nan_to_num(by_group))
 
@@ -85,8 +93,9 @@ def rises_without(
     rise are tried, and the others get infinity.
     """
     weights, t = fit.theta.reshape(len(restriction.design), -1), restriction.n_predictors
-    members = jnp.pad(members, ((0, 0), (1, 0)))  # the intercept always stays
-    root = restriction.hessian_root(fit.theta, fit.columns >= 0)
+    in_use = restriction.in_use(fit.theta, fit.columns)
+    members = jnp.pad(members & in_use[None], ((0, 0), (1, 0)))  # the intercept always stays
+    root = restriction.hessian_root(fit.theta, in_use)
     inverse = root.T @ root
     expected = rises_after_refit(inverse, weights, members, singly)
     expected = jnp.where(members.any(axis=1), expected, jnp.inf)
@@ -95,7 +104,8 @@ def rises_without(
 
     def value_without(own: jax.Array) -> jax.Array:
         moved = weights - inverse @ jnp.where(own[:, None], pulls, 0)
-        return restriction.value(jnp.where(own[:, None], 0, moved).ravel())
+        theta, signs = jnp.where(own[:, None], 0, moved).ravel(), restriction.signs
+        return restriction.value(theta if signs is None else with_signs(theta, signs))
 
     size = restriction.objective.tuning.line_size // 16 + len(weights) * t
     rises = map_in_batches(value_without, members[tried], item_size=size) - fit.value

@@ -17,9 +17,10 @@ from jaxsel._core.status import Status
 from jaxsel._core.types import Scalar
 from jaxsel._models.linear import Model
 from jaxsel.losses.objective import Objective, Restriction, join, positions_in
-from jaxsel.solvers.descent import Map
+from jaxsel.solvers.descent import Map, Solution
 from jaxsel.solvers.lbfgs import lbfgs, no_pairs
 from jaxsel.solvers.newton import implicit, solve_curvature
+from jaxsel.solvers.signs import within_signs
 
 
 class Fit(Record):
@@ -74,21 +75,27 @@ def refit(
     start, pairs, kept = take_padded(previous.theta, source), previous.pairs, restriction.kept
     moving = moving_entries(objective, columns, len(start))
     start = restriction.better_start(start, moving)
-    if (own := restriction.resumed(start, moving, magnitude)) is not None:
-        solution, kept = own
-    elif len(start) <= tuning.newton_limit:
-        solution = restriction.by_newton(start, moving, magnitude)
-    else:
+
+    def solve(start: jax.Array, moving: jax.Array) -> Solution:
+        if len(start) <= tuning.newton_limit:
+            return restriction.by_newton(start, moving, magnitude)
         precondition = restriction.preconditioner(start, moving)
         known = no_pairs(start) if pairs is None else take_padded(pairs, source, 2)
-        solution = lbfgs(restriction.expansion, precondition, start, moving, magnitude, known)
-        pairs = None if pairs is None else solution.pairs
+        return lbfgs(restriction.expansion, precondition, start, moving, magnitude, known)
+
+    def gradient(theta: jax.Array) -> jax.Array:
+        return restriction.value_and_gradient(theta)[1]
+
+    if (own := restriction.resumed(start, moving, magnitude)) is not None:
+        solution, kept = own
+    else:
+        solution = within_signs(solve, gradient, start, moving, restriction.signs)
     status = first_status(
         (~jnp.isfinite(solution.value), Status.NON_FINITE),
         otherwise=restriction.status_of(solution),
     )
     fit = Fit(columns=columns, theta=solution.params, value=solution.value, status=status)
-    return fit.replace(pairs=pairs, kept=kept)
+    return fit.replace(pairs=None if pairs is None else solution.pairs, kept=kept)
 
 
 def _positions_before(objective: Objective, previous: Fit, columns: jax.Array) -> jax.Array:
@@ -115,6 +122,7 @@ def models_of(objective: Objective, fits: Fit, *, nested: bool = False) -> tuple
         def one(fit: Fit) -> tuple[Model, jax.Array]:
             restriction = shared or objective.on(fit.columns)
             moving = moving_entries(objective, fit.columns, len(fit.theta))
+            moving &= ~restriction.held(fit.theta)
             theta = followed(restriction, frozen.on(fit.columns), fit.theta, moving)
             return report(objective, fit, theta), restriction.value(theta)
 

@@ -14,14 +14,16 @@ import jax.numpy as jnp
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import map_in_batches
 from jaxsel._core.branching import repeat_while
-from jaxsel._core.numerics import set_padded
+from jaxsel._core.numerics import set_padded, take_padded
 from jaxsel._core.products import column_squares
 from jaxsel._core.tuning import block_sizes, by_device
 from jaxsel.linalg.groups import Groups
 from jaxsel.linalg.scores import Blocks, projection_scores
 from jaxsel.losses.objective import Restriction
 from jaxsel.selection.candidates import Candidates
+from jaxsel.solvers.descent import Solution
 from jaxsel.solvers.newton import newton
+from jaxsel.solvers.signs import allowed_gradient, within_signs
 
 WHITENING_RULES = ("omp", "shortlist", "stepwise")
 
@@ -47,6 +49,20 @@ def gradient_gains(rule: str, groups: Groups, whiteners: Blocks, gradient: jax.A
     return squared_gradients(groups, gradient)
 
 
+def in_allowed_direction(
+    groups: Groups, blocks: Blocks, usable: jax.Array, signs: jax.Array, gradient: jax.Array
+) -> jax.Array:
+    """Return the part of a (t, p) gradient that each group could follow alone, given (p,) signs."""
+    allowed = allowed_gradient(gradient.T, signs)
+    for bucket, block in zip(groups.buckets, blocks, strict=True):
+        if block is not None:
+            r, own, keep = (take_padded(part, bucket) for part in (gradient.T, signs, usable))
+            part = allowed_gradient(r, own, jnp.where(keep[:, None] & keep[..., None], block, 0))
+            columns = jnp.where((own != 0).any(axis=1, keepdims=True), bucket, -1)
+            allowed = set_padded(allowed, columns.ravel(), part.reshape(columns.size, -1))
+    return allowed.T
+
+
 def explained_by(candidates: Candidates, whiteners: Blocks, gradient: jax.Array) -> jax.Array:
     """Return the squared projection of the residual on each group, for the charge of a category.
 
@@ -69,7 +85,13 @@ def objective_gains(
     def gain(columns: jax.Array) -> jax.Array:
         value, zero = Q.along(beta, columns), jnp.zeros(len(columns) * t, beta.dtype)
         moving = jnp.repeat(columns >= 0, t)
-        best = newton(value, jax.hessian(value), zero, moving, Q.objective.limits.magnitude)
+        signs, magnitude = Q.objective.signs_of(columns), Q.objective.limits.magnitude
+
+        def solve(start: jax.Array, moving: jax.Array) -> Solution:
+            return newton(value, jax.hessian(value), start, moving, magnitude)
+
+        signs = None if signs is None else jnp.repeat(signs, t)
+        best = within_signs(solve, jax.grad(value), zero, moving, signs)
         return jnp.maximum(value(zero) - best.value, 0)
 
     columns = jnp.where(usable, jnp.arange(len(usable), dtype=jnp.int32), -1)

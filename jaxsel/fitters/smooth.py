@@ -51,6 +51,7 @@ class State(Record):
     magnitude: jax.Array  # of the value
     gradient_size: jax.Array  # an order's first residual; for any subsets, the largest score met
     whiteners: Blocks
+    blocks: Blocks = ()  # of the Gram matrix, if there are signs
     draft: Draft | None = None
     # Only for any subsets, under the rule "stepwise".
     latest_scores: jax.Array | None = None
@@ -80,6 +81,10 @@ class SmoothFitter(Fitter[State]):
     def refitted_predictors(self) -> int:
         return self.objective.shape[1]
 
+    @property
+    def _signs(self) -> jax.Array | None:
+        return self.objective.signs if isinstance(self.objective, LinearObjective) else None
+
     def scratch_size(self, n_slots: int) -> int:
         tuning = self.objective.tuning
         if self.is_nested:
@@ -108,8 +113,9 @@ class SmoothFitter(Fitter[State]):
                 draft=Draft.empty(self.linear(state).objective, self.draft_length)
             )
         blocks: Blocks = ()
-        if self.rule in rules.WHITENING_RULES or candidates.have_curves:
+        if self.rule in rules.WHITENING_RULES or candidates.have_curves or self._signs is not None:
             blocks = group_blocks(self.linear(state).objective.rows, groups)
+            state = state.replace(blocks=() if self._signs is None else blocks)
             state = state.replace(whiteners=group_whiteners(groups, blocks, candidates.optional))
         if self.rule == "stepwise":
             state = state.replace(latest_scores=jnp.zeros(groups.count, self.dtype))
@@ -190,7 +196,18 @@ class SmoothFitter(Fitter[State]):
 
     # Forward scores.
 
+    def allowed(self, state: State, gradient: jax.Array) -> jax.Array:
+        """Return the part of a (t, p) gradient that the signs, if any, let each group follow."""
+        if self._signs is None:
+            return gradient
+        groups, usable = self.candidates.groups, self.usable(state)
+        return rules.in_allowed_direction(groups, state.blocks, usable, self._signs, gradient)
+
     def _gradient(self, state: State) -> tuple[jax.Array, jax.Array]:
+        gradient, size = self._whole_gradient(state)
+        return self.allowed(state, gradient), size
+
+    def _whole_gradient(self, state: State) -> tuple[jax.Array, jax.Array]:
         """Return the usable columns' gradient, and its unit, which keeps squares in range."""
         if state.draft is None:
             gradient = self._restriction(state).gradient(state.fit.theta)
@@ -268,15 +285,15 @@ class SmoothFitter(Fitter[State]):
         ``earlier`` holds the scores at the model before this one.
         """
         groups, Q, fit = self.candidates.groups, self.linear(state), state.fit
-        gradient, size = self._gradient(state)
-        scores, unit = self._by_gradient(state, gradient, size), self._score_of_unit_gain(state)
+        (gradient, size), unit = self._whole_gradient(state), self._score_of_unit_gain(state)
+        scores = self._by_gradient(state, self.allowed(state, gradient), size)
         squares = jnp.where(outside, jnp.square(safe_divide(scores.score, size)), 0)
         score = size * jnp.sqrt(beyond_the_model(Q, fit, groups, gradient, squares, earlier))
         hoped, is_heavy = score, jnp.zeros_like(outside)
         if self.tails is not None:
             # This raises only the hope: what the clipping alone favours must not win unchecked.
             clipped = self.tails.clipped_gradient(Q.objective.rows, Q.slopes(fit.theta))
-            clipped = jnp.where(self.usable(state)[None], clipped / unit, 0)
+            clipped = self.allowed(state, jnp.where(self.usable(state)[None], clipped / unit, 0))
             hoped = jnp.maximum(score, unit * jnp.sqrt(rules.squared_gradients(groups, clipped)))
             is_heavy = groups.max(self.tails.heavy & self.usable(state))
         return Shortlist.empty(groups.count, self.dtype).replace(

@@ -86,6 +86,8 @@ def fit(
     fit_intercept: bool = True,
     weights: ArrayLike | None = None,
     weighting: Weighting = "auto",
+    offset: ArrayLike | None = None,
+    signs: ArrayLike | None = None,
     always: ArrayLike | None = None,
     exclude: ArrayLike | None = None,
     removal_share: Scalar = 0.5,
@@ -101,7 +103,8 @@ def fit(
     The run ends at ``max_features`` or ``tol``; given neither, the extended BIC picks the size.
     With a ``budget``, restarts and exchanges seek the subset of least loss that it pays for.
 
-    The result is differentiable in X, y, ``weights`` and ``ridge`` with the choices held fixed.
+    The result is differentiable in X, y, ``weights``, ``offset`` and ``ridge``, with
+    the choices held fixed.
 
     Parameters
     ----------
@@ -160,6 +163,11 @@ def fit(
         "auto" takes whole weights for counts, and others, or the exposures of rates, for relative.
         Whole weights that are nearly all large may be either, and a criterion refuses them. An
         array holds the relative factor in each weight; what is left of the weight is a count.
+    offset : array of shape (n,) or (n, t), optional
+        Added to the linear predictor, as the logarithm of an exposure is under a log link.
+    signs : array of shape (p,), optional
+        +1 or -1 for a column whose coefficient must have that sign, or be zero; 0 for a free one.
+        Least squares is then refitted as other losses are, and needs the rows of X.
     always, exclude : masks of shape (p,), or static indices, optional
         Features that are always in, uncounted, and those that never enter.
     removal_share : float
@@ -211,6 +219,8 @@ def fit(
         fit_intercept=fit_intercept,
         weights=weights,
         weighting=weighting,
+        offset=offset,
+        signs=signs,
         groups=groups,
         categories=categories,
         always=always,
@@ -228,7 +238,7 @@ def fit(
         fitter = _for_elimination(fitter, max_steps)
     elif max_features is not None:
         fitter = _for_many_targets(fitter, max_features)
-    return _select(
+    path = _select(
         fitter,
         loss,
         options,
@@ -237,6 +247,7 @@ def fit(
         n_nodes=n_nodes,
         from_full=start == "full",
     )
+    return path.replace(has_offset=offset is not None)
 
 
 def _for_many_targets(fitter: Fitter, max_features: int | Bounded) -> Fitter:

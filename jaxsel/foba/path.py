@@ -8,10 +8,10 @@ from jaxsel._core.compiling import compiled, full_precision
 from jaxsel._core.lapack import solve_positive
 from jaxsel._core.meshes import kernel
 from jaxsel._core.numerics import set_padded
-from jaxsel._core.pytree import Record
-from jaxsel._core.types import ArrayLike
+from jaxsel._core.pytree import Record, static
+from jaxsel._core.types import ArrayLike, PyTree
 from jaxsel._data.matrix import Matrix, MatrixLike, as_matrix, check_width
-from jaxsel._models.linear import Model, linear_predictor
+from jaxsel._models.linear import Model, linear_predictor, require_same_offset, with_offset
 from jaxsel._models.paths import Subsets, subset_model
 from jaxsel.losses.family import Family
 from jaxsel.losses.objective import Loss
@@ -71,6 +71,7 @@ class Path(Record):
     chosen: jax.Array
     family: Loss
     criteria: jax.Array | None = None
+    has_offset: bool = static(default=False)
 
     @over_batch
     def model(self, size: ArrayLike | None = None) -> Model:
@@ -103,11 +104,15 @@ class Path(Record):
         return jnp.clip(jnp.asarray(size, jnp.int32), 0, len(self.loss) - 1)
 
     @over_batch
-    def mean_losses(self, X: MatrixLike, y: jax.Array, weights: jax.Array) -> jax.Array:
+    def mean_losses(
+        self, X: MatrixLike, y: jax.Array, weights: jax.Array, offset: ArrayLike | None = None
+    ) -> jax.Array:
         """Return the weighted mean loss of every size on other rows."""
+        require_same_offset(self.has_offset, offset)
+        given: PyTree = () if offset is None else (offset,)  # which only a `Family` takes
 
         def mean_loss(size: jax.Array) -> jax.Array:
-            return self.family.mean_loss(self.model(size), X, y, weights)
+            return self.family.mean_loss(self.model(size), X, y, weights, *given)
 
         held, sizes = self.models, jnp.arange(len(self.loss), dtype=jnp.int32)
         if isinstance(held, Subsets):
@@ -129,7 +134,9 @@ def _solved(subsets: Subsets, index: jax.Array) -> Model:
 
 @over_batch
 @kernel
-def predict(path: Path, X: MatrixLike, *, size: ArrayLike | None = None) -> jax.Array:
+def predict(
+    path: Path, X: MatrixLike, *, size: ArrayLike | None = None, offset: ArrayLike | None = None
+) -> jax.Array:
     """Return the linear predictor of a fit. Differentiable in the path and X.
 
     Parameters
@@ -139,6 +146,8 @@ def predict(path: Path, X: MatrixLike, *, size: ArrayLike | None = None) -> jax.
     X : array of shape (m, p)
     size : int, optional
         Use the best model of at most this size in place of the chosen one.
+    offset : float or array of shape (m,) or (m, t), optional
+        Needed if, and only if, the fit had one.
 
     Returns
     -------
@@ -146,7 +155,8 @@ def predict(path: Path, X: MatrixLike, *, size: ArrayLike | None = None) -> jax.
     """
     if not isinstance(path.family, Family):
         raise TypeError("predict needs a linear model; for a CRF, see jaxsel.losses.viterbi.")
-    return _predict(path, check_width(as_matrix(X), len(path.support)), size)
+    require_same_offset(path.has_offset, offset)
+    return with_offset(_predict(path, check_width(as_matrix(X), len(path.support)), size), offset)
 
 
 @compiled()

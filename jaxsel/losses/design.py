@@ -56,14 +56,14 @@ class Design(Record):
         values = jnp.vstack([((w > 0) & rows.scaling.fit_intercept).astype(w.dtype), Z])
         return cls(columns=columns, values=values, gram=(Z * w[None]) @ Z.T)
 
-    def keeping_roots(self, weights: jax.Array, n_predictors: int) -> Self:
+    def keeping_roots(self, weights: jax.Array, with_hessian: bool) -> Self:
         """Make room for factors that grow with the design, where they pay."""
         k, dtype = len(self.columns), self.values.dtype
         if k < _MANY_COLUMNS or not block_sizes().branches:
             return self
         curvature = Curvature(weights=weights, root=InverseRoot.empty(1 + k, dtype))
         return self.replace(
-            root=InverseRoot.empty(k, dtype), curvature=curvature if n_predictors == 1 else None
+            root=InverseRoot.empty(k, dtype), curvature=curvature if with_hessian else None
         )
 
     def moved_to(self, rows: RowsView, columns: jax.Array, tile: int) -> Self:

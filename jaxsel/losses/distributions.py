@@ -1,5 +1,7 @@
 """The built-in generalised linear models. `jaxsel.losses.family` says what each member means."""
 
+import numbers
+
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import logit, xlogy
@@ -15,7 +17,8 @@ from jaxsel.losses.family import GLM
 class Squared(GLM):
     """Least squares, ``|z - y|^2 / 2``. Kernels solve it in closed form, from the Gram matrix."""
 
-    is_least_squares = True
+    is_least_squares = of_residuals = True
+    is_likelihood = False
 
     @property
     def default_ridge(self) -> float:
@@ -23,6 +26,9 @@ class Squared(GLM):
 
     def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.square(z - y).sum() / 2
+
+    def best_intercept(self, mean: jax.Array) -> jax.Array:
+        return mean
 
 
 class Logistic(GLM):
@@ -156,9 +162,10 @@ class Gamma(GLM):
     dispersion from the residuals, and the unit of y changes only the intercept.
     """
 
-    link, valid_targets = "log", "numbers above 0"
+    link, valid_targets = "log", "numbers above 0; for amounts that may be 0, use Tweedie"
     positive_only = is_self_concordant = True
     is_canonical = False  # although at a mean of exactly 1 its slope is mean - y
+    is_likelihood = False
 
     def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         log_ratio = jnp.log(y) - z
@@ -169,3 +176,40 @@ class Gamma(GLM):
 
     def best_intercept(self, mean: jax.Array) -> jax.Array:
         return jnp.log(mean)
+
+
+class Tweedie(GLM):
+    """Half the Tweedie deviance under a log link, for a variance that goes as ``mean ** power``.
+
+    Between the powers 1 and 2 it is a sum of Gamma amounts whose number is Poisson, such as the
+    claims on a policy: often exactly 0, and otherwise skewed. A criterion estimates the dispersion.
+
+    Parameters
+    ----------
+    power : float, static
+        From 1, which is Poisson's loss, to 2, which is Gamma's. Beyond those it is not convex.
+    """
+
+    power: float = static(default=1.5, kw_only=False)
+
+    link, valid_targets = "log", "numbers of at least 0, and at a power of 2 above 0"
+    positive_only = flattens = is_self_concordant = True
+    is_canonical = is_likelihood = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.power, numbers.Real) and 1 <= self.power <= 2):
+            raise ValueError(f"power must be a number from 1 to 2, not {self.power!r}.")
+
+    def row_loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        # Written in the logarithm of mean / y, which keeps its digits as the power nears 1 or 2.
+        a, b, amount = 2 - float(self.power), 1 - float(self.power), jnp.where(y > 0, y, 1)
+        log_ratio = jnp.where(y > 0, z - jnp.log(amount), 0)
+        rising, falling = (jnp.expm1(c * log_ratio) / c if c else log_ratio for c in (a, b))
+        of_zero = jnp.exp(a * z) / (a or 1)
+        return jnp.sum(jnp.where(y > 0, amount**a * (rising - falling), of_zero))
+
+    def accepts(self, y: Array) -> Array:
+        return y > 0 if self.power == 2 else y >= 0
+
+    def best_intercept(self, mean: jax.Array) -> jax.Array:
+        return jnp.log(jnp.where(mean > 0, mean, epsilon(mean)))

@@ -13,13 +13,14 @@ from jaxsel._core.numerics import safe_divide, weighted_mean
 from jaxsel._core.types import Array, Scalar
 from jaxsel._data.matrix import MatrixLike, as_matrix, check_targets
 from jaxsel._data.views import rows_view
-from jaxsel._models.linear import Model, inverse_link, linear_predictor
-from jaxsel.losses.linear import LinearObjective, find_intercept
+from jaxsel._data.weighting import Tally
+from jaxsel._models.linear import Model, inverse_link, linear_predictor, with_offset
+from jaxsel.losses.linear import LinearObjective
 from jaxsel.losses.objective import Loss, Objective, PerRow
 
 # What a class knows from the formula of its loss. A subclass with another formula loses these.
 _CLOSED_FORMS = ["slopes", "curvatures", "hessians", "curvatures_along"]
-_CLOSED_FORMS += ["is_least_squares", "is_self_concordant", "is_canonical"]
+_CLOSED_FORMS += ["is_least_squares", "is_self_concordant", "is_canonical", "of_residuals"]
 
 
 class Family(Loss):
@@ -58,6 +59,12 @@ class Family(Loss):
     ignores_shift: ClassVar[bool] = False  # a number added to all predictors of a row, as a softmax
     is_self_concordant: ClassVar[bool] = False  # whether the third derivative is at most the second
     is_canonical: ClassVar[bool | None] = None  # whether the slope is mean - y; None to find out
+    # Whether it has no dispersion to estimate; None if that holds just for yes-or-no targets.
+    is_likelihood: ClassVar[bool | None] = None
+    is_rowwise: ClassVar[bool] = False  # whether it is a sum over rows
+    is_robust: ClassVar[bool] = False  # whether a wild target does little harm
+    of_residuals: ClassVar[bool] = False  # whether it depends on ``y - z`` alone
+    has_baseline: ClassVar[bool] = False  # which takes up any constant, in place of an intercept
 
     def weighted_loss(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
         """Return the loss for one unit of weight, smooth and convex in z.
@@ -93,6 +100,21 @@ class Family(Loss):
     def mean(self, z: jax.Array) -> jax.Array:
         """Turn linear predictors into predicted means or probabilities."""
         return inverse_link(self.link, z)
+
+    def read(self, y: PerRow) -> PerRow:
+        """Turn the user's targets into an array of numbers, where they are not one."""
+        return y
+
+    def on_rows(self, y: jax.Array, w: jax.Array, counts: jax.Array) -> "Family":
+        """Return the loss with whatever it need work out only once for some rows.
+
+        ``counts`` holds the number of observations that each row stands for.
+        """
+        return self
+
+    def count(self, n: jax.Array) -> jax.Array:
+        """Return the sample size that a criterion should take n observations for."""
+        return n
 
     def accepts(self, y: Array) -> Array:
         """Return the mask of valid entries among the user's targets, in NumPy or in JAX."""
@@ -131,14 +153,23 @@ class Family(Loss):
         """Whether the targets are classes, as they are if the loss can tell when they separate."""
         return not self._inherits("separates")
 
-    def mean_loss_of(self, z: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
+    def mean_loss_of(
+        self, z: jax.Array, y: jax.Array, weights: jax.Array, offset: PerRow = None
+    ) -> jax.Array:
         """Return the weighted mean loss of predictors, in the shapes in which users know them."""
-        z = jnp.where(weights[None] > 0, z.reshape(len(z), -1).T, 0)
-        return self.weighted_loss(z, self.encode(y), weights / weights.sum())
+        z = with_offset(z, offset).reshape(len(z), -1).T
+        y, w = self.encode(jnp.asarray(self.read(y), z.dtype)), weights / weights.sum()
+        counts = jnp.where(Tally.of(weights).are_counts, weights, weights > 0)
+        return self._mean_loss(jnp.where(w[None] > 0, z, 0), y, w, counts)
 
-    def mean_loss(self, model: Model, X: MatrixLike, y: jax.Array, weights: jax.Array) -> jax.Array:
+    def _mean_loss(self, z: jax.Array, y: jax.Array, w: jax.Array, counts: jax.Array) -> jax.Array:
+        return self.on_rows(y, w, counts).weighted_loss(z, y, w)
+
+    def mean_loss(
+        self, model: Model, X: MatrixLike, y: jax.Array, weights: jax.Array, offset: PerRow = None
+    ) -> jax.Array:
         z = linear_predictor(model, as_matrix(X).take(model.columns))
-        return self.mean_loss_of(z, y, weights)
+        return self.mean_loss_of(z, y, weights, offset)
 
     def bind(
         self, X: MatrixLike, y: PerRow, weights: PerRow, ridge: Scalar, fit_intercept: bool
@@ -146,7 +177,7 @@ class Family(Loss):
         for name, parameters in self._required().items():
             if self._inherits(name):
                 raise TypeError(f"{type(self).__name__} must define {name}(self, {parameters}).")
-        matrix = as_matrix(X)
+        matrix, y = as_matrix(X), self.read(y)
         if not is_traced(y) and not isinstance(y, jax.Array) and y is not None:
             known = np.asarray(y, float)
             for value in known[np.isfinite(known) & ~self.accepts(known)][:1]:
@@ -155,12 +186,9 @@ class Family(Loss):
                     f"it takes {self.valid_targets}."
                 )
         y = check_targets(y, matrix)
-        rows = rows_view(matrix, weights=weights, fit_intercept=fit_intercept)
+        rows = rows_view(matrix, weights=weights, fit_intercept=fit_intercept or self.has_baseline)
         ridge = check_scalar("ridge", ridge, y.dtype)
-        objective = LinearObjective(loss=self, rows=rows, given=y, ridge=ridge)
-        if fit_intercept and self._inherits("best_intercept"):
-            return objective.replace(intercept=find_intercept(objective))
-        return objective
+        return LinearObjective(loss=self, rows=rows, given=y, ridge=ridge)
 
     def _required(self) -> dict[str, str]:
         """Return the methods that a subclass must write, with their parameters."""
@@ -188,6 +216,8 @@ class GLM(Family):
     >>> float(PseudoHuber(width=3.0).row_loss(jnp.array([4.0]), jnp.array([0.0])))
     2.0
     """
+
+    is_rowwise = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -225,8 +255,8 @@ class GLM(Family):
         z = linear_predictor(model, as_matrix(X).take(model.columns))
         return _row_losses(self, z.reshape(len(z), -1).T, self.encode(y))
 
-    def mean_loss_of(self, z: jax.Array, y: jax.Array, weights: jax.Array) -> jax.Array:
-        return weighted_mean(_row_losses(self, z.reshape(len(z), -1).T, self.encode(y)), weights)
+    def _mean_loss(self, z: jax.Array, y: jax.Array, w: jax.Array, counts: jax.Array) -> jax.Array:
+        return weighted_mean(_row_losses(self, z, y), w)
 
     def _required(self) -> dict[str, str]:
         return {"row_loss": "z, y"}

@@ -5,8 +5,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.scipy.special import logit
 
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.batching import SharedData
@@ -29,23 +27,21 @@ from jaxsel.losses.tails import Rarity, Tails
 from jaxsel.selection.evidence import Evidence, effective_size
 from jaxsel.solvers.descent import Map, Solution
 from jaxsel.solvers.lbfgs import lbfgs, no_pairs
-from jaxsel.solvers.newton import implicit, inverse_root, newton, solve_curvature
+from jaxsel.solvers.newton import inverse_root
 
 # A converged Newton step hardly moves any predictor. Where the loss only flattens out towards
 # infinity, every step moves some by about 1.
 _ESCAPING_STEP = 0.3
 _MOST_DRIFT = 32  # the factor by which an earlier Hessian may be too large
 _MOST_NEWTON_PREDICTORS = 32  # its Hessian takes a (t, t) matrix for each row
-_AMPLE_ROWS = 10  # for each column
-_PRIOR_ROWS = 0.5  # a normal prior of variance 2 on the standardised weights of a logistic model
-_RARE_PRIOR = 0.5  # and of twice that variance on what a rare indicator does to its few rows
+_RARE_PRIOR = 0.5  # of the prior on a weight, for what a rare indicator does to its few rows
 _LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
 _COPIES = 4  # of X, that half the memory must hold for a batch to make one
 _TRIALS = 8  # of L-BFGS with such a Hessian, which so needs room for no more pairs
 
 
 class LinearObjective(Objective, SharedData):
-    """The weighted mean loss of ``intercept + Z weights``, with a ridge on the weights."""
+    """The weighted mean loss of ``offset + intercept + Z weights``, with a ridge on the weights."""
 
     loss: Any  # a `jaxsel.losses.Family`
     rows: RowsView
@@ -54,6 +50,8 @@ class LinearObjective(Objective, SharedData):
     tails: Tails | None = None  # with them, the ridge acts on the bulk of each column
     rarity: Rarity | None = None
     prior: jax.Array | None = None  # the part of the ridge that grows with a column's rarity
+    offset: jax.Array | None = None  # (t, n), and 0 for a row without weight
+    signs: jax.Array | None = None  # (p,)
     intercept: jax.Array | None = None  # of the model without features, if it was searched for
     ridge_is_default: bool = static(default=False)
 
@@ -92,26 +90,23 @@ class LinearObjective(Objective, SharedData):
 
     def everywhere(self, intercept: jax.Array) -> jax.Array:
         """Return the (t, n) predictors of a model without features."""
-        return jnp.broadcast_to(intercept[:, None], (len(intercept), len(self.given)))
+        z = jnp.broadcast_to(intercept[:, None], (len(intercept), len(self.given)))
+        return (
+            z if self.offset is None else jnp.where(self.rows.weights[None] > 0, z, 0) + self.offset
+        )
 
-    def with_default_ridge(self, sample: Sample, tails: Tails | None, rarity: Rarity) -> Self:
-        """Make the ridge relative to the curvature of the model without features.
-
-        It then shrinks alike in any unit of y and at any rarity of events. It acts on the bulk of
-        a heavy-tailed column, and on the few rows that a rare one moves.
-        """
-        ridge, prior = _default_ridge(self, sample.effective_size)
-        adapted = self.replace(ridge=ridge, tails=tails, ridge_is_default=True)
-        # Standardised, a word of two documents in thousands could move those two by fifty, and so
-        # explain away any rows that are classed badly. So the prior is on its effect in those rows
-        # (Gelman, Jakulin, Pittau and Su, 2008). Large counts leave no such doubt about an effect.
-        return adapted.replace(rarity=rarity, prior=prior) if self.loss.has_classes else adapted
+    @property
+    def first_slopes(self) -> jax.Array:
+        """The (t, n) slopes of the model without features: the targets, as residuals."""
+        w = self.rows.weights
+        return jnp.where(w[None] > 0, self.loss.slopes(self.everywhere(self.start()), self.y, w), 0)
 
     def on(
         self, columns: jax.Array, kept: Design | None = None, tile: int = 1
     ) -> "LinearRestriction":
         if kept is None:
-            design = Design.of(self.rows, columns).keeping_roots(self.rows.weights, self.shape[1])
+            is_plain = self.shape[1] == 1 and self.loss.is_rowwise and self.signs is None
+            design = Design.of(self.rows, columns).keeping_roots(self.rows.weights, is_plain)
         else:
             design = kept.moved_to(self.rows, columns, tile)
         return LinearRestriction(self, design, tile)
@@ -122,6 +117,7 @@ class LinearObjective(Objective, SharedData):
     def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:
         scaling = self.rows.scaling.take(columns)
         coef = weights * scaling.inverse_scale[:, None]
+        free = jnp.zeros_like(free) if self.loss.has_baseline else free
         if not self.loss.predictor_shape(self.given):
             coef, free = coef[:, 0], free[0]
         return Model(columns=columns, coef=coef, centre=scaling.mean, free=free)
@@ -134,13 +130,20 @@ class LinearObjective(Objective, SharedData):
     def _limits(self) -> Limits:
         scaling = self.rows.scaling
         valid = self.loss.accepts(self.given).all() & all_non_negative(self.ridge)
+        if self.signs is not None:
+            valid &= (self.signs == jnp.sign(self.signs)).all()
+        is_finite = jnp.isfinite(self.given).all()
+        is_finite &= self.offset is None or jnp.isfinite(self.offset).all()
         status = first_status(
-            (~jnp.isfinite(self.given).all(), Status.NON_FINITE),
+            (~is_finite, Status.NON_FINITE),
             (~valid, Status.INVALID_INPUT),
             otherwise=scaling.status,
         )
         magnitude = self.loss.cancelling_size(self.y @ self.rows.weights)
         return Limits(scaling.varies, scaling.max_rank, status, magnitude)
+
+    def signs_of(self, columns: jax.Array) -> jax.Array | None:
+        return None if self.signs is None else take_padded(self.signs, columns)
 
     def ridges(self, columns: jax.Array) -> jax.Array:
         """Return the ridge of each of some columns."""
@@ -167,46 +170,9 @@ class LinearObjective(Objective, SharedData):
     @property
     def tuning(self) -> SolverTuning:
         n, t = self.rows.shape[0], self.shape[1]
-        limit = 512 if t <= _MOST_NEWTON_PREDICTORS else 0
+        # Where rows depend on one another, each column of a Hessian costs as much as a gradient.
+        limit = 512 if t <= _MOST_NEWTON_PREDICTORS and self.loss.is_rowwise else 0
         return SolverTuning(64 * n * t, 8 * n * t, newton_limit=limit, keeps_pairs=False, n_rows=n)
-
-
-@compiled()
-def find_intercept(objective: LinearObjective) -> jax.Array:
-    """Minimise a loss over the intercept, starting from the best of the usual links."""
-
-    def value_of(objective: LinearObjective) -> Map:
-        y, w = objective.y, objective.rows.weights
-        return lambda intercept: objective.loss.weighted_loss(objective.everywhere(intercept), y, w)
-
-    frozen = lax.stop_gradient(objective)
-    value, mean = value_of(frozen), jnp.resize(frozen.y @ frozen.rows.weights, frozen.shape[1:])
-    guesses = jnp.stack([mean, jnp.log(mean), logit(mean), 1 / mean, -1 / mean, 0 * mean])
-    values = jax.vmap(value)(guesses)
-    usable = jnp.isfinite(values) & jnp.isfinite(guesses).all(axis=1)
-    guess, moving = guesses[jnp.argmin(jnp.where(usable, values, jnp.inf))], mean == mean
-    best = newton(value, jax.hessian(value), guess, moving, 0.0).params
-
-    def solve(_: Map, vector: jax.Array) -> jax.Array:
-        return solve_curvature(jax.hessian(value)(best), moving, vector)
-
-    return implicit(value_of(objective), solve, best, moving)
-
-
-@compiled()
-def _default_ridge(objective: LinearObjective, n: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Return the ridge, and the part of it that is a prior."""
-    # With few rows for each column, some columns all but separate any classes by chance (Cover,
-    # 1965). The fit would then be far too sure of itself, so the weights get a prior as well.
-    n_columns = objective.rows.scaling.varies.sum().astype(n.dtype)
-    crowding = jnp.clip(safe_divide(_AMPLE_ROWS * n_columns, n) - 1, 0, 1)
-    prior = safe_divide(_PRIOR_ROWS * crowding, n)
-    z, w = objective.everywhere(objective.start()), objective.rows.weights
-    curvature = objective.loss.curvatures(z, objective.y, w).mean(axis=0) @ w
-    # Unusable data have a status of their own, which a ridge of NaN would hide.
-    curvature = jnp.where(curvature > 0, curvature, 0)
-    unit = curvature / objective.loss.usual_curvature
-    return (objective.ridge + prior) * unit, prior * unit
 
 
 class LinearRestriction(Restriction):
@@ -223,10 +189,20 @@ class LinearRestriction(Restriction):
         # Of the intercept and then of each column. They are gathered here, outside a solver's loop.
         self.variances = jnp.pad(objective.bulk_variances(self.columns), (1, 0), constant_values=1)
         self.ridges = jnp.pad(objective.ridges(self.columns), (1, 0))
+        if (signs := objective.signs_of(self.columns)) is not None:
+            self.signs = jnp.repeat(jnp.pad(signs, (1, 0)), self.n_predictors)
 
     def predictor(self, theta: jax.Array) -> jax.Array:
         """Return the (t, n) linear predictors."""
-        return transposed(theta.reshape(len(self.design), -1)) @ self.design
+        offset = self.objective.offset
+        return self._moved_by(theta) if offset is None else self._moved_by(theta) + offset
+
+    def _moved_by(self, step: jax.Array) -> jax.Array:
+        return transposed(step.reshape(len(self.design), -1)) @ self.design
+
+    def in_use(self, theta: jax.Array, columns: jax.Array) -> jax.Array:
+        """Return the mask of a fit's columns that are there, and that no sign holds at zero."""
+        return (columns >= 0) & ~self.split(self.held(theta))[0].all(axis=1)
 
     def mean_loss(self, z: jax.Array) -> jax.Array:
         """Return the loss of some linear predictors, without the ridge."""
@@ -377,8 +353,8 @@ class LinearRestriction(Restriction):
     def status_of(self, solution: Solution) -> jax.Array:
         if self.objective.ridge_is_default:  # it is positive, so there is a minimum
             return super().status_of(solution)
-        escaping = jnp.abs(self.predictor(solution.step)).max() > _ESCAPING_STEP
-        is_perfect = self.family.separates(self.predictor(solution.params), self.y) | (self.w == 0)
+        escaping = jnp.abs(self._moved_by(solution.step)).max() > _ESCAPING_STEP
+        is_perfect = self.family.separates(self._moved_by(solution.params), self.y) | (self.w == 0)
         unbounded = is_perfect.all() | (escaping & self.family.flattens)
         return first_status(
             ((self.objective.ridge == 0) & unbounded & (self.columns >= 0).any(), Status.SEPARABLE),
@@ -421,15 +397,17 @@ class LinearRestriction(Restriction):
 
     @property
     def is_binary(self) -> jax.Array:
-        """Whether every target is a yes or a no."""
-        return ((self.y == 0) | (jnp.abs(self.y) == 1) | (self.w == 0)[None]).all()
+        """Whether every target is a yes or a no, to a loss that may take it for that."""
+        return (self.family.is_likelihood is None) & (
+            (self.y == 0) | (jnp.abs(self.y) == 1) | (self.w == 0)[None]
+        ).all()
 
     def evidence(
         self, theta: jax.Array, value: jax.Array, columns: jax.Array, sample: Sample
     ) -> Evidence:
         """Weigh a fit by its rows' slopes r and curvatures h, as y may vary more than it should.
 
-        The dispersion is ``sum(w r^2) / sum(w h)``, and 1 for yes-or-no targets. A few rows can
+        The dispersion is ``sum(w r^2) / sum(w h)``, and 1 for a true likelihood. A few rows can
         rule that sum, and be fitted too well; so under a canonical link, where h is the variance,
         the noise is at least that of Pearson's ``mean(r^2 / h)``.
         """
@@ -447,13 +425,14 @@ class LinearRestriction(Restriction):
         )
         # The residuals are smaller than the errors, by the parameters that were fitted to them.
         estimate *= sample.n / jnp.maximum(sample.n - rank - 1, 1)
+        is_exact, n = self.is_binary | bool(self.family.is_likelihood), self.family.count(sample.n)
         return Evidence(
             loss=value - self.penalty(theta),
-            noise=jnp.where(self.is_binary | (curvature <= 0), safe_divide(1, size), estimate),
-            n=sample.n,
+            noise=jnp.where(is_exact | (curvature <= 0), safe_divide(1, size), estimate),
+            n=n,
             effective_size=size,
             n_predictors=t,
-            most_columns=sample.n / 2,
+            most_columns=n / 2,
             columns=columns,
             varies=self.objective.rows.scaling.varies,
         )

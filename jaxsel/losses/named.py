@@ -6,8 +6,10 @@ import numpy as np
 
 from jaxsel._core.arrays import is_traced
 from jaxsel._core.checks import check_option
+from jaxsel.losses.cox import Cox
 from jaxsel.losses.crf import ChainCRF
-from jaxsel.losses.distributions import Gamma, Logistic, Multinomial, Poisson, Squared
+from jaxsel.losses.distributions import Gamma, Logistic, Multinomial, Poisson, Squared, Tweedie
+from jaxsel.losses.huber import Huber
 from jaxsel.losses.log_det import LogDet
 from jaxsel.losses.objective import Loss
 
@@ -16,6 +18,9 @@ _PLAIN = {
     "logistic": Logistic,
     "poisson": Poisson,
     "gamma": Gamma,
+    "tweedie": Tweedie,
+    "huber": Huber,
+    "cox": Cox,
     "log_det": LogDet,
 }
 

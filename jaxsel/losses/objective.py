@@ -117,6 +117,10 @@ class Objective(Record):
         coef = weights[:, 0]
         return Model(columns=columns, coef=coef, centre=jnp.zeros_like(coef), free=free)
 
+    def signs_of(self, columns: jax.Array) -> jax.Array | None:
+        """Return the signs that some columns' weights must have, if any column has one."""
+        return None
+
     def default_groups(self) -> Array | None:
         """Return the group labels of the columns, where the loss implies some."""
         return None
@@ -135,6 +139,7 @@ class Restriction:
     """An objective on a few columns, as a function of one vector ``theta = [free, weights]``."""
 
     kept: Any = None  # a pytree, of the subclass's choosing, that the next restriction can reuse
+    signs: jax.Array | None = None  # that theta must have, with 0 for a free entry
 
     def __init__(self, objective: Objective, columns: jax.Array) -> None:
         self.objective, self.columns = objective, columns
@@ -148,6 +153,10 @@ class Restriction:
         """Return the (p, t) weights and the free parameters."""
         weights, free = self.split(theta)
         return set_padded(jnp.zeros(self.objective.shape, theta.dtype), self.columns, weights), free
+
+    def held(self, theta: jax.Array) -> jax.Array:
+        """Return the mask of a minimiser's entries that their signs hold at zero."""
+        return (theta == 0) & (self.signs is not None and self.signs != 0)
 
     def value(self, theta: jax.Array) -> jax.Array:
         """Return the objective."""

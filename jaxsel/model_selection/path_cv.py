@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Self, cast
 
 import jax
@@ -24,7 +24,7 @@ from jaxsel._core.sizes import padded_rows, resize
 from jaxsel._core.status import Status
 from jaxsel._core.threads import one_blas_thread
 from jaxsel._core.types import Array, ArrayLike
-from jaxsel._data.matrix import MatrixLike, as_matrix
+from jaxsel._data.matrix import as_matrix
 from jaxsel._data.moments import block_moments, pool
 from jaxsel._data.rows import Rows
 from jaxsel.estimators import conventions
@@ -37,7 +37,7 @@ from jaxsel.model_selection.resampling import Kernel, Resampler, require_few_ref
 from jaxsel.model_selection.scoring import FoldScorer, Scoring, mean_and_error, read_scorer
 from jaxsel.tables.folds import depends_on_rows, weighted_to, with_own_encoding
 from jaxsel.tables.training import Data
-from jaxsel.tables.types import TableLike
+from jaxsel.tables.types import Label, PathTable, TableLike
 
 Fold = tuple[np.ndarray, np.ndarray]
 Scored = tuple[Path, jax.Array]  # paths, with the held-out loss of each of their models
@@ -75,7 +75,7 @@ class PathCV(Resampler):
         The first point of least mean loss, or the first within one standard error of it.
     scoring : a scikit-learn scorer or its name, optional
         Chooses by the highest mean score, in place of the least loss. It is called at every point
-        of every fold, on the rows as you gave them.
+        of every fold, on the rows as you gave them. A Cox model takes "concordance".
     verbose : bool
 
     Attributes
@@ -83,7 +83,8 @@ class PathCV(Resampler):
     points_ : ndarray of shape (points,)
         The budgets, sizes or iterations on the path of all rows, from the empty model up.
     losses_ : ndarray of shape (folds, points)
-        Held-out losses: half the mean squared error, the log-loss, or else half the deviance.
+        Held-out losses: half the mean squared error, the log-loss, or else half the deviance. For
+        the Cox and Huber losses, what a held-out row adds to the loss of the training rows.
     scores_ : ndarray of shape (folds, points)
         With ``scoring``, the held-out scores. NaN, where one is undefined, is left out of means.
     costs_ : ndarray of shape (points,)
@@ -117,12 +118,13 @@ class PathCV(Resampler):
         y: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
     ) -> Self:
         """Cross-validate the whole path, and keep the best point of a fit on all rows.
 
         Parameters
         ----------
-        X, y, sample_weight
+        X, y, sample_weight, offset
             As for the estimator. Weights apply to the held-out losses too.
         groups : array of shape (n,), optional
             Groups of *rows*, for a splitter such as ``GroupKFold``.
@@ -132,12 +134,12 @@ class PathCV(Resampler):
         self
         """
         check_option("choose", self.choose, ("min", "one_se"))
-        data = self._unfitted().read_training(X, y, sample_weight)
+        data = self._read_training(X, y, sample_weight, offset)
         folds = self._folds(data, groups)
         scorer = None
         if self.scoring is not None:
-            weights = None if sample_weight is None else np.asarray(sample_weight)
-            scorer = FoldScorer(read_scorer(self.scoring), X, y, weights)
+            by_row = (None if own is None else np.asarray(own) for own in (sample_weight, offset))
+            scorer = FoldScorer(read_scorer(self.scoring), X, y, *by_row)
         return self._fit_to(data, lambda new, data: new._search(data, folds, scorer))
 
     def _unfitted(self) -> PathEstimator:
@@ -210,18 +212,20 @@ class PathCV(Resampler):
         plan = self._unfitted().plan_fit(part)
         rows = plan.rows(part)
         with one_blas_thread():
-            path = plan.kernel(rows.X, rows.y, weights=rows.weights, progress=None)
+            path = plan.kernel(rows.X, rows.y, weights=rows.weights, **rows.offsets, progress=None)
         points = np.resize(self.points_, padded_rows(len(self.points_)))
         held_out = resize(held_out, len(rows.weights))
-        losses = _losses_at(path, as_matrix(rows.X), rows.y, held_out, points)
+        losses = _losses_at(
+            path, rows.replace(X=as_matrix(rows.X)), held_out, points, _scorer(plan)
+        )
         return plan.trim(to_host(path)), np.asarray(losses)[: len(self.points_)]
 
     def _folds(self, data: Data, groups: ArrayLike | None) -> list[Fold]:
         rows, folds = np.arange(len(data.weights)), []
         X = data.stored.values if isinstance(data.stored, Resident) else data.stored
-        splits = conventions.splits_of(
-            self.cv, X, data.y, groups, classifier=is_classifier(self.estimator)
-        )
+        is_stratified = is_classifier(self.estimator) or data.table.is_survival
+        y = data.strata if is_stratified else data.y
+        splits = conventions.splits_of(self.cv, X, y, groups, classifier=is_stratified)
         for number, split in enumerate(splits):
             require_few_refits(number + 1, len(rows), "cv")
             train, test = (rows[np.asarray(part)] if len(part) else rows[:0] for part in split)
@@ -255,7 +259,7 @@ class PathCV(Resampler):
             return [np.bincount(rows, minlength=len(data.weights)) * data.weights for rows in fold]
 
         rows = np.arange(len(data.weights))
-        return self._resample(plan, data, [(rows, rows), *folds], weights_of, _with_losses)
+        return self._resample(plan, data, [(rows, rows), *folds], weights_of, _scorer(plan))
 
     def _from_moments(self, plan: FitPlan[Path], data: Data, folds: list[Fold]) -> Iterator[Scored]:
         sizes = np.array([len(test) for _, test in folds])
@@ -300,11 +304,16 @@ class PathCV(Resampler):
 
     path_, policy_, order_ = map(_of_best, ("path_", "policy_", "order_"))
     feature_order_, selected_features_ = map(_of_best, ("feature_order_", "selected_features_"))
+    event_times_ = _of_best("event_times_")
 
-    def _best_for(self, X: TableLike) -> Estimator:
+    def _best_for(self, X: TableLike, offset: ArrayLike | None) -> Estimator:
         # Which gaps are allowed must not depend on the point that happened to be chosen.
         self._read_checked(X)
-        return self.best_estimator_
+        return self.best_estimator_._with_offset(self._offset if offset is None else offset)
+
+    @property
+    def _has_offset(self) -> bool:
+        return self.best_estimator_._has_offset
 
     def path_table(self) -> dict[str, np.ndarray]:
         """Return each ``point`` with its mean held-out ``loss`` and ``standard_error``.
@@ -323,31 +332,51 @@ class PathCV(Resampler):
             table["criterion"] = -mean
         return table
 
-    def predict(self, X: TableLike) -> np.ndarray:
+    def predict(self, X: TableLike, *, offset: ArrayLike | None = None) -> np.ndarray:
         """Predict at the chosen point."""
-        return self._best_for(X).predict(X)
+        return self._best_for(X, offset).predict(X)
 
     @available_if(_inner_has("predict_proba"))
-    def predict_proba(self, X: TableLike) -> np.ndarray:
+    def predict_proba(self, X: TableLike, *, offset: ArrayLike | None = None) -> np.ndarray:
         """Return class probabilities at the chosen point."""
-        return self._best_for(X).predict_proba(X)
+        return self._best_for(X, offset).predict_proba(X)
 
     @available_if(_inner_has("decision_function"))
-    def decision_function(self, X: TableLike) -> np.ndarray:
+    def decision_function(self, X: TableLike, *, offset: ArrayLike | None = None) -> np.ndarray:
         """Return class scores at the chosen point."""
-        return self._best_for(X).decision_function(X)
+        return self._best_for(X, offset).decision_function(X)
 
-    def score(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+    @available_if(_inner_has("predict_survival_function"))
+    def predict_survival_function(
+        self, X: TableLike, times: ArrayLike | None = None, *, offset: ArrayLike | None = None
+    ) -> np.ndarray:
+        """Return a Cox model's survival curves at the chosen point."""
+        return self._best_for(X, offset).predict_survival_function(X, times)
+
+    @available_if(_inner_has("coefficient_table"))
+    def coefficient_table(self, *, reference: Mapping[Label, Label] | None = None) -> PathTable:
+        """Return the coefficients at the chosen point, as the estimator does."""
+        self._require_fitted()
+        return self.best_estimator_.coefficient_table(reference=reference)
+
+    def score(
+        self,
+        X: TableLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        offset: ArrayLike | None = None,
+    ) -> float:
         """Return the score at the chosen point: that of ``scoring``, or else the estimator's."""
-        best = self._best_for(X)
         if self.scoring is None or "scores_" not in vars(self):
-            return best.score(X, y, sample_weight)
-        return read_scorer(self.scoring)(best, X, y, sample_weight)
+            return self._best_for(X, offset).score(X, y, sample_weight)
+        return read_scorer(self.scoring)(self._best_for(X, None), X, y, sample_weight, offset)
 
     def get_metadata_routing(self) -> MetadataRequest:
         """Return scikit-learn's requests: what is not set here, the estimator and ``cv`` decide."""
         request = super().get_metadata_routing()
-        conventions.adopt_request(request, "score", self.estimator, "score")
+        for method in ("score", "predict", "predict_proba", "decision_function"):
+            conventions.adopt_request(request, method, self.estimator, method)
         conventions.adopt_request(request, "fit", self.cv, "split")
         return request
 
@@ -364,8 +393,8 @@ class PathCV(Resampler):
 def _informative(folds: list[Fold], data: Data) -> list[Fold]:
     """Leave out what a fold's training rows could not have taught, which favours no size.
 
-    That is a class which they lack, or everything if their targets are all equal. The loss there
-    is as large as the solver happens to leave it, and would swamp that of the other folds.
+    That is a class which they lack, or everything if their targets are all equal or censored. The
+    loss there is as large as the solver happens to leave it, and would swamp the other folds.
     """
     if data.y is None:
         return folds
@@ -374,7 +403,8 @@ def _informative(folds: list[Fold], data: Data) -> list[Fold]:
         taught = data.y[train[data.weights[train] > 0]]
         if data.table.n_classes:
             test = test[np.isin(data.y[test], taught)]
-        if np.any(taught != taught[:1]) and data.weights[test].any():
+        has_events = not data.table.is_survival or taught[:, 0].any()
+        if np.any(taught != taught[:1]) and has_events and data.weights[test].any():
             kept.append((train, test))
     return kept
 
@@ -392,8 +422,26 @@ def _can_pool(data: Data, folds: list[Fold]) -> bool:
     return once_each and max(map(len, tests)) * len(folds) <= 2 * n
 
 
-def _with_losses(path: Path, X: MatrixLike, y: Array, held_out: jax.Array) -> Scored:
-    return path, path.mean_losses(X, y, held_out)
+def _scorer(plan: FitPlan[Path]) -> Callable[[Path, Rows, jax.Array], Scored]:
+    return _with_added_losses if plan.ties_rows else _with_losses
+
+
+def _with_losses(path: Path, rows: Rows, held_out: jax.Array) -> Scored:
+    return path, path.mean_losses(rows.X, rows.y, held_out, **rows.offsets)
+
+
+def _with_added_losses(path: Path, rows: Rows, held_out: jax.Array) -> Scored:
+    """Judge held-out rows by what they add to the loss of the training rows.
+
+    Where rows depend on one another, a few on their own say little, and one says nothing (Verweij
+    and van Houwelingen, 1993).
+    """
+
+    def total(weights: jax.Array) -> jax.Array:
+        return weights.sum() * _with_losses(path, rows, weights)[1]
+
+    before, after = jax.lax.map(total, jnp.stack([rows.weights, rows.weights + held_out]))
+    return path, (after - before) / held_out.sum()
 
 
 @compiled()
@@ -402,15 +450,17 @@ def _refit_pooled(kernel: Kernel, X: jax.Array, y: jax.Array, weights: jax.Array
     parts, blocks = block_moments(X, y, weights), jnp.arange(len(X))
 
     def refit(out: jax.Array) -> Scored:
-        path = kernel(pool(parts, blocks != out), None, None)
-        return _with_losses(path, X[out], y[out], weights[out])
+        path = kernel(Rows(X=pool(parts, blocks != out), y=None, weights=None))
+        return _with_losses(path, Rows(X=X[out], y=y[out], weights=None), weights[out])
 
     return map_in_batches(refit, jnp.arange(-1, len(X)), item_size=4 * X.shape[2] ** 2)
 
 
-@compiled()
-def _losses_at(path: Path, X: MatrixLike, y: Array, held_out: Array, points: Array) -> jax.Array:
-    return path.mean_losses(X, y, jnp.asarray(held_out))[path.step_at(points)]
+@compiled("score")
+def _losses_at(
+    path: Path, rows: Rows, held_out: Array, points: Array, score: Callable[..., Scored]
+) -> jax.Array:
+    return score(path, rows, jnp.asarray(held_out))[1][path.step_at(points)]
 
 
 @compiled()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,17 +22,19 @@ from jaxsel._core.sizes import Bounded, round_up
 from jaxsel._core.status import Status
 from jaxsel._core.threads import across_cores, n_threads, one_blas_thread
 from jaxsel._core.tuning import block_sizes
-from jaxsel._core.types import Array, PyTree
+from jaxsel._core.types import Array, ArrayLike, PyTree
 from jaxsel._data.dense import Dense
 from jaxsel._data.matrix import Matrix, as_matrix
-from jaxsel._data.views import DataLike
+from jaxsel._data.rows import Rows
 from jaxsel.estimators import conventions
 from jaxsel.estimators._inputs.table import describe_inputs
 from jaxsel.estimators.base import Estimator
 from jaxsel.estimators.device import can_widen, precision, progress_bar
+from jaxsel.estimators.linear import LinearSelector
 from jaxsel.estimators.plan import FitPlan
 from jaxsel.model_selection.protocol import Path, PathEstimator
 from jaxsel.tables.training import Data
+from jaxsel.tables.types import TableLike
 
 Item = TypeVar("Item")
 Summary = TypeVar("Summary")
@@ -71,8 +73,9 @@ class Kernel(Record):
         limits = [np.asarray(part.value).tolist() for part in parts if isinstance(part, Bounded)]
         return jax.tree.structure(self), limits
 
-    def __call__(self, X: DataLike, y: Array | None, weights: Array | None) -> Path:
-        return self.function(X, y, weights=weights, **dict(self.options), **self.arrays)
+    def __call__(self, rows: Rows) -> Path:
+        given = dict(self.options) | self.arrays | rows.offsets
+        return self.function(rows.X, rows.y, weights=rows.weights, **given)
 
 
 def require_few_refits(count: int, n_rows: int, argument: str) -> None:
@@ -95,8 +98,7 @@ def _frozen(option: object) -> Hashable:
 @compiled("summarise", "n_rows")
 def _refit_all(
     kernel: Kernel,
-    X: Matrix,
-    y: Array | None,
+    rows: Rows,
     weights: tuple[Array, ...],
     summarise: Callable[..., Summary],
     n_rows: int,
@@ -104,15 +106,15 @@ def _refit_all(
     """Refit under each weighting; if ``n_rows`` is not 0, on a copy of the rows with weight."""
 
     def refit(own: tuple[jax.Array, ...]) -> tuple[jax.Array, Summary]:
-        training: tuple[Matrix, Array | None, jax.Array] = X, y, own[0]
+        training = weighted = rows.replace(weights=own[0])
         fit = kernel
         if n_rows:
-            rows = jnp.argsort(own[0] == 0, stable=True)[:n_rows]
-            training, fit = jax.tree.map(lambda values: values[rows], training), kernel.on(rows)
-        path = fit(*training)
-        return path.status, summarise(path, X, y, *own[1:])
+            kept = jnp.argsort(own[0] == 0, stable=True)[:n_rows]
+            training, fit = jax.tree.map(lambda values: values[kept], training), kernel.on(kept)
+        path = fit(training)
+        return path.status, summarise(path, weighted, *own[1:])
 
-    return map_in_batches(refit, weights, item_size=_refit_size(X, n_rows))
+    return map_in_batches(refit, weights, item_size=_refit_size(rows.X, n_rows))
 
 
 def _refit_size(matrix: Matrix, n_copied_rows: int) -> int:
@@ -134,7 +136,24 @@ class _NeedsFloat64(Exception):
     """Rounding ended a refit, and the whole fit may start again with more digits."""
 
 
-class Resampler(MetaEstimatorMixin, Estimator):
+class MetaSelector(MetaEstimatorMixin, Estimator):
+    """A selector that takes the data that another does."""
+
+    estimator: Any
+
+    def get_metadata_routing(self) -> MetadataRequest:
+        """Return scikit-learn's requests: what is not set here, the estimator decides."""
+        request = super().get_metadata_routing()
+        conventions.adopt_request(request, "fit", self.estimator, "fit")
+        return request
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
+        tags.input_tags, tags.target_tags = inner.input_tags, inner.target_tags
+        return tags
+
+
+class Resampler(MetaSelector):
     """A selector that refits another on weighted copies of its rows."""
 
     estimator: PathEstimator
@@ -147,6 +166,16 @@ class Resampler(MetaEstimatorMixin, Estimator):
                 f"not {type(self.estimator).__name__}; for others, use GridSearchCV."
             )
         return clone(self.estimator)
+
+    def _read_training(
+        self, X: TableLike, y: ArrayLike | None, weights: ArrayLike | None, offset: ArrayLike | None
+    ) -> Data:
+        inner = self._unfitted()
+        if offset is None:
+            return inner.read_training(X, y, weights)
+        if not isinstance(inner, LinearSelector):
+            raise TypeError(f"{type(inner).__name__} takes no offset; anytime and FoBa models do.")
+        return inner.read_training(X, y, weights, offset)
 
     def _fit_to(self, data: Data, fit: Callable[[Self, Data], None]) -> Self:
         """Become an unfitted twin after ``fit(twin, data)``; in float64 if float32 falls short."""
@@ -166,12 +195,13 @@ class Resampler(MetaEstimatorMixin, Estimator):
         weights_of: Callable[[Item], Iterable[np.ndarray]],
         summarise: Callable[..., Summary],
     ) -> Iterator[Summary]:
-        """Yield ``summarise(path, X, y, *other weights)``, stacked, for batches of the items.
+        """Yield ``summarise(path, rows, *other weights)``, stacked, for batches of the items.
 
         ``weights_of(item)`` gives the weights to train with, and then any others.
         """
         kernel, rows = Kernel.of(plan.kernel), plan.rows(data)
-        matrix, y, padding = as_matrix(rows.X), rows.y, (0, len(rows.weights) - len(data.weights))
+        matrix, padding = as_matrix(rows.X), (0, len(rows.weights) - len(data.weights))
+        rows = rows.replace(X=matrix, weights=None)
         n_rows = _rows_to_copy(matrix, (next(iter(weights_of(item))) for item in items))
         most = min(batch_size(_refit_size(matrix, n_rows)), _REFITS_A_CALL)
         size = -(-len(items) // -(-len(items) // most))
@@ -182,7 +212,7 @@ class Resampler(MetaEstimatorMixin, Estimator):
                 for item in items[start : start + size]
             ]
             weights = np.array(batch + batch[-1:] * (size - len(batch)), matrix.dtype)
-            return _refit_all(kernel, matrix, y, tuple(weights.swapaxes(0, 1)), summarise, n_rows)
+            return _refit_all(kernel, rows, tuple(weights.swapaxes(0, 1)), summarise, n_rows)
 
         starts, gravest = range(0, len(items), size), Status.RUNNING.value
         threads = n_threads(sum(leaf.nbytes for leaf in jax.tree.leaves(matrix)))
@@ -207,14 +237,3 @@ class Resampler(MetaEstimatorMixin, Estimator):
             raise _NeedsFloat64
         if gravest > Status.STEP_CAP:
             warn(f"in a refit, {self._explain(gravest)}.", ConvergenceWarning)
-
-    def get_metadata_routing(self) -> MetadataRequest:
-        """Return scikit-learn's requests: what is not set here, the estimator decides."""
-        request = super().get_metadata_routing()
-        conventions.adopt_request(request, "fit", self.estimator, "fit")
-        return request
-
-    def __sklearn_tags__(self) -> Tags:
-        tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
-        tags.input_tags, tags.target_tags = inner.input_tags, inner.target_tags
-        return tags

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn import config_context
@@ -13,6 +13,7 @@ from jaxsel._core.notices import warn
 from jaxsel._core.types import ArrayLike
 from jaxsel.estimators import conventions
 from jaxsel.model_selection.protocol import CostedPredictor
+from jaxsel.serving.predictor import Predictor
 from jaxsel.tables.types import TableLike
 
 Scoring: TypeAlias = str | Callable[..., float]
@@ -26,15 +27,16 @@ class FoldScorer:
     X: TableLike
     y: object
     sample_weight: np.ndarray | None
+    offset: np.ndarray | None
 
     def __call__(
         self, model: CostedPredictor, test: np.ndarray, points: np.ndarray
     ) -> tuple[list[float], list[float]]:
         """Return the score and the mean cost of each point of a fold's model, on held-out rows."""
         X, y = _rows(self.X, self.y, test)
-        weights = None if self.sample_weight is None else self.sample_weight[test]
+        weights, offset = (_of_rows(own, test) for own in (self.sample_weight, self.offset))
         models = [model.at_point(point) for point in points.tolist()]
-        scores = [_one_number(self.scorer(own, X, y, weights)) for own in models]
+        scores = [_one_number(self.scorer(own, X, y, weights, offset)) for own in models]
         return scores, [own.mean_cost(X) for own in models]
 
 
@@ -43,21 +45,44 @@ def _rows(X: TableLike, y: object, rows: np.ndarray) -> tuple[TableLike, object]
     return X, y
 
 
+def _of_rows(values: ArrayLike | None, rows: np.ndarray) -> ArrayLike | None:
+    return np.asarray(values)[rows] if np.ndim(values) else values  # type: ignore[arg-type]
+
+
 def _one_number(score: object) -> float:
     if isinstance(score, Mapping) or np.size(score) != 1:  # type: ignore[arg-type]
         raise ValueError(f"scoring must give one number, not {score!r}.")
     return float(np.asarray(score).item())
 
 
-def read_scorer(scoring: Scoring) -> Callable[..., float]:
-    """Return ``score(model, X, y, weights)``. A bare metric is refused with advice."""
-    scorer = check_scoring(scoring=get_scorer(scoring))
+def _concordance(
+    model: Any, X: TableLike, y: object, sample_weight: ArrayLike | None = None
+) -> float:
+    if not model.table_.is_survival:
+        raise ValueError("scoring='concordance' needs loss='cox'.")
+    return model.score(X, y, sample_weight)
 
-    def score(model: object, X: TableLike, y: object, weights: ArrayLike | None = None) -> float:
+
+def read_scorer(scoring: Scoring) -> Callable[..., float]:
+    """Return ``score(model, X, y, weights, offset)``. A bare metric is refused with advice."""
+    scorer = (
+        _concordance if scoring == "concordance" else check_scoring(scoring=get_scorer(scoring))
+    )
+
+    def score(
+        model: Predictor,
+        X: TableLike,
+        y: object,
+        weights: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> float:
         given = {} if weights is None else {"sample_weight": weights}
         if given and not conventions.takes_weights(scorer):
             warn(f"the score {scoring!r} takes no sample_weight; each row with weight counts once.")
-            given, (X, y) = {}, _rows(X, y, np.flatnonzero(np.asarray(weights)))
+            rows = np.flatnonzero(np.asarray(weights))
+            given, (X, y), offset = {}, _rows(X, y, rows), _of_rows(offset, rows)
+        # A scorer calls predict(X), and has no way to hand over an offset.
+        model = model if offset is None else model._with_offset(offset)
         with config_context(array_api_dispatch=False):  # predictions are NumPy's, whatever y is
             return scorer(model, X, y, **given)
 

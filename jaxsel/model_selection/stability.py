@@ -16,15 +16,16 @@ from jaxsel._core.types import ArrayLike
 from jaxsel.estimators.base import parameters
 from jaxsel.model_selection.protocol import Path, PathEstimator
 from jaxsel.model_selection.resampling import Resampler, require_few_refits
+from jaxsel.serving.predictor import Selected
 from jaxsel.tables.training import Data
 from jaxsel.tables.types import PathTable, Seed, TableLike
 
 
 @parameters
-class StabilitySelection(Resampler):
+class StabilitySelection(Resampler, Selected):
     """Refit an estimator on complementary half-samples, and keep what it picks often.
 
-    A classifier's halves are stratified. A group counts as one feature.
+    Halves are stratified by class, or by event. A group counts as one feature.
 
     Parameters
     ----------
@@ -54,6 +55,7 @@ class StabilitySelection(Resampler):
     threshold_ : float
         The least frequency that is kept.
     support_ : boolean ndarray of shape (p,)
+    selected_features_ : ndarray
 
     Examples
     --------
@@ -75,14 +77,18 @@ class StabilitySelection(Resampler):
 
     @each_once()
     def fit(
-        self, X: TableLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+        self,
+        X: TableLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
     ) -> Self:
         """Count how often each feature is picked. The arguments are the estimator's."""
         if not (isinstance(self.threshold, numbers.Real) and 0.5 < self.threshold <= 1):
             raise ValueError(f"threshold must be above 0.5 and at most 1, not {self.threshold!r}.")
         if check_count("n_subsamples", self.n_subsamples, minimum=2) % 2:
             raise ValueError(f"n_subsamples must be even, to make pairs, not {self.n_subsamples}.")
-        data = self._unfitted().read_training(X, y, sample_weight)
+        data = self._read_training(X, y, sample_weight, offset)
         return self._fit_to(data, lambda new, data: new._count(self._unfitted(), data))
 
     def _count(self, inner: PathEstimator, data: Data) -> None:
@@ -105,8 +111,9 @@ class StabilitySelection(Resampler):
         if plan.size_parameter is not None:
             plan = inner.set_params(**{plan.size_parameter: size}).plan_fit(data)
 
-        strata = data.y if data.table.n_classes else None
-        halves = complementary_halves(data.weights, strata, self.n_subsamples, self.random_state)
+        halves = complementary_halves(
+            data.weights, data.strata, self.n_subsamples, self.random_state
+        )
         group = np.where(optional[source], features.of_column[source], -1)
         counts = np.zeros(len(features.labels))
         for masks in self._resample(plan, data, halves, lambda h: [h * data.weights], _First(size)):
@@ -167,5 +174,5 @@ class _First:
 
     count: int
 
-    def __call__(self, path: Path, X: object, y: object) -> jax.Array:
+    def __call__(self, path: Path, rows: object) -> jax.Array:
         return path.first_selected(self.count)

@@ -1,12 +1,12 @@
 """Predicting with the longest prefix of an order that a budget affords."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from jaxsel._core.types import Array, ArrayLike
-from jaxsel._models.linear import Model, linear_predictor
+from jaxsel._models.linear import Model, check_offset, linear_predictor, require_same_offset
 from jaxsel._models.paths import prefix_coef
 from jaxsel._models.prices import check_budget, with_slack
 from jaxsel.serving.linear import LinearPredictor
@@ -24,7 +24,9 @@ class AnytimePredictor(LinearPredictor, Sequential):
     path_: "anytime.Path"
     cumulative_cost_: np.ndarray
 
-    def predict(self, X: TableLike, *, budget: ArrayLike | None = None) -> Array:
+    def predict(
+        self, X: TableLike, *, budget: ArrayLike | None = None, offset: ArrayLike | None = None
+    ) -> Array:
         """Predict with the longest prefix of the order that the budget affords.
 
         Parameters
@@ -34,22 +36,25 @@ class AnytimePredictor(LinearPredictor, Sequential):
             frame need not have them.
         budget : float or array of shape (m,), optional
             By default the one that the model was fitted with.
+        offset : float or array of shape (m,), optional
+            Needed if, and only if, the fit had one.
 
         Returns
         -------
         array of shape (m,), or (m, t) for several targets
         """
-        return self._predict("predict", X, budget)
+        return self._with_offset(offset)._predict("predict", X, budget)
 
-    def staged_predict(self, X: TableLike) -> Iterator[Array]:
+    def staged_predict(self, X: TableLike, *, offset: ArrayLike | None = None) -> Iterator[Array]:
         """Yield the prediction of every prefix, from the one that has bought nothing."""
-        return self._stages("predict", X)
+        return self._with_offset(offset)._stages("predict", X)
 
     def effects(self, X: TableLike, *, budget: float | None = None) -> dict[Label, Array]:
         """Return the effect of each column in use on some rows, to plot against that column.
 
-        The arguments are `predict`'s, with one budget for all rows. With a constant, the effects
-        add up to the linear predictor: the prediction, its logarithm, or the decision function.
+        The arguments are `predict`'s, with one budget for all rows. With a constant and any
+        offset, the effects add up to the linear predictor: the prediction, its logarithm, or the
+        decision function.
 
         Returns
         -------
@@ -72,8 +77,18 @@ class AnytimePredictor(LinearPredictor, Sequential):
         steps = self._steps_at(budget, codes.shape[0])
         if steps.ndim == 0:
             return self._at_step(method, int(steps), codes)
-        answers = _by_step(steps, lambda step, rows: self._at_step(method, step, codes[rows]))
-        return beside(codes, answers)
+
+        def at_step(step: int, rows: np.ndarray) -> Array:
+            return self._for_rows(rows, len(steps))._at_step(method, step, codes[rows])
+
+        return beside(codes, _by_step(steps, at_step))
+
+    def _for_rows(self, rows: np.ndarray, n_rows: int) -> Self:
+        """Return the model for some of the rows that its offset is for."""
+        if self._offset is None:
+            return self
+        shape = n_rows, *self.path_.centred_intercept.shape[1:]
+        return self._with_offset(check_offset(self._offset, shape)[rows])
 
     def _stages(self, method: str, X: TableLike) -> Iterator[Array]:
         codes = self._read(X)
@@ -124,23 +139,58 @@ class AnytimePredictor(LinearPredictor, Sequential):
         return self._from_scores(method, linear_predictor(model, values))
 
     def _start(self, n_rows: int) -> RowReader:
+        require_same_offset(self._has_offset, self._offset)  # before anything is paid for
+        self._for_rows(np.arange(n_rows), n_rows)
         return _PrefixReader(self, n_rows)
+
+
+class AnytimeRegressionPredictor(AnytimePredictor):
+    """The same for a regression."""
+
+    def predict_survival_function(
+        self,
+        X: TableLike,
+        times: ArrayLike | None = None,
+        *,
+        budget: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """Return each row's chance of outliving some times, under a Cox model.
+
+        Parameters
+        ----------
+        X, budget, offset : as in `predict`
+        times : array of shape (k,), optional
+            By default ``event_times_``.
+
+        Returns
+        -------
+        ndarray of shape (m, k)
+        """
+        scores = self._with_offset(offset)._predict("decision_function", X, budget)
+        return self._survival(self._steps_at(budget, len(scores)), scores, times)
 
 
 class AnytimeClassPredictor(AnytimePredictor):
     """The same for classes."""
 
-    def decision_function(self, X: TableLike, *, budget: ArrayLike | None = None) -> Array:
+    def decision_function(
+        self, X: TableLike, *, budget: ArrayLike | None = None, offset: ArrayLike | None = None
+    ) -> Array:
         """Return the (m,) log-odds or (m, classes) scores; the arguments are `predict`'s."""
-        return self._predict("decision_function", X, budget)
+        return self._with_offset(offset)._predict("decision_function", X, budget)
 
-    def predict_proba(self, X: TableLike, *, budget: ArrayLike | None = None) -> Array:
+    def predict_proba(
+        self, X: TableLike, *, budget: ArrayLike | None = None, offset: ArrayLike | None = None
+    ) -> Array:
         """Return (m, classes) probabilities; the arguments are `predict`'s."""
-        return self._predict("predict_proba", X, budget)
+        return self._with_offset(offset)._predict("predict_proba", X, budget)
 
-    def staged_predict_proba(self, X: TableLike) -> Iterator[Array]:
+    def staged_predict_proba(
+        self, X: TableLike, *, offset: ArrayLike | None = None
+    ) -> Iterator[Array]:
         """Yield the probabilities of every prefix, from the one that has bought nothing."""
-        return self._stages("predict_proba", X)
+        return self._with_offset(offset)._stages("predict_proba", X)
 
 
 class _PrefixReader:
@@ -181,7 +231,7 @@ class _PrefixReader:
             codes = np.zeros((len(rows), len(columns)), self._model.table_.dtype)
             for place in np.flatnonzero(known := self._known[columns]):
                 codes[:, place] = self._codes[columns[place]][rows]
-            return self._model._so_far(method, step, codes, known)
+            return self._model._for_rows(rows, len(self._steps))._so_far(method, step, codes, known)
 
         return _by_step(self._steps, with_prefix)
 

@@ -1,15 +1,26 @@
 """Predicting with the linear models of an anytime order, or of a FoBa path."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxsel._core.checks import check_count
-from jaxsel._core.types import Array
-from jaxsel._models.linear import Model, inverse_link, likeliest, linear_predictor, probabilities
+from jaxsel._core.types import Array, ArrayLike
+from jaxsel._models.linear import (
+    Model,
+    inverse_link,
+    likeliest,
+    linear_predictor,
+    probabilities,
+    require_same_offset,
+    with_offset,
+)
 from jaxsel._models.paths import subset_model
+from jaxsel._models.survival import Baseline
+from jaxsel.serving.coefficients import Rows
 from jaxsel.serving.predictor import Ordered, Predictor, beside
-from jaxsel.tables.types import Codes, Resident, TableLike
+from jaxsel.tables.types import Codes, Label, PathTable, Resident, TableLike
 
 if TYPE_CHECKING:
     from jaxsel import foba
@@ -19,6 +30,14 @@ class LinearPredictor(Predictor):
     """A model whose answers follow from a linear predictor."""
 
     _link: str  # of a regression's loss
+    _baseline: Baseline  # of a Cox model
+    path_: Any
+    coef_: np.ndarray
+    intercept_: np.ndarray
+
+    @property
+    def _has_offset(self) -> bool:
+        return getattr(self.path_, "has_offset", False)  # older files do not say
 
     def _apply(self, method: str, model: Model, codes: Codes | Resident) -> Array:
         """Call a model without padding on the codes of all columns; only its own are read."""
@@ -26,6 +45,8 @@ class LinearPredictor(Predictor):
         return beside(codes, self._from_scores(method, scores))
 
     def _from_scores(self, method: str, scores: Array) -> Array:
+        require_same_offset(self._has_offset, self._offset)
+        scores = with_offset(scores, self._offset)
         if method == "decision_function":
             return scores
         if method == "predict_proba":
@@ -39,6 +60,45 @@ class LinearPredictor(Predictor):
     def coef_names_(self) -> np.ndarray:
         """The name of each column of ``coef_``; a category or a curve has several."""
         return self.table_.column_names()
+
+    def coefficient_table(self, *, reference: Mapping[Label, Label] | None = None) -> PathTable:
+        """Return the chosen model's coefficients, in your units, as columns for a data frame.
+
+        It has no standard errors: the usual ones are too small for features that were chosen on
+        the same rows. `jaxsel.SampleSplitting` gives valid ones.
+
+        Parameters
+        ----------
+        reference : mapping, optional
+            From a column to the level that its others are set against; by default its first. A
+            curve is read at a few values, and by default set against one in its middle.
+
+        Returns
+        -------
+        dict
+            For each ``feature``, the ``coefficient`` of one more unit, or of a ``level`` against
+            the ``reference``. The intercept is that of zeros and references. Under a log or a logit
+            link, and for a Cox model, ``ratio`` is its exponential: a ratio of means, odds or
+            hazards. Several targets add ``target``. Over two classes add ``class``, and each is set
+            against the first.
+        """
+        self._require_fitted()
+        coef = np.atleast_2d(self.coef_)[:, self.support_[self.table_.source]].astype(float)
+        coef = np.column_stack([np.reshape(self.intercept_, -1), coef])
+        rows = Rows(self.table_, self.support_, len(coef), reference)
+        return rows.columns(self._link, rows.outputs @ coef @ rows.contrasts.matrix.T)
+
+    def _survival(self, model: ArrayLike, scores: Array, times: ArrayLike | None) -> np.ndarray:
+        if not self.table_.is_survival:
+            raise ValueError("survival curves need a model that was fitted with loss='cox'.")
+        return self._baseline.survival(model, np.asarray(scores), times)
+
+    @property
+    def event_times_(self) -> np.ndarray:
+        """The times at which a Cox model's survival curves step down."""
+        if not self.table_.is_survival:
+            raise AttributeError("event_times_ needs a model that was fitted with loss='cox'.")
+        return self._baseline.times
 
 
 def model_of_size(path: "foba.Path", size: int | None) -> Model:
@@ -74,29 +134,66 @@ class FoBaPredictor(LinearPredictor, SubsetPredictor):
             paid = self.table_.features.support_of(self._groups_in(model))
         return self._apply(method, model, self._read_checked(X, paid=paid))
 
-    def predict(self, X: TableLike, *, size: int | None = None) -> Array:
-        """Predict the mean of y, or the likeliest labels.
+    def predict(
+        self, X: TableLike, *, size: int | None = None, offset: ArrayLike | None = None
+    ) -> Array:
+        """Predict the mean of y, the likeliest labels, or a Cox model's log hazard ratios.
 
         Parameters
         ----------
         X : array, sparse matrix or frame of shape (m, p)
         size : int, optional
             Use the path's model of at most this many features in place of the chosen one.
+        offset : float or array of shape (m,), optional
+            Needed if, and only if, the fit had one.
 
         Returns
         -------
         array of shape (m,), or (m, t) for several targets
         """
-        return self._predict("predict", X, size)
+        return self._with_offset(offset)._predict("predict", X, size)
+
+
+class FoBaRegressionPredictor(FoBaPredictor):
+    """The same for a regression."""
+
+    def predict_survival_function(
+        self,
+        X: TableLike,
+        times: ArrayLike | None = None,
+        *,
+        size: int | None = None,
+        offset: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """Return each row's chance of outliving some times, under a Cox model.
+
+        Parameters
+        ----------
+        X, size, offset : as in `predict`
+        times : array of shape (k,), optional
+            By default ``event_times_``.
+
+        Returns
+        -------
+        ndarray of shape (m, k)
+        """
+        scores, path = self._with_offset(offset)._predict("decision_function", X, size), self.path_
+        return self._survival(
+            min(path.chosen if size is None else size, len(path.loss) - 1), scores, times
+        )
 
 
 class FoBaClassPredictor(FoBaPredictor):
     """The same for classes."""
 
-    def decision_function(self, X: TableLike, *, size: int | None = None) -> Array:
+    def decision_function(
+        self, X: TableLike, *, size: int | None = None, offset: ArrayLike | None = None
+    ) -> Array:
         """Return the (m,) log-odds or (m, classes) scores; the arguments are `predict`'s."""
-        return self._predict("decision_function", X, size)
+        return self._with_offset(offset)._predict("decision_function", X, size)
 
-    def predict_proba(self, X: TableLike, *, size: int | None = None) -> Array:
+    def predict_proba(
+        self, X: TableLike, *, size: int | None = None, offset: ArrayLike | None = None
+    ) -> Array:
         """Return (m, classes) probabilities; the arguments are `predict`'s."""
-        return self._predict("predict_proba", X, size)
+        return self._with_offset(offset)._predict("predict_proba", X, size)

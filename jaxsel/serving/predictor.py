@@ -4,10 +4,14 @@ An estimator inherits its family's subclass. `jaxsel.serving.load` makes a bare 
 subclass, which `storage/schema.py` names, and gives it the stored attributes.
 """
 
+import copy
+from typing import Self
+
 import numpy as np
 
 from jaxsel._core.notices import warn
 from jaxsel._core.types import Array, ArrayLike
+from jaxsel._models.linear import require_same_offset
 from jaxsel.tables.containers import is_resident, kept_columns, take_columns
 from jaxsel.tables.features import label_array
 from jaxsel.tables.table import Table
@@ -32,6 +36,7 @@ class Predictor:
     support_: np.ndarray
     # Whether a budget was set, so that the columns not paid for may hold anything.
     _budgeted = False
+    _offset: ArrayLike | None = None  # only a copy from `_with_offset` has one
 
     @property
     def classes_(self) -> np.ndarray:
@@ -72,6 +77,21 @@ class Predictor:
     def _require_fitted(self) -> None:
         """Raise if there is no model yet, as there may not be in an estimator."""
 
+    @property
+    def _has_offset(self) -> bool:
+        """Whether the model was fitted with an offset."""
+        return False
+
+    def _with_offset(self, offset: ArrayLike | None) -> Self:
+        """Return a model whose next answers are for rows with that offset."""
+        if offset is None:
+            return self
+        self._require_fitted()
+        require_same_offset(self._has_offset, offset)
+        other = copy.copy(self)
+        other._offset = offset
+        return other
+
     def _read(self, X: TableLike, paid: np.ndarray | None = None) -> Codes | Resident:
         """Return the codes of new rows, unchecked. A frame need hold only a ``paid`` mask."""
         self._require_fitted()
@@ -95,6 +115,18 @@ class Predictor:
             own = codes.columns(columns) if is_resident(codes) else take_columns(codes, columns)
             self.table_.require_finite(own, columns)
         return codes
+
+
+class Selected(Predictor):
+    """A choice of features that has no order."""
+
+    @property
+    def selected_features_(self) -> np.ndarray:
+        """The chosen features by name, without those that are always in."""
+        self._require_fitted()
+        features = self.table_.features
+        bought = np.unique(features.of_column[self.support_ & ~features.always])
+        return label_array([*map(features.name, bought.tolist())])
 
 
 class Ordered(Predictor):

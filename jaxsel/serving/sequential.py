@@ -199,6 +199,7 @@ class Sequential(Ordered):
         *,
         budget: float | None = None,
         in_hand: Mapping[Label, object] | None = None,
+        offset: ArrayLike | None = None,
     ) -> NextDecision:
         """Say what to get next for one case, what to answer now, and what has been spent.
 
@@ -215,6 +216,8 @@ class Sequential(Ordered):
         in_hand : mapping or Series, optional
             Values that the case came with. They are free even if the model would have called for
             them, which ``known`` cannot tell from having been bought.
+        offset : float, optional
+            For a linear model that was fitted with one.
 
         Returns
         -------
@@ -228,7 +231,8 @@ class Sequential(Ordered):
         ValueError
             For a key that is no feature; it suggests the nearest name.
         """
-        case, table, row = self._acquisition(1, budget), self.table_, np.zeros(1, int)
+        case = self._with_offset(offset)._acquisition(1, budget)
+        table, row = self.table_, np.zeros(1, int)
         free = known_columns(table, {} if in_hand is None else in_hand, "in_hand")
         bought = known_columns(table, known, "known")
         for columns, codes in free:
@@ -254,6 +258,7 @@ class Sequential(Ordered):
         *,
         budget: ArrayLike | None = None,
         deadline: float | None = None,
+        offset: ArrayLike | None = None,
     ) -> np.ndarray:
         """Predict a batch, getting only the features that are needed, in order.
 
@@ -270,12 +275,14 @@ class Sequential(Ordered):
         budget : float or array of shape (n_rows,), optional
         deadline : float, optional
             Seconds from now, after which no further fetch begins.
+        offset : float or array of shape (n_rows,), optional
+            For a linear model that was fitted with one.
 
         Returns
         -------
         ndarray of shape (n_rows,), or (n_rows, t) for several targets
         """
-        stages = self._fetching(fetch, n_rows, budget, deadline)
+        stages = self._with_offset(offset)._fetching(fetch, n_rows, budget, deadline)
         reader = next(stages)
         with contextlib.suppress(KeyboardInterrupt):
             collections.deque(stages, maxlen=0)
@@ -288,12 +295,13 @@ class Sequential(Ordered):
         *,
         budget: ArrayLike | None = None,
         deadline: float | None = None,
+        offset: ArrayLike | None = None,
     ) -> Iterator[np.ndarray]:
         """Yield the prediction before the first fetch and after each; stop whenever you like.
 
         The parameters are those of `predict_on_demand`.
         """
-        for reader in self._fetching(fetch, n_rows, budget, deadline):
+        for reader in self._with_offset(offset)._fetching(fetch, n_rows, budget, deadline):
             yield reader.answer("predict")
 
     def _fetching(

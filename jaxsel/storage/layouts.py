@@ -18,7 +18,7 @@ Fields = dict[str, Any]
 OUTPUT_SETTING = "_sklearn_output_config"
 PIPELINE_SETTINGS = ("_metadata_request", "_parent_callback_ctx")
 
-_BY_LABEL = {"costs", "setup_costs", "prior", "misclassification", "class_weight"}
+_BY_LABEL = {"costs", "setup_costs", "prior", "misclassification", "class_weight", "signs"}
 _WITHOUT_JAX = ("jaxsel._models.", "jaxsel.tables.")
 
 

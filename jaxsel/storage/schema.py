@@ -11,9 +11,11 @@ VERSION = 3
 
 _ANYTIME = """
     path_ order_ cumulative_cost_ coef_ intercept_
-    budget=_budget budgeted=_budgeted prices=_prices link=_link
+    budget=_budget budgeted=_budgeted prices=_prices link=_link baseline=_baseline
 """
-_FOBA = "path_ order_ coef_ intercept_ budgeted=_budgeted prices=_prices link=_link"
+_FOBA = """
+    path_ order_ coef_ intercept_ budgeted=_budgeted prices=_prices link=_link baseline=_baseline
+"""
 _BOOSTING = """
     path_ best_step_ method_ criterion_ criterion_path_ df_path_ coef_ intercept_
     step=_step last_step=_last_step
@@ -27,11 +29,13 @@ _SPLITTERS = """
 """
 
 CLASSES: dict[str, Layout] = {
-    "AnytimeRegressor": EstimatorLayout("AnytimeRegressor", "anytime:AnytimePredictor", _ANYTIME),
+    "AnytimeRegressor": EstimatorLayout(
+        "AnytimeRegressor", "anytime:AnytimeRegressionPredictor", _ANYTIME
+    ),
     "AnytimeClassifier": EstimatorLayout(
         "AnytimeClassifier", "anytime:AnytimeClassPredictor", _ANYTIME
     ),
-    "FoBaRegressor": EstimatorLayout("FoBaRegressor", "linear:FoBaPredictor", _FOBA),
+    "FoBaRegressor": EstimatorLayout("FoBaRegressor", "linear:FoBaRegressionPredictor", _FOBA),
     "FoBaClassifier": EstimatorLayout("FoBaClassifier", "linear:FoBaClassPredictor", _FOBA),
     "FoBaCRF": EstimatorLayout("FoBaCRF", "chain:ChainPredictor", "path_ coef_ transitions_"),
     "FoBaCovariance": EstimatorLayout(
@@ -55,16 +59,25 @@ CLASSES: dict[str, Layout] = {
     ),
     "StabilitySelection": EstimatorLayout(
         "StabilitySelection",
-        "predictor:Predictor",
+        "predictor:Selected",
         "frequency_ false_selection_bound_ threshold_ budgeted=_budgeted",
     ),
+    "SampleSplitting": EstimatorLayout(
+        "SampleSplitting",
+        "coefficients:IntervalPredictor",
+        "estimator_ selection_rows_ estimates=_estimates link=_link budgeted=_budgeted",
+    ),
     **{name: SplitterLayout(name) for name in _SPLITTERS.split()},
-    "Table": Layout("tables.table:Table", "encoding features classes coded curves dropped_rows"),
+    "Table": Layout(
+        "tables.table:Table",
+        "encoding features classes coded curves dropped_rows signs is_survival",
+    ),
     "Limits": Layout("tables.limits:Limits", "bounds centre counts"),
     "Curves": Layout("tables.curves:Curves", "widths quantiles fill slopes noise"),
     "Encoding": Layout(
         "tables.encoding:Encoding",
-        "n_columns names numbers dtype levels pooled ignored takes_gaps fill flagged limits",
+        """n_columns names numbers dtype levels pooled stepped declared ignored takes_gaps fill
+        flagged limits""",
     ),
     "Features": Layout(
         "tables.features:Features",
@@ -74,12 +87,12 @@ CLASSES: dict[str, Layout] = {
     "anytime.Path": Layout(
         "anytime:Path",
         """order n_steps status cumulative_cost loss forced columns n_columns coef=prefixes centre
-        level=centred_intercept n_features family criterion""",
+        level=centred_intercept n_features family criterion has_offset""",
     ),
     "foba.Path": Layout(
         "foba:Path",
         """params support value size order status n_steps actions moved values loss criterion
-        models chosen family criteria""",
+        models chosen family criteria has_offset""",
     ),
     "boosting.Path": Layout(
         "boosting:Path",
@@ -121,6 +134,10 @@ CLASSES: dict[str, Layout] = {
     "anytime.Factor": Layout("_models.paths:Factor", "inverse solved"),
     "foba.Subsets": Layout(
         "_models.paths:Subsets", "kept ridges gram correlation inverse_scale centre free capacity"
+    ),
+    "Baseline": Layout("_models.survival:Baseline", "times log_hazard horizon"),
+    "Estimates": Layout(
+        "_models.estimates:Estimates", "coef centre scale sandwich_root model_root unseen df"
     ),
     "losses.Model": Layout("_models.linear:Model", "columns coef centre free"),
 }

@@ -11,7 +11,7 @@ Hastie and Tibshirani (1990), "Generalized Additive Models", on backfitting.
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -45,8 +45,11 @@ class _Shape(NamedTuple):
 _LINE = _Shape(1, is_even=True, has_line=True)
 
 
-def learn_curves(encoding: Encoding, rows: Subsample) -> Curves:
-    """Lay a basis over each numeric column. One with d values gets at most d - 1 functions."""
+def learn_curves(encoding: Encoding, rows: Subsample, monotone: Container[int] = ()) -> Curves:
+    """Lay a basis over each numeric column. One with d values gets at most d - 1 functions.
+
+    For the ``monotone`` columns every function rises, so weights of one sign give a monotone curve.
+    """
     codes, p = rows.codes, encoding.n_columns
     if not isinstance(codes, np.ndarray):
         raise TypeError(
@@ -71,7 +74,13 @@ def learn_curves(encoding: Encoding, rows: Subsample) -> Curves:
         if len((own := distribution(j))[0]) > 1:
             quantiles = np.interp(POSITIONS, _positions_of(own[1]), own[0])
             columns[j] = _Column(
-                codes[drawn, j], quantiles, len(own[0]), sample, rows.sample_size, repeats
+                codes[drawn, j],
+                quantiles,
+                len(own[0]),
+                sample,
+                rows.sample_size,
+                repeats,
+                j in monotone,
             )
     shapes, noise = _backfit(columns, encoding, sample)
 
@@ -108,6 +117,7 @@ class _Column:
     sample: Subsample
     sample_size: float  # of all the rows
     repeats: float  # see `_repeats`
+    is_monotone: bool  # then splines have no line beside them, whose slope they would lose
 
     def places(self, is_even: bool) -> np.ndarray:
         """Return the value at each of the evenly spaced positions."""
@@ -127,7 +137,10 @@ class _Column:
                 charge = MARGIN if width > usual else 0
                 yield _Shape(width, is_even=False, has_line=False), charge
                 if width >= usual:
-                    yield _Shape(width, is_even=True, has_line=True), charge + MARGIN / 2
+                    yield (
+                        _Shape(width, is_even=True, has_line=not self.is_monotone),
+                        charge + MARGIN / 2,
+                    )
 
     def best(self, Y: np.ndarray) -> tuple[_Shape, float, np.ndarray]:
         """Return the best basis for (m, t) values, its net gain over a line, and its fit."""
@@ -206,7 +219,7 @@ def _backfit(
         # Other columns may explain this one's curve. Keep it all the same: a small budget may buy
         # this column without them.
         if shapes[j] == _LINE and gain > clear and (bends or shape.width <= _USUAL):
-            shapes[j] = shape._replace(has_line=True)
+            shapes[j] = shape._replace(has_line=not columns[j].is_monotone)
     spent = lines.shape[1] + sum(shapes[j].width for j in bends)
     noise = np.square(residual).sum(axis=0).max() / max(1 - spent / rows.sample_size, 1e-3)
     return shapes, float(np.clip(noise, _LEAST_NOISE, 1)) if rows.y.ndim == 2 else 1.0

@@ -21,6 +21,7 @@ from jaxsel.tables.levels import (
     UNSEEN,
     Differ,
     Levels,
+    declared_levels,
     learn_levels,
     level_codes,
     marks_a_gap,
@@ -45,6 +46,11 @@ class Encoding:
     dtype: np.dtype
     levels: dict[int, tuple[Label, ...]]
     pooled: tuple[int, ...] = ()  # categories with one more code, for every other level
+    # Ordered categories with a sign. A level's column is 1 for it and for all later levels, so that
+    # its coefficient is the step up from the level before.
+    stepped: tuple[int, ...] = ()
+    # The levels in the order that their column's type lists, where that is another.
+    declared: dict[int, tuple[Label, ...]] = dataclasses.field(default_factory=dict)
     ignored: tuple[int, ...] = ()  # excluded columns, which may hold anything
     takes_gaps: bool = False
     fill: np.ndarray | None = None  # for gaps in the expanded columns
@@ -92,11 +98,21 @@ class Encoding:
                 for j, kind in kinds.items()
                 if not is_number(kind)
             }
+        levels = {j: own for j, own in found.items() if own is not None}
+        declared: dict[int, tuple[Label, ...]] = {}
+        for j, own in levels.items():
+            listed = declared_levels(cast(Frame, frame)[:, j])
+            if j in self.stepped and listed:
+                levels[j] = Levels(listed, pooled=False)
+            elif (kept := tuple(filter(set(own.kept).__contains__, listed))) != own.kept:
+                declared |= {j: kept} if len(kept) == len(own.kept) else {}
         return dataclasses.replace(
             self,
             dtype=np.dtype(dtype or (np.float32 if is_narrow else np.float64)),
-            levels={j: own.kept for j, own in found.items() if own is not None},
-            pooled=tuple(j for j, own in found.items() if own is not None and own.pooled),
+            levels={j: own.kept for j, own in levels.items()},
+            pooled=tuple(j for j, own in levels.items() if own.pooled),
+            stepped=tuple(j for j in self.stepped if declared_levels(cast(Frame, frame)[:, j])),
+            declared=declared,
         )
 
     @one_thread_at_a_time()
@@ -227,7 +243,7 @@ class Encoding:
         names = self.names or [f"x{j}" for j in range(self.n_columns)]
         levels = self.levels | {j: (*self.levels[j], "(other)") for j in self.pooled}
         parts = [
-            [f"{name}={level}" for level in levels.get(j, ())] or [name]
+            [f"{name}{'>' * (j in self.stepped)}={level}" for level in levels.get(j, ())] or [name]
             for j, name in enumerate(names)
         ]
         for j in self.flagged:
@@ -274,6 +290,7 @@ class Encoding:
         for column, count in ((j, self.n_levels[j]) for j in self.levels):
             known = codes[:, column] >= 0
             totals = np.bincount(codes[known, column].astype(int), weights[known], max(count, 1))
+            totals = np.cumsum(totals[::-1])[::-1] if column in self.stepped else totals
             sums[(self.source == column) & ~self.is_flag] = totals
         means = np.where(self.is_flag, 0, sums / np.where(present > 0, present, 1)[self.source])
         return dataclasses.replace(self, fill=means.astype(self.dtype))
@@ -319,7 +336,10 @@ class Encoding:
         if self.levels:
             source = self.source[expanded]
             level = expanded - np.searchsorted(self.source, source)
-            indicator = np.where(codes >= 0, codes == level[None], np.nan).astype(self.dtype)
+            is_on = codes == level[None]
+            if self.stepped:
+                is_on |= (codes > level[None]) & np.isin(source, self.stepped)[None]
+            indicator = np.where(codes >= 0, is_on, np.nan).astype(self.dtype)
             codes = np.where(np.isin(source, list(self.levels))[None], indicator, codes)
         if self.flagged:
             codes = np.where(self.is_flag[expanded][None], np.isnan(given), codes)

@@ -54,8 +54,8 @@ class Features:
             members = np.argsort(of_column, kind="stable")
 
         named = {} if groups is None else {label: g for g, label in enumerate(labels)}
-        free = _mask("always", always, encoding, named, of_column)
-        barred = _mask("exclude", exclude, encoding, named, of_column)
+        free = column_mask("always", always, encoding, named, of_column)
+        barred = column_mask("exclude", exclude, encoding, named, of_column)
         check_always_and_exclude(free, barred, p)
         n_listed, outside = len(labels), np.flatnonzero(of_column < 0)
         for column in outside[~(free | barred)[outside]][:1]:
@@ -229,7 +229,7 @@ def _from_mapping(
     return labels, of_column, np.array(members, int)
 
 
-def _mask(
+def column_mask(
     argument: str,
     given: Columns,
     encoding: Encoding,

@@ -25,6 +25,7 @@ def depends_on_rows(data: Data, parts: list[np.ndarray]) -> bool:
     return any(
         not np.array_equal(_new_codes(data, column, rows), np.arange(encoding.n_levels[column]))
         for column in encoding.levels
+        if column not in encoding.stepped
         for rows in parts
     )
 
@@ -36,6 +37,9 @@ def with_own_encoding(data: Data, rows: np.ndarray) -> Data:
     if old.levels:
         codes = data.codes.copy()
     for column, names in old.levels.items():
+        if column in old.stepped:  # its levels are declared, not learnt
+            levels[column] = names
+            continue
         new = _new_codes(data, column, rows)
         is_kept = levels_of_part(_counts(data, column, rows), is_pooled=column in old.pooled)[0]
         levels[column] = tuple(name for name, kept in zip(names, is_kept, strict=False) if kept)
@@ -44,9 +48,8 @@ def with_own_encoding(data: Data, rows: np.ndarray) -> Data:
         known = codes[:, column] >= 0
         codes[known, column] = new[codes[known, column].astype(int)]
     # A level that only the held-out rows have is no mistake of the user's: it is read as a gap.
-    encoding = dataclasses.replace(
-        old, levels=levels, pooled=(*pooled,), takes_gaps=True, fill=None, flagged=(), limits=None
-    )
+    encoding = dataclasses.replace(old, levels=levels, pooled=(*pooled,), declared={})
+    encoding = dataclasses.replace(encoding, takes_gaps=True, fill=None, flagged=(), limits=None)
     part = weighted_to(dataclasses.replace(data, stored=codes), rows)
     part = learn_values(part.with_table(encoding=encoding, curves=None))
     if (limits := part.table.encoding.limits) is None or old.limits is None:

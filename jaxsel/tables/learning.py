@@ -13,7 +13,9 @@ from jaxsel.tables.features import (
 )
 from jaxsel.tables.levels import Differ
 from jaxsel.tables.limits import Limits
+from jaxsel.tables.outcomes import exposures, outcomes
 from jaxsel.tables.screening import Subsample
+from jaxsel.tables.signs import ordered_columns, read_signs, require_order
 from jaxsel.tables.table import Table
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import (
@@ -35,13 +37,17 @@ def learn_table(
     check_option("outliers", options.outliers, ("auto", "keep"))
     outline = Encoding.outline(X)
     features = Features.resolve(outline, options.groups, options.always, options.exclude)
+    signs = read_signs(options.signs, outline, features)
     outline = dataclasses.replace(
         outline,
+        stepped=ordered_columns(X, signs),
         ignored=tuple(np.flatnonzero(features.exclude).tolist()),
         takes_gaps=options.takes_gaps,
     )
     encoding = outline.learn(X, weights, check_dtype(options.dtype), pool=pool, differ=differ)
-    return Table(encoding=encoding, features=features, coded=options.coded)
+    require_order(signs, encoding)
+    table = Table(encoding=encoding, features=features, coded=options.coded, signs=signs)
+    return dataclasses.replace(table, is_survival=options.is_survival)
 
 
 def learn_values(data: Data) -> Data:
@@ -56,7 +62,8 @@ def learn_values(data: Data) -> Data:
     data = with_means(data, encoding)
     if not options.curved:
         return data
-    return data.with_table(curves=learn_curves(data.table.encoding, _as_sample(data)))
+    monotone = () if (signs := data.table.signs) is None else np.flatnonzero(signs).tolist()
+    return data.with_table(curves=learn_curves(data.table.encoding, _as_sample(data), monotone))
 
 
 def with_means(data: Data, encoding: Encoding) -> Data:
@@ -73,8 +80,8 @@ def _as_sample(data: Data) -> Subsample:
     if y is not None and data.options.fits_indicators:
         y = (y[:, None] == np.arange(data.table.n_classes))[:, int(data.table.n_classes == 2) :]
     elif y is not None and not data.table.n_classes:
-        y = y.reshape(len(y), -1)
-    counts = weights[counted] / (1 if data.factors is None else data.factors[counted])
+        y = outcomes(data)
+    counts = data.counts[counted]
     return Subsample(
         codes=data.stored,
         weights=weights,
@@ -94,13 +101,14 @@ def limits_of(data: Data, *, fits_lines: bool) -> Limits:
 
 def without_wild_targets(data: Data) -> Data:
     """Take the weight off the rows whose target is no measurement."""
-    if data.y is None or data.table.n_classes or data.options.outliers == "keep":
+    is_harmless = data.options.is_robust or data.options.is_survival  # a time counts by its rank
+    if data.y is None or data.table.n_classes or is_harmless or data.options.outliers == "keep":
         return data
-    rows = _as_sample(data)
+    rows = dataclasses.replace(_as_sample(data), y=data.y.reshape(len(data.y), -1))
     if data.options.takes_rates and data.factors is not None:  # a short exposure gives any rate
         rows = dataclasses.replace(rows, y=rows.y * data.factors[:, None])
     encoding = data.table.encoding
-    found = wild_targets(rows, encoding.n_levels > 0, ~data.table.features.exclude)
+    found = wild_targets(rows, encoding.n_levels > 0, ~data.table.features.exclude, exposures(data))
     if not len(found):
         return data
     y, weights = data.y.copy(), data.weights.copy()

@@ -88,12 +88,22 @@ def learn_levels(
             return None
         alike = spelt_alike(entries, weights, differ)
         return _common_levels(counts, where, pool, _folded if alike else _stripped)
-    # The categories of polars are those of all its columns; only an Enum declares its own.
-    if not pool and (series.dtype == nw.Enum or not series.implementation.is_polars()):
-        declared = series.cat.get_categories().to_list()
-        if len(declared) <= _MOST_LEVELS:
-            return Levels(tuple(dict.fromkeys(map(_storable, in_order(declared)))), pooled=False)
+    if not pool and (declared := declared_levels(series, in_order)):
+        return Levels(declared, pooled=False)
     return _common_levels(counts, where, pool, _stripped)
+
+
+def declared_levels(
+    series: Series, arranged: Callable[[list[Label]], list[Label]] = list
+) -> tuple[Label, ...]:
+    """Return the levels that a column's type lists, by default in its own order; or none."""
+    import narwhals.stable.v2 as nw
+
+    # The categories of polars are those of all its columns; only an Enum declares its own.
+    is_own = series.dtype == nw.Categorical and not series.implementation.is_polars()
+    declared = series.cat.get_categories().to_list() if is_own or series.dtype == nw.Enum else []
+    is_short = len(declared) <= _MOST_LEVELS
+    return tuple(dict.fromkeys(map(_storable, arranged(declared)))) if is_short else ()
 
 
 def _as_number(entry: object) -> float | None:

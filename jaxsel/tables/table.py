@@ -45,6 +45,8 @@ class Table:
     coded: bool = False
     curves: Curves | None = None  # whose bases the kernel takes in place of numeric columns
     dropped_rows: tuple[int, ...] = ()  # of the training rows, for their wild targets
+    signs: np.ndarray | None = None  # of the input columns
+    is_survival: bool = False  # whether y holds (event, time)
 
     @property
     def dtype(self) -> np.dtype:
@@ -78,6 +80,22 @@ class Table:
         if self.curves is not None:
             is_charged |= self.curves.widths > 1
         return np.where(is_charged[self.source], self.source, -1) if is_charged.any() else None
+
+    @property
+    def lacks_constant(self) -> np.ndarray | None:
+        """The mask of the kernel's columns in bases that, unlike indicators, do not add up to 1."""
+        if self.curves is None and not self.encoding.stepped:
+            return None
+        return self.in_curve | np.isin(self.source, self.encoding.stepped)
+
+    def kernel_signs(self) -> np.ndarray | None:
+        """Return a kernel's ``signs``. The flag of a gap is free, and so is a first level."""
+        if self.signs is None:
+            return None
+        plain, place = self._places(np.arange(len(self.source)))
+        is_first = (place == 0) & np.isin(self.source, self.encoding.stepped)
+        is_free = self.encoding.is_flag[plain] | is_first
+        return np.where(is_free, 0, self.signs[self.source]).astype(self.dtype)
 
     def column_names(self) -> np.ndarray:
         """Name the kernel's columns: ``colour=red`` for a level, ``age[0]`` in a curve's basis."""

@@ -11,7 +11,7 @@ from jaxsel._core.sizes import SizeClass, size_class
 from jaxsel._core.types import DTypeLike
 from jaxsel.tables.containers import is_resident
 from jaxsel.tables.table import Table
-from jaxsel.tables.types import ClassWeight, Codes, Columns, Grouping, Resident
+from jaxsel.tables.types import ClassWeight, Codes, Columns, Grouping, Resident, Signs
 
 _SAMPLED_ROWS = 2048
 
@@ -34,6 +34,12 @@ class TableOptions:
     weighting: str = "auto"
     needs_size: bool = False  # whether the fit depends on the number of observations
     takes_rates: bool = False  # whether fractional targets are rates, weighted by their exposures
+    signs: Signs | None = None
+    # What a regression's loss makes of its targets: see `jaxsel.losses.Family`.
+    link: str = "identity"
+    of_residuals: bool = False
+    is_robust: bool = False
+    is_survival: bool = False
 
     @property
     def takes_gaps(self) -> bool:
@@ -53,6 +59,9 @@ class Data:
     factors: np.ndarray | None = None
     # The weights before class weights were multiplied in, if any were.
     sample_weights: np.ndarray | None = None
+    # In the shape of the linear predictor. For a loss of residuals it is taken off y instead.
+    offset: np.ndarray | None = None
+    has_offset: bool = False
     options: TableOptions = TableOptions()  # by which the rows were read
     is_chunk: bool = False
 
@@ -63,6 +72,19 @@ class Data:
         if self.factors is None:
             return total
         return total / float(self.weights / total @ self.factors.astype(float))
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The number of observations that each row stands for."""
+        factors = 1 if self.factors is None else np.where(self.weights > 0, self.factors, 1)
+        return self.weights.astype(float) / factors
+
+    @property
+    def strata(self) -> np.ndarray:
+        """What a split of the rows should share out evenly: classes, events, or all zeros."""
+        if self.y is None or not (self.table.n_classes or self.table.is_survival):
+            return np.zeros(len(self.weights), int)
+        return self.y if self.table.n_classes else self.y[:, 0].astype(int)
 
     @functools.cached_property
     def codes(self) -> Codes:
@@ -88,9 +110,9 @@ class Data:
 
     def take(self, rows: np.ndarray) -> "Data":
         """Return some of the rows, under the same table."""
-        y, factors, given = (
+        y, factors, given, offset = (
             None if own is None else own[rows]
-            for own in (self.y, self.factors, self.sample_weights)
+            for own in (self.y, self.factors, self.sample_weights, self.offset)
         )
         return dataclasses.replace(
             self,
@@ -99,6 +121,7 @@ class Data:
             weights=self.weights[rows],
             factors=factors,
             sample_weights=given,
+            offset=offset,
         )
 
     def sample(self, earlier: "Data | None" = None) -> "Data":

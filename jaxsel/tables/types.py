@@ -22,6 +22,7 @@ Label: TypeAlias = Hashable
 Columns: TypeAlias = Label | Iterable[Label]
 Grouping: TypeAlias = Iterable[Label] | Mapping[Label, Columns]
 ByLabel: TypeAlias = ArrayLike | Mapping[Label, float]
+Signs: TypeAlias = ArrayLike | Mapping[Label, int]
 Setups: TypeAlias = Mapping[Label, Columns]
 SetupCosts: TypeAlias = Mapping[Label, float]
 ClassWeight: TypeAlias = str | Mapping[Label, float] | None

@@ -18,12 +18,20 @@ _MOST_TIERS = 20
 _MOST_NAMED = 5
 
 
-def wild_targets(rows: Subsample, levels: np.ndarray, offered: np.ndarray) -> np.ndarray:
-    """Return the rows to leave out. The masks are of the categories, and of the usable columns."""
+def wild_targets(
+    rows: Subsample, levels: np.ndarray, offered: np.ndarray, exposures: np.ndarray | None
+) -> np.ndarray:
+    """Return the rows to leave out. The masks are of the categories, and of the usable columns.
+
+    Given (n, t) exposures, a target is stray only if its rate is too.
+    """
     assert rows.y is not None
     is_wild = np.zeros(len(rows.y), bool)
-    for y in rows.y.T.astype(float):
+    for target, y in enumerate(rows.y.T.astype(float)):
         is_stray = strays_of(y[:, None], rows) & (y != 0)  # nothing sold is a real outcome
+        if exposures is not None and is_stray.any():
+            own = exposures[:, target]  # a short one gives any rate, and would widen the fences
+            is_stray &= strays_of((y / own.clip(np.median(own[rows.weights > 0])))[:, None], rows)
         if is_stray.any() and not _are_real(y, is_stray, rows, levels, offered):
             is_wild |= is_stray
     return np.flatnonzero(is_wild)

@@ -11,6 +11,8 @@ from jaxsel._core.resident import Resident, can_stay
 from jaxsel._core.types import ArrayLike
 from jaxsel._data.matrix import rounding_remainder
 from jaxsel._data.weighting import relative_factors
+from jaxsel._models.linear import check_offset
+from jaxsel._models.survival import read_survival, require_events
 from jaxsel.estimators.conventions import check_array, column_or_1d, type_of_target
 from jaxsel.tables import targets
 from jaxsel.tables.containers import as_frame, as_table, is_gap, shape_of, unmasked
@@ -34,9 +36,10 @@ def read_training(
     X: TableLike,
     y: ArrayLike | None,
     sample_weight: ArrayLike | None,
+    offset: ArrayLike | None = None,
 ) -> Data:
     """Learn the table and the classes, and return the rows as numbers."""
-    data = read_first(estimator, options, X, y, sample_weight)
+    data = read_first(estimator, options, X, y, sample_weight, offset=offset)
     # The charge on a category's levels, or on a curve, is set against the sample size too.
     needs_size = options.needs_size or options.curved or data.table.categories is not None
     return learn_values(without_wild_targets(weighed(data, options, needs_size=needs_size)))
@@ -65,6 +68,7 @@ def read_first(
     classes: ArrayLike | None = None,
     *,
     pool: bool = True,
+    offset: ArrayLike | None = None,
 ) -> Data:
     """Learn the columns and the classes from some rows, and return those as numbers."""
     frame = as_frame(X)
@@ -72,7 +76,11 @@ def read_first(
     if options.curved or options.missing == "indicator" or not can_stay(X):
         X = as_table(X) if frame is None or 0 in frame.shape else X
     weights = targets.read_weights(sample_weight, shape_of(X)[0], np.float64)
-    values = read_targets(estimator, y, len(weights))
+    values = read_targets(estimator, y, len(weights), is_survival=options.is_survival)
+    if options.is_survival:
+        require_events(values, weights)
+    if offset is not None and options.of_residuals:  # before y is rounded to the table's dtype
+        values = values - check_offset(offset, values.shape)
 
     def differ(marked: np.ndarray, among: np.ndarray) -> bool:
         outcomes = values.reshape(len(values), -1)
@@ -99,7 +107,19 @@ def read_first(
         by_features = differ_in(codes, weights, encoding.n_levels > 0, ~table.features.exclude)
         targets.require_one_spelling(values.tolist(), weights, by_features)
     table = dataclasses.replace(table, encoding=encoding)
-    return as_data(estimator, options, table, codes, values, weights)
+    data = as_data(estimator, options, table, codes, values, weights)
+    if offset is not None and not options.of_residuals:
+        data = dataclasses.replace(data, offset=_read_offset(offset, data))
+    return dataclasses.replace(data, has_offset=offset is not None)
+
+
+def _read_offset(offset: ArrayLike, data: Data) -> np.ndarray:
+    assert data.y is not None
+    n, table = len(data.y), data.table
+    shape = (n,) if table.is_survival else data.y.shape
+    is_softmax = table.n_classes > 2
+    shape = (n, table.n_classes) if is_softmax else shape
+    return np.array(check_offset(np.asarray(unmasked(offset)), shape, is_softmax=is_softmax))
 
 
 def describe_inputs(estimator: BaseEstimator, table: Table) -> None:
@@ -120,27 +140,34 @@ def as_data(
     """Put rows together, with class numbers in place of labels."""
     if table.classes is not None:
         y = targets.class_numbers(table.classes, y, weights)
-    elif table.dtype == np.float32 and not _needs_float64(y):
+    elif table.dtype == np.float32 and not (table.is_survival or _needs_float64(y)):
         y = y.astype(np.float32)  # any other y is centred by the kernel before it is rounded
     given = y if get_tags(estimator).target_tags.required else None
     return Data(table=table, stored=codes, y=given, weights=weights, options=options)
 
 
-def read_targets(estimator: BaseEstimator, y: ArrayLike | None, n_rows: int) -> np.ndarray:
+def read_targets(
+    estimator: BaseEstimator, y: ArrayLike | None, n_rows: int, *, is_survival: bool = False
+) -> np.ndarray:
     """Return y in the shape that an estimator's tags ask for; zeros if it takes none."""
     name, tags = type(estimator).__name__, get_tags(estimator).target_tags
     if not tags.required:
         return np.zeros(n_rows)
     if y is None:
         raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-    if (cells := np.asarray(y := unmasked(y))).dtype == object and cells.ndim:
+    cells = np.asarray(y := read_survival(y) if is_survival else unmasked(y))
+    if cells.dtype.names:
+        raise ValueError(
+            "y is a structured array; for events and times, a regressor needs loss='cox'."
+        )
+    if cells.dtype == object and cells.ndim:
         for row in [row for row, cell in np.ndenumerate(cells) if is_gap(cell)][:1]:
             raise ValueError(f"y contains NaN or another missing value, in row {row[0]}.")
     kind = None if is_classifier(estimator) else np.float64
     values = check_array(y, ensure_2d=False, dtype=kind, input_name="y", estimator=estimator)
     if len(values) != n_rows:
         raise ValueError(f"y has {len(values)} rows, but X has {n_rows}.")
-    return values if tags.multi_output else column_or_1d(values, warn=True)
+    return values if tags.multi_output or is_survival else column_or_1d(values, warn=True)
 
 
 def _needs_float64(y: np.ndarray) -> bool:
