@@ -14,12 +14,15 @@ Efron (1977), "The Efficiency of Cox's Likelihood Function for Censored Data".
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsel._core.numerics import safe_divide, take_padded
-from jaxsel._core.types import Array, ArrayLike
-from jaxsel._models.survival import read_survival
+from jaxsel._core.types import Array, Scalar
+from jaxsel._data.matrix import MatrixLike
+from jaxsel._models.survival import read_survival, require_events
 from jaxsel.losses.family import Family
+from jaxsel.losses.objective import Objective, PerRow
 
 # Stirling's series, from its highest power down. It has 13 digits from an argument of 9.
 _STIRLING, _SHIFT = (1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12), 8
@@ -38,8 +41,15 @@ class Cox(Family):
     has_baseline = flattens = is_likelihood = True
     is_canonical = False
 
-    def read(self, y: ArrayLike | None) -> ArrayLike | None:
+    def read(self, y: PerRow) -> PerRow:
         return y if y is None or isinstance(y, jax.Array) else read_survival(y)
+
+    def bind(
+        self, X: MatrixLike, y: PerRow, weights: PerRow, ridge: Scalar, fit_intercept: bool
+    ) -> Objective:
+        if isinstance(y := self.read(y), np.ndarray):
+            require_events(y, np.ones(len(y)))
+        return super().bind(X, y, weights, ridge, fit_intercept)
 
     def accepts(self, y: Array) -> Array:
         return ((y[:, :1] == 0) | (y[:, :1] == 1)) & (y >= 0)

@@ -23,15 +23,15 @@ def wild_targets(
 ) -> np.ndarray:
     """Return the rows to leave out. The masks are of the categories, and of the usable columns.
 
-    Given (n, t) exposures, a target is stray only if its rate is too.
+    Given (n, t) exposures, targets are judged by their rates.
     """
     assert rows.y is not None
     is_wild = np.zeros(len(rows.y), bool)
     for target, y in enumerate(rows.y.T.astype(float)):
-        is_stray = strays_of(y[:, None], rows) & (y != 0)  # nothing sold is a real outcome
-        if exposures is not None and is_stray.any():
-            own = exposures[:, target]  # a short one gives any rate, and would widen the fences
-            is_stray &= strays_of((y / own.clip(np.median(own[rows.weights > 0])))[:, None], rows)
+        rate = y
+        if exposures is not None:  # a short one gives any rate, and so counts as a usual one
+            rate = y / (own := exposures[:, target]).clip(np.median(own[rows.weights > 0]))
+        is_stray = strays_of(rate[:, None], rows) & (y != 0)  # nothing sold is a real outcome
         if is_stray.any() and not _are_real(y, is_stray, rows, levels, offered):
             is_wild |= is_stray
     return np.flatnonzero(is_wild)
