@@ -44,7 +44,9 @@ class LogDet(Loss):
 
     Feature e is pair e of ``numpy.triu_indices(p, 1)``, and sets both symmetric entries of
     the precision matrix Theta. The diagonal is always in. It takes no ridge. A column that
-    repeats an earlier one, in any unit, gets no edge: the two together have no density.
+    repeats an earlier one, in any unit, gets no edge: the two together have no density. Nor
+    does a constant column, whatever ``always`` says. If the edges in ``always`` make the covariance
+    singular, a fit reports ``SINGULAR`` with the empty graph.
     """
 
     takes_budget = False
@@ -242,7 +244,11 @@ class LogDetRestriction(Restriction):
             is_resolved = jnp.abs(last.params).max() ** 2 * dependence_tolerance(S) < 0.01
             is_closer = is_resolved & (last.value < self.value(start))
             found = newton_cg(self._expansion, jnp.where(is_closer, last.params, start), magnitude)
-            return select(is_exact, quick, (found, self._value_and_root(found.params)[1]))
+            # Where the loss has no minimum, the unchecked last step can leave Theta indefinite.
+            # That is a singular graph, and NaN in W would be blamed on the data.
+            root = self._value_and_root(found.params)[1]
+            found = found.replace(converged=found.converged & jnp.isfinite(root).all())
+            return select(is_exact, quick, (found, jnp.where(jnp.isfinite(root), root, 0)))
 
         solution, root = when(~is_exact, by_newton, quick)
         return solution, root @ root.T
