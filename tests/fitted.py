@@ -103,6 +103,9 @@ RECIPES = {
         MIXED.assign(b=X["a"] + X["b"]), None, rule="objective", backward=False, tol=0.05,
         missing="mean", dtype="float32", verbose=True,
     ),
+    "FoBaCovariance-known": recipe(
+        X.cumsum(axis=1), None, max_features=2, always=[("e", "a")], exclude=np.array([[3, 4]])
+    ),
     "SparseBoostRegressor": recipe(X, REAL, n_steps=200),
     "SparseBoostRegressor-spline": recipe(
         X, REAL, n_steps=20, learner=jaxsel.boosting.Spline(df=5)

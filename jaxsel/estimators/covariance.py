@@ -12,17 +12,26 @@ from jaxsel import foba
 from jaxsel._core.checks import check_count
 from jaxsel._core.notices import warn
 from jaxsel._core.sizes import size_class
+from jaxsel._core.status import Status
 from jaxsel._core.tuning import require_time
 from jaxsel._core.types import ArrayLike
 from jaxsel._models.gaussian import Gaussian, log_densities, pair_of
 from jaxsel.estimators.base import Selector, parameters
-from jaxsel.estimators.device import kernel_weighting
+from jaxsel.estimators.device import kernel_weighting, on_device_of_rows, precision
 from jaxsel.estimators.foba import FoBaSearch, sizes_reached
 from jaxsel.estimators.plan import FitPlan
 from jaxsel.losses.log_det import LogDet, covariance_of
 from jaxsel.serving.graph import GraphPredictor
 from jaxsel.serving.linear import model_of_size
-from jaxsel.structured.graph import GraphWithGaps, relations_of, rows_with_gaps
+from jaxsel.structured.graph import (
+    GraphWithGaps,
+    describe_relation,
+    relations_of,
+    require_fittable,
+    rows_with_gaps,
+)
+from jaxsel.structured.known import KnownEdges, Pairs, edges_among
+from jaxsel.tables.table import Table
 from jaxsel.tables.targets import read_weights
 from jaxsel.tables.training import Data, TableOptions
 from jaxsel.tables.types import TableLike
@@ -43,10 +52,15 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
     Parameters
     ----------
     max_features : int, optional
-        The number of edges. Given neither this nor ``tol``, the extended BIC chooses it.
+        The number of edges, beside those in ``always``. Given neither this nor ``tol``, the
+        extended BIC chooses it.
     rule : {"auto", "gradient", "objective"}
         "auto" adds and removes many edges between two refits. The paper's rules move one edge at
         a time, as in `FoBaRegressor`, and so their path holds a graph of every size.
+    always, exclude : pair, or collection of pairs, optional
+        Edges that are in every graph, free of charge, and edges that are in none. A pair holds two
+        column names or positions, in either order; another model's ``edges_`` or
+        ``selected_features_`` will do.
     missing : {"error", "mean", "indicator"}
         The last two accept gaps. The graph, its evidence and the scores of rows then come from
         the likelihood of the observed cells, so no value is made up.
@@ -59,10 +73,12 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
         constant column has zeros in both.
     location_ : ndarray of shape (p,)
     edges_ : ndarray of shape (edges, 2)
-        Pairs of column indices, in order of arrival.
+        Every edge, as a pair of column indices: those in ``always``, and then the chosen ones in
+        order of arrival.
     feature_order_, selected_features_ : ndarray
         The same pairs by name.
     history_ : list of ("add" or "remove", pair of columns)
+        The moves, which start from the graph of ``always``.
     support_ : boolean ndarray of shape (p,)
         The columns that have an edge.
     path_ : `jaxsel.foba.Path`
@@ -74,9 +90,13 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
     >>> walks = np.random.default_rng(0).normal(size=(500, 4)).cumsum(axis=1)
     >>> sorted(FoBaCovariance().fit(walks).edges_.tolist())
     [[0, 1], [1, 2], [2, 3]]
+    >>> FoBaCovariance(max_features=1, always=(3, 0), exclude=[(2, 3)]).fit(walks).edges_.tolist()
+    [[0, 3], [1, 2]]
     """
 
     rule: str = "auto"
+    always: Pairs = None
+    exclude: Pairs = None
     missing: str = "error"
     outliers: str = "auto"
 
@@ -85,20 +105,37 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
             "mean" if self.missing == "indicator" else self.missing,
             super()._table_options(),
         )
-        return dataclasses.replace(options, missing=missing, needs_size=self._uses_criterion)
+        # Here always and exclude hold edges, and the table would read them as columns.
+        return dataclasses.replace(
+            options, always=None, exclude=None, missing=missing, needs_size=self._uses_criterion
+        )
+
+    def read_training(
+        self, X: TableLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Data:
+        data = super().read_training(X, y, sample_weight)
+        # Not in `plan_fit`, which also sees folds: one with a constant column just loses the edge.
+        if self.always is not None:
+            with on_device_of_rows(data), precision(data.table.dtype):
+                require_fittable(data, self._known_edges(data.table).always)
+        return data
 
     def with_every_point(self) -> Self:
         """Take the gradient rule in place of rounds, as `PathCV` does to compare every size."""
         return self.set_params(rule="gradient") if self.rule == "auto" else self
 
-    def plan_fit(self, data: Data) -> FitPlan[foba.Path]:
-        table = data.table
+    def _known_edges(self, table: Table) -> KnownEdges:
+        """Return ``always`` and ``exclude`` as masks, if a table can have a graph at all."""
         for column in list(table.encoding.levels)[:1]:
             raise ValueError(
                 f"{table.encoding.describe(column)} is a category; a covariance needs numbers."
             )
+        LogDet.require_room(len(table.source), table.dtype)
+        return KnownEdges.resolve(table, self.always, self.exclude)
+
+    def plan_fit(self, data: Data) -> FitPlan[foba.Path]:
+        table, known = data.table, self._known_edges(data.table)
         n_edges = math.comb(p := len(table.source), 2)
-        LogDet.require_room(p, table.dtype)
         # Each edge takes a few dense factorisations, and a graph worth having has an edge a node.
         wanted = p if self.max_features is None else check_count("max_features", self.max_features)
         work = _OPERATIONS_AN_EDGE * min(wanted, n_edges)
@@ -118,7 +155,7 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
             kernel=functools.partial(
                 kernel,
                 weighting=kernel_weighting(data),
-                exclude=~is_node[pair_of(np.arange(n_edges), p)].all(axis=1),
+                **known.within(edges_among(is_node)).kernel_options(),
             ),
             parameter="max_features",
             points=sizes_reached,
@@ -132,6 +169,7 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
             by_criterion=self._uses_criterion,
             rows=rows,
             is_node=is_node & (rows.scale > 0),
+            known=known,
             n=data.sample_size,
             dtype=table.dtype,
         )
@@ -144,20 +182,24 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
         X, n_edges = self._observed(data.stored), len(self.path_.support)
         losses = []
         for model in (model_of_size(self.path_, size) for size in sizes.tolist()):
-            precision = np.asarray(LogDet().arrange(model.dense(n_edges), model.free))
-            densities = log_densities(Gaussian(np.asarray(model.free[1]), precision), X)
+            matrix = np.asarray(LogDet().arrange(model.dense(n_edges), model.free))
+            densities = log_densities(Gaussian(np.asarray(model.free[1]), matrix), X)
             losses.append(-np.average(densities, weights=data.weights))
         return np.array(losses)
 
     def _accept(self, result: foba.Path, data: Data | None = None) -> None:
+        # A singular graph is never kept, so only a failure of the first fit leaves no edge at all.
+        is_bare = result.status == Status.SINGULAR and not result.support.any()
+        if is_bare and self._known_edges(self.table_).always.any():
+            raise ValueError(
+                "the edges in always make the covariance singular: among the columns that they "
+                "join, some determine another, as happens with too few rows; force fewer edges."
+            )
         super()._accept(result, data)
         if data is None or self.support_.all():
             return
-        describe, named = self.table_.encoding.describe, []
-        for column, others in sorted(relations_of(data, rows_with_gaps(data)).items()):
-            verb = "repeats" if len(others) == 1 else "is a weighted sum of"
-            named.append(f"{describe(column)} {verb} {', '.join(map(describe, others))}")
-        if named:
+        relations = sorted(relations_of(data, rows_with_gaps(data)).items())
+        if named := [describe_relation(self.table_, *own) for own in relations]:
             more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
             warn(
                 f"{'; '.join(named[:_MOST_NAMED])}{more}, up to a unit and an offset. The "
@@ -171,7 +213,7 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
         self.path_, self.precision_ = result, np.asarray(result.params)
         self.covariance_ = np.array(covariance_of(result.params))
         self.location_ = np.asarray(model_of_size(result, None).free[1])
-        self.edges_ = pair_of(result.order[: result.size], len(self.table_.source))
+        self.edges_ = pair_of(self._order(), len(self.table_.source))
         self.support_ = self.table_.support_of(self.edges_.ravel())
 
     def score(self, X: TableLike, y: None = None, sample_weight: ArrayLike | None = None) -> float:

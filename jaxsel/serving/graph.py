@@ -22,6 +22,11 @@ class GraphPredictor(SubsetPredictor):
         densities = log_densities(Gaussian(self.location_, self.precision_), values)
         return beside(codes, densities.astype(values.dtype))
 
+    def _order(self) -> np.ndarray:
+        """Return every edge: those that are always in, which the path does not list, come first."""
+        chosen = super()._order()
+        return np.append(np.setdiff1d(np.flatnonzero(self.path_.support), chosen), chosen)
+
     def _name(self, group: int) -> Label:
         return tuple(map(self.table_.features.name, pair_of(group, len(self.table_.source))))
 

@@ -20,12 +20,15 @@ from jaxsel import foba
 from jaxsel._core.arrays import epsilon
 from jaxsel._core.driver import Progress
 from jaxsel._core.sizes import padded_rows
+from jaxsel._core.status import Status
 from jaxsel._core.types import DTypeLike
 from jaxsel._data.rows import Rows
 from jaxsel._data.views import rows_view
-from jaxsel._models.gaussian import Gaussian
+from jaxsel._models.gaussian import Gaussian, pair_of
 from jaxsel.structured.gaps import Observed
-from jaxsel.structured.relations import exact_relations
+from jaxsel.structured.known import KnownEdges, describe_edge, edges_among
+from jaxsel.structured.relations import Correlations, exact_relations
+from jaxsel.tables.table import Table
 from jaxsel.tables.training import Data
 
 _MOST_ROUNDS = 8
@@ -48,17 +51,54 @@ def rows_with_gaps(data: Data) -> Observed | None:
     return Observed.of(codes if isinstance(codes, np.ndarray) else codes.toarray(), data.weights)
 
 
+def _correlations(data: Data, rows: Observed | None) -> tuple[np.ndarray, Correlations]:
+    """Return the two kinds of correlations that `exact_relations` takes."""
+    if rows is not None:
+        return rows.filled_correlations(), rows.correlations
+    given = Rows(X=data.table.matrix(data.stored), y=None, weights=data.weights)
+    given, n_rows = given.resize(padded_rows(len(data.weights))), len(np.flatnonzero(data.weights))
+    whole = np.nan_to_num(np.asarray(rows_view(given.X, weights=given.weights).gram(), float))
+    return whole, lambda own: (whole[np.ix_(own, own)], n_rows)
+
+
 def relations_of(data: Data, rows: Observed | None) -> dict[int, np.ndarray]:
     """Map each column that gets no edge to the columns that determine it."""
     # A refit's Hessian has the square of the covariance's condition number, so half the digits are
     # all that it can spare. This also takes in a total that was rounded for a file.
     tolerance = max(math.sqrt(epsilon(data.weights)), _ROUNDED)
+    return exact_relations(*_correlations(data, rows), tolerance)
+
+
+def describe_relation(table: Table, column: int, others: np.ndarray) -> str:
+    """Put an entry of `relations_of` into words."""
+    describe = table.encoding.describe
+    verb = "repeats" if len(others) == 1 else "is a weighted sum of"
+    return f"{describe(column)} {verb} {', '.join(map(describe, others))}"
+
+
+def require_fittable(data: Data, always: np.ndarray) -> None:
+    """Refuse a mask of forced edges, if the rows cannot give one of them a weight."""
+    table, rows, edges = data.table, rows_with_gaps(data), np.flatnonzero(always)
+    table.require_finite(data.stored)  # or a column with NaN would pass for constant
+    constant = np.flatnonzero(np.diag(_correlations(data, rows)[0]) == 0)
+    causes = {j: f"{table.encoding.describe(j)} is constant" for j in constant.tolist()}
+    for column, others in relations_of(data, rows).items():
+        causes[column] = f"{describe_relation(table, column, others)}, and so gets no edge"
+    is_scarce = np.zeros_like(always)
     if rows is not None:
-        return exact_relations(rows.filled_correlations(), rows.correlations, tolerance)
-    given = Rows(X=data.table.matrix(data.stored), y=None, weights=data.weights)
-    given, n_rows = given.resize(padded_rows(len(data.weights))), len(np.flatnonzero(data.weights))
-    whole = np.nan_to_num(np.asarray(rows_view(given.X, weights=given.weights).gram(), float))
-    return exact_relations(whole, lambda own: (whole[np.ix_(own, own)], n_rows), tolerance)
+        is_scarce = _shared(rows) * data.sample_size < _FEWEST_ROWS
+    for edge, ends in zip(edges.tolist(), pair_of(edges, len(table.source)).tolist(), strict=True):
+        found = [causes[end] for end in ends if end in causes]
+        if is_scarce[edge]:
+            found.append(f"fewer than {_FEWEST_ROWS} rows hold both of its columns")
+        if found:
+            raise ValueError(f"always holds {describe_edge(table, edge)}, but {found[0]}.")
+
+
+def _shared(rows: Observed) -> np.ndarray:
+    """Return the share of the weight on rows that hold both columns of each pair."""
+    seen = 1.0 * ~np.isnan(rows.Z)
+    return ((seen.T * rows.weights) @ seen)[np.triu_indices(seen.shape[1], 1)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,16 +109,17 @@ class GraphWithGaps:
     by_criterion: bool
     rows: Observed
     is_node: np.ndarray  # the mask of columns that may have an edge
+    known: KnownEdges
     n: float  # the effective number of rows
     dtype: DTypeLike
 
     def __call__(self, *_: object, weights: object, progress: Progress | None) -> foba.Path:
         rows, p = self.rows.columns(self.is_node), int(self.is_node.sum())
-        pairs, seen = np.transpose(np.triu_indices(p, 1)), 1.0 * ~np.isnan(rows.Z)
-        # The share of the weight on rows that hold both columns of each pair.
-        both = ((seen.T * rows.weights) @ seen)[tuple(pairs.T)]
-        is_open = both * self.n >= _FEWEST_ROWS
-        model, graph = Gaussian(np.zeros(p), np.eye(p)), np.zeros(len(pairs), bool)
+        pairs, both = np.transpose(np.triu_indices(p, 1)), _shared(rows)
+        always, exclude = (mask[edges_among(self.is_node)] for mask in self.known)
+        is_open = (both * self.n >= _FEWEST_ROWS) & ~exclude
+        model, graph = Gaussian(np.zeros(p), np.eye(p)), always & is_open
+        n_choices = int((is_open & ~always).sum())
 
         for _round in range(_MOST_ROUNDS if is_open.any() else 0):
             offer, start = self._propose(model, is_open, progress)[1:]
@@ -88,7 +129,9 @@ class GraphWithGaps:
             scores = (slopes * np.outer(spread, spread))[tuple(pairs.T)] ** 2 * (is_open & ~graph)
             offer[np.argsort(-scores / np.maximum(both, 1 / self.n))[: max(p // 2, 5)]] = True
             offer = (offer | graph) & is_open
-            offer[offer], model = _pruned(rows, start, pairs[offer], self.n, int(is_open.sum()))
+            offer[offer], model = _pruned(
+                rows, start, pairs[offer], always[offer], self.n, n_choices
+            )
             if np.array_equal(offer, graph):
                 break
             graph = offer
@@ -97,8 +140,10 @@ class GraphWithGaps:
             free, graph, model = self._propose(model, is_open, progress)
         model = rows.fit(model, pairs[graph], _FINE) if p else model
         path = self._propose(model, graph, progress)[0]
+        if free is None or path.status == Status.SINGULAR:
+            return path
         # The last run had no other edge to consider, so it cannot tell why the search ended.
-        return path if free is None else path.replace(status=free.status)
+        return path.replace(status=free.status)
 
     def _propose(
         self, model: Gaussian, allowed: np.ndarray, progress: Progress | None
@@ -112,12 +157,13 @@ class GraphWithGaps:
         mean[nodes] = model.mean + now.shift
         # These 2 p rows have just that mean and covariance.
         X = self.rows.mean + self.rows.scale * (mean + np.sqrt(p) * np.vstack([root, -root]))
-        joins_nodes = np.logical_and(*self.is_node[np.array(np.triu_indices(p, 1))])
-        exclude = ~joins_nodes
-        exclude[joins_nodes] = ~allowed
+        joins_nodes = edges_among(self.is_node)
+        on_offer = joins_nodes.copy()
+        on_offer[joins_nodes] = allowed
+        known = self.known.within(on_offer).kernel_options()
         weights = np.full(2 * p, self.n / (2 * p), self.dtype)
         path = jax.device_get(
-            self.kernel(X.astype(self.dtype), weights=weights, exclude=exclude, progress=progress)
+            self.kernel(X.astype(self.dtype), weights=weights, progress=progress, **known)
         )
         scale = self.rows.scale[nodes]
         precision = path.params[np.ix_(nodes, nodes)] * np.outer(scale, scale)
@@ -125,14 +171,15 @@ class GraphWithGaps:
 
 
 def _pruned(
-    rows: Observed, start: Gaussian, edges: np.ndarray, n: float, n_pairs: int
+    rows: Observed, start: Gaussian, edges: np.ndarray, forced: np.ndarray, n: float, n_pairs: int
 ) -> tuple[np.ndarray, Gaussian]:
     """Drop the edges that do not earn the extended BIC's charge; return the rest and their fit.
 
     Wald's statistic sorts them. It errs where an edge is strong and its rows are few, so an edge
-    that is near the charge is judged by a refit without it.
+    that is near the charge is judged by a refit without it. Those in the ``forced`` mask stay, and
+    are not among the ``n_pairs`` to choose from.
     """
-    kept, proven = np.ones(len(edges), bool), np.zeros(len(edges), bool)
+    kept, proven = np.ones(len(edges), bool), forced.copy()
     model, p = rows.fit(start, edges, _ROUGH / n), len(start.mean)
     variance = None
     while (kept & ~proven).any():
@@ -141,7 +188,7 @@ def _pruned(
             variance = 2 / n * np.linalg.inv(rows.information(model, edges[live]))[p:, p:]
         order, wald = _weakest_first(model.precision[tuple(edges[live].T)], variance, proven[live])
         # Past half of all pairs the second term would fall, until any edge paid.
-        sizes = len(live) - np.arange(len(order))
+        sizes = len(live) - forced.sum() - np.arange(len(order))
         charges = np.log(n) + 2 * np.log(np.maximum((n_pairs + 1) / sizes - 1, 1))
         n_weak = int(np.cumprod(wald < _SURELY_WEAK * charges).sum())
         # Edges that nearly cancel each other all look needed, until the first of them has gone.
