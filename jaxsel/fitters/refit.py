@@ -49,13 +49,14 @@ def empty_fit(objective: Objective, capacity: int) -> Fit:
     free = objective.start()
     theta = join(jnp.zeros((capacity, objective.shape[1]), free.dtype), free)
     nothing = jnp.full(capacity, -1, jnp.int32)
-    restriction, remembers = objective.on(nothing), len(theta) > objective.tuning.newton_limit
+    restriction, tuning = objective.on(nothing), objective.tuning
+    remembers = len(theta) > tuning.newton_limit
     return Fit(
         columns=nothing,
         theta=theta,
         value=restriction.value(theta),
         status=jnp.asarray(objective.limits.status, jnp.int32),
-        pairs=no_pairs(theta) if remembers and objective.tuning.keeps_pairs else None,
+        pairs=no_pairs(theta, tuning.n_pairs) if remembers and tuning.keeps_pairs else None,
         kept=restriction.kept,
     )
 
@@ -80,7 +81,7 @@ def refit(
         if len(start) <= tuning.newton_limit:
             return restriction.by_newton(start, moving, magnitude)
         precondition = restriction.preconditioner(start, moving)
-        known = no_pairs(start) if pairs is None else take_padded(pairs, source, 2)
+        known = no_pairs(start, tuning.n_pairs) if pairs is None else take_padded(pairs, source, 2)
         return lbfgs(restriction.expansion, precondition, start, moving, magnitude, known)
 
     def gradient(theta: jax.Array) -> jax.Array:

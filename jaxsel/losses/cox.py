@@ -26,6 +26,7 @@ from jaxsel.losses.objective import Objective, PerRow
 
 # Stirling's series, from its highest power down. It has 13 digits from an argument of 9.
 _STIRLING, _SHIFT = (1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12), 8
+_RECURRENCE = np.append(np.ones(_SHIFT), 0.5)
 _SMALL, _TERMS = 0.05, 12
 
 
@@ -150,17 +151,11 @@ def _efron(q: jax.Array, d: jax.Array) -> jax.Array:
     """
     u = (1 - q) / d
 
-    def inverse(k: int) -> jax.Array:  # 1 / (x + k)
-        return u / (q + (k + 1) * u)
-
-    def stirling(r: jax.Array) -> jax.Array:
-        return r * jnp.polyval(jnp.array(_STIRLING, r.dtype), r * r)
-
-    steps = [1 + d * inverse(k) for k in range(_SHIFT)]
-    # Four at a time, which no number of events can overflow.
-    raised = sum(jnp.log(a * b * c * e) for a, b, c, e in (steps[:4], steps[4:]))
-    r, far = inverse(_SHIFT), (_SHIFT + 1) * u
-    rest = stirling(u / (1 + far)) - stirling(r) - jnp.log1p(d * r) / 2 - raised
+    inverse = u[None] / (q[None] + np.arange(1, _SHIFT + 2, dtype=q.dtype)[:, None] * u[None])
+    r, far = inverse[-1], (_SHIFT + 1) * u  # row k of the inverse is 1 / (x + k)
+    ends = jnp.stack([r, u / (1 + far)])
+    tails = ends * jnp.polyval(jnp.array(_STIRLING, q.dtype), ends * ends)
+    rest = tails[1] - tails[0] - _RECURRENCE.astype(q.dtype) @ jnp.log1p(d[None] * inverse)
     return _log1p_over(d * r) - 1 + jnp.log1p(far) + rest / d
 
 

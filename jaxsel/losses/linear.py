@@ -37,6 +37,7 @@ _MOST_NEWTON_PREDICTORS = 32  # its Hessian takes a (t, t) matrix for each row
 _RARE_PRIOR = 0.5  # of the prior on a weight, for what a rare indicator does to its few rows
 _LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
 _COPIES = 4  # of X, that half the memory must hold for a batch to make one
+_FEW_PAIRS = 16
 _TRIALS = 8  # of L-BFGS with such a Hessian, which so needs room for no more pairs
 
 
@@ -170,9 +171,15 @@ class LinearObjective(Objective, SharedData):
     @property
     def tuning(self) -> SolverTuning:
         n, t = self.rows.shape[0], self.shape[1]
+        limit = 512 if t <= _MOST_NEWTON_PREDICTORS else 0
+        tuning = SolverTuning(
+            64 * n * t, 8 * n * t, newton_limit=limit, keeps_pairs=False, n_rows=n
+        )
         # Where rows depend on one another, each column of a Hessian costs as much as a gradient.
-        limit = 512 if t <= _MOST_NEWTON_PREDICTORS and self.loss.is_rowwise else 0
-        return SolverTuning(64 * n * t, 8 * n * t, newton_limit=limit, keeps_pairs=False, n_rows=n)
+        # Their curvatures still precondition L-BFGS so well that it takes few steps.
+        return (
+            tuning if self.loss.is_rowwise else tuning._replace(newton_limit=0, n_pairs=_FEW_PAIRS)
+        )
 
 
 class LinearRestriction(Restriction):

@@ -20,6 +20,7 @@ from jaxsel._data.weighting import Sample
 from jaxsel._models.linear import Model
 from jaxsel.selection.evidence import Evidence
 from jaxsel.solvers.descent import Map, Solution
+from jaxsel.solvers.lbfgs import PAIRS
 from jaxsel.solvers.newton import newton
 
 PerRow: TypeAlias = ArrayLike | None  # targets or weights, as the user gives them
@@ -76,6 +77,7 @@ class SolverTuning(NamedTuple):
     line_size: int  # the same when one column moves alone
     newton_limit: int = 128  # the most parameters for which Newton steps beat L-BFGS
     keeps_pairs: bool = True  # whether one refit's (s, y) pairs suit the next: no preconditioner
+    n_pairs: int = PAIRS  # that L-BFGS remembers; each costs time at every step
     removal_batches: int = 1  # scales how many backward scores are computed together
     n_rows: int = 0  # the length of a column, if refits gather the columns
 

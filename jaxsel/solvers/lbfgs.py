@@ -17,10 +17,10 @@ Expansion = Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
 State: TypeAlias = Any  # optax's ScaleByLBFGSState
 
 _MOST_TRIALS = 3000
-_PAIRS = 128  # with 16, nearly separable classes do not converge
+PAIRS = 128  # with 16, nearly separable classes do not converge
 
 
-def no_pairs(start: jax.Array, count: int = _PAIRS) -> jax.Array:
+def no_pairs(start: jax.Array, count: int = PAIRS) -> jax.Array:
     """Return the (2, count, parameters) pairs of a solver that has made no step."""
     return jnp.zeros((2, count, len(start)), start.dtype)
 

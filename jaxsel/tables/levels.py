@@ -73,7 +73,7 @@ def learn_levels(
 
     if series.dtype.is_temporal() or series.dtype.is_nested():
         raise TypeError(
-            f"{where} has type {series.dtype}; turn it into numbers or categories, or exclude it."
+            f"{where} has type {series.dtype}; turn it into numbers or categories, or leave it out."
         )
     if series.dtype.is_numeric() or series.dtype == nw.Boolean:
         return None
@@ -136,7 +136,7 @@ def _holds_numbers(counts: dict[Label, int], where: str) -> bool:
     shown = ", ".join(map(repr, (others or texts)[:3]))
     raise ValueError(
         f"{where} looks numeric, but holds the text {shown}; make it numeric, declare it a "
-        "category, or exclude it."
+        "category, or leave it out."
     )
 
 
@@ -196,7 +196,7 @@ def _common_levels(
     if sum(merged[level] for level in common[_MOST_LEVELS:]) > _MOST_POOLED * n_rows:
         raise ValueError(
             f"{where} has {len(seen)} levels, and the {_MOST_LEVELS} that a model can hold would "
-            "leave many rows out; merge or encode them first, or exclude it."
+            "leave many rows out; merge or encode them first, or leave it out."
         )
     kept = set(common[:_MOST_LEVELS])
     return Levels(tuple(level for level in merged if level in kept), len(kept) < len(merged))
