@@ -27,6 +27,9 @@ SPARSE = scipy.sparse.csr_array(np.where(np.abs(ARRAY) < 0.5, 0, ARRAY))
 SEQUENCES = [X[:25], X[25:]], [BINARY[:25], BINARY[25:]]
 GROUPS = {"first": ["a", "b"], ("second", 2): ["c"], 3: ["e", "d"]}
 WILD = MIXED.assign(a=X["a"].where(X.index != 7, 99999))
+SURVIVAL = np.column_stack([X["e"] < 0.8, np.ceil(10 * np.exp(-REAL / 4))])
+GRADED = MIXED.assign(c=pd.cut(X["c"], [-9, -0.5, 0.5, 9], labels=["low", "mid", "high"]))
+EXPOSURE = np.log(1 + np.arange(60) % 3)
 AS_GIVEN = {"outliers": "keep", "weighting": "relative"}
 FIXED = {"always": ["e"], "exclude": ["d"]}
 
@@ -40,10 +43,14 @@ class Recipe:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     chunked: bool = False
     output: str | None = None
+    offset: Any = None
+
+    def offsets(self, rows=slice(None)):
+        return {} if self.offset is None else {"offset": self.offset[rows]}
 
 
-def recipe(X, y, *, chunked=False, output=None, **options):
-    return Recipe(X, y, options, chunked, output)
+def recipe(X, y, *, chunked=False, output=None, offset=None, **options):
+    return Recipe(X, y, options, chunked, output, offset)
 
 
 RECIPES = {
@@ -181,6 +188,16 @@ RECIPES = {
     ),
     "PathCV-boosting": recipe(ARRAY, REAL, estimator=jaxsel.SparseBoostRegressor(n_steps=40), cv=3),
     "PathCV-etana": recipe(X, BINARY, estimator=jaxsel.ETANAClassifier(resolution=20), cv=2),
+    "AnytimeRegressor-cox": recipe(X, SURVIVAL, loss="cox", signs={"a": 1}),
+    "AnytimeClassifier-signs": recipe(X, BINARY, model="additive", signs=pd.Series({"c": -1})),
+    "FoBaRegressor-cox": recipe(X, SURVIVAL, loss="cox", offset=EXPOSURE),
+    "FoBaRegressor-tweedie": recipe(X, COUNTS, loss=jaxsel.losses.Tweedie(1.2), offset=EXPOSURE),
+    "FoBaRegressor-huber": recipe(GRADED, REAL, loss="huber", signs={"c": -1}, missing="mean"),
+    "FoBaClassifier-signs": recipe(X, BINARY, signs=[1, 0, -1, 0, 0], offset=EXPOSURE),
+    "SampleSplitting": recipe(
+        GRADED, REAL, estimator=jaxsel.FoBaRegressor(missing="mean"), selection_share=0.4,
+        random_state=0,
+    ),
     "StabilitySelection": recipe(
         X, REAL, estimator=jaxsel.AnytimeRegressor(), n_subsamples=4,
         random_state=np.random.RandomState(0),
@@ -206,4 +223,4 @@ def fitted(name):
         warnings.filterwarnings("ignore", category=ConvergenceWarning)
         if own.chunked:
             return model.fit_chunks([(own.X[:30], own.y[:30]), (own.X[30:], own.y[30:])])
-        return model.fit(own.X, own.y)
+        return model.fit(own.X, own.y, **own.offsets())

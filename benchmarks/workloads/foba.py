@@ -1,4 +1,4 @@
-"""FoBa for classes beside abess and skscope, and for a CRF beside crfsuite."""
+"""FoBa for classes and survival beside abess and skscope, and for a CRF beside crfsuite."""
 
 import pathlib
 import tempfile
@@ -11,7 +11,7 @@ from sklearn.preprocessing import scale
 
 from benchmarks.datasets import classes_of, load, sensor_days, synthetic
 from benchmarks.workload import Answer, Case, Contender, Workload, shapes
-from jaxsel import FoBaClassifier, FoBaCRF, foba, losses
+from jaxsel import FoBaClassifier, FoBaCRF, FoBaRegressor, foba, losses
 
 L1_PENALTIES = np.geomspace(100, 0.1, 10)
 MFEAT = (2000, 649)
@@ -60,6 +60,43 @@ def _logistic(dtype, *, n, p, s):
             "skscope": Contender(run=by_skscope, answer=answer),
         },
         # The run goes on to twice the size. Each step needs the whole gradient and one Hessian.
+        floor_bytes=2 * s * X.nbytes,
+        floor_flops=sum(n * k * k for k in range(2 * s + 1)),
+    )
+
+
+def _cox(dtype, *, n, p, s):
+    X, risk = synthetic(n, p, s, dtype=dtype)
+    rng = np.random.default_rng(1)
+    failure, censoring = rng.exponential(np.exp(-2 * risk / risk.std())), rng.exponential(4, n)
+    y = np.column_stack([failure < censoring, np.minimum(failure, censoring)])
+    latest_first = np.argsort(-y[:, 1])
+
+    def answer(coef):
+        z = (X @ np.ravel(coef))[latest_first].astype(float)
+        loss = np.mean((np.logaddexp.accumulate(z) - z) * y[latest_first, 0])  # no time is tied
+        return Answer(loss=float(loss), support=np.flatnonzero(coef).tolist())
+
+    def kernel():
+        data = jax.device_put((X, y.astype(dtype)))
+        return Contender(
+            run=lambda: foba.fit(*data, loss="cox", max_features=s),
+            answer=lambda path: answer(np.asarray(path.params)),
+        )
+
+    def by_abess():
+        import abess
+
+        return abess.CoxPHSurvivalAnalysis(support_size=[s], thread=0).fit(X, y[:, ::-1])
+
+    return Case(
+        input_bytes=X.nbytes,
+        fit=Contender(
+            run=lambda: FoBaRegressor(loss="cox", max_features=s).fit(X, y),
+            answer=lambda model: answer(model.coef_),
+        ),
+        kernel=kernel,
+        peers={"abess": Contender(run=by_abess, answer=lambda model: answer(model.coef_))},
         floor_bytes=2 * s * X.nbytes,
         floor_flops=sum(n * k * k for k in range(2 * s + 1)),
     )
@@ -190,6 +227,12 @@ WORKLOADS = [
         name="foba-logistic",
         shapes=shapes("n p s", (300, 200, 4), (2000, 2000, 20), (20000, 10000, 40)),
         build=_logistic,
+    ),
+    Workload(
+        name="foba-cox",
+        shapes=shapes("n p s", (300, 200, 4), (2000, 2000, 20), (20000, 10000, 40)),
+        build=_cox,
+        grows=False,
     ),
     Workload(
         name="multinomial",

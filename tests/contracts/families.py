@@ -55,11 +55,22 @@ def _relaxed(X, y, weights):
     return anytime.fit_relaxed(X[:, 1:9], y > 0, weights=weights, **options).gates
 
 
+def _cox(X, y, weights):
+    times = jax.numpy.stack([y % 1 < 0.7, (y - y.min()).round()], axis=1)
+    return foba.fit(X, times, weights=weights, loss="cox", offset=y / 9, max_features=2).params
+
+
+def _huber(X, y, weights):
+    return foba.fit(X, y, weights=weights, loss="huber", signs=np.ones(22), max_features=2).params
+
+
 FAMILIES = {"anytime": _anytime, "foba": _foba, "boosting": _boosting, "etana": _etana}
 JOBS = {
     **FAMILIES,
     "moments": _moments,
     "gradient": _gradient,
     "layer": _layer,
+    "cox": _cox,
+    "huber": _huber,
     "relaxed": _relaxed,
 }

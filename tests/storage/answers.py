@@ -3,6 +3,7 @@
 Run as a module, this stores the fixtures that a new format version or a new recipe lacks.
 """
 
+import functools
 import gzip
 import inspect
 import json
@@ -25,6 +26,7 @@ STORED = pathlib.Path(__file__).parent / "stored"
 OF_ROWS = (
     "predict", "predict_proba", "decision_function", "predict_marginals", "score_samples",
     "staged_predict", "staged_predict_proba", "effects", "decide", "transform",
+    "predict_survival_function",
 )  # fmt: skip
 POINTS = {"budget": 2.5, "size": 1, "step": 3, "trace": True}
 
@@ -74,16 +76,20 @@ def answers(model, name):
     rows = own.X if isinstance(own.X, list) else own.X[:6]
     attributes = [key for key in dir(model) if re.fullmatch(r"[a-z]\w*_", key)]
     found = {key: getattr(model, key) for key in attributes if hasattr(model, key)}
-    found |= {"parameters": model, "table": model.path_table()}
+    found["parameters"] = model
+    for key, method in {"table": "path_table", "coefficients": "coefficient_table"}.items():
+        found |= {key: getattr(model, method)()} if hasattr(model, method) else {}
     found["names_out"] = model.get_feature_names_out()
     for method in filter(lambda method: hasattr(model, method), OF_ROWS):
-        found[method] = getattr(model, method)(rows)
+        offset = {} if method in ("transform", "effects") else own.offsets(slice(6))
+        call = functools.partial(getattr(model, method), rows, **offset)
+        found[method] = call()
         for key in POINTS.keys() & inspect.signature(getattr(model, method)).parameters:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "No features were selected")  # by a small budget
-                found[f"{method} with {key}"] = getattr(model, method)(rows, **{key: POINTS[key]})
+                found[f"{method} with {key}"] = call(**{key: POINTS[key]})
     if hasattr(model, "score"):
-        found["score"] = model.score(own.X, own.y)
+        found["score"] = model.score(own.X, own.y, **own.offsets())
     if hasattr(model, "next_decision"):  # recorded as the method that it replaced gave it
         first, names = model.next_decision({}), list(found.get("feature_names_in_", []))
         by_index = first.feature in names and model.groups is None
