@@ -18,7 +18,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODULES = ["anytime", "boosting", "etana", "foba", "linalg", "losses", "plot", "serving"]
 # Names from scikit-learn, JAX and the environment.
-OF_OTHERS = {"Pipeline", "cross_val_score", "CI"}
+OF_OTHERS = {"Pipeline", "cross_val_score", "cross_val_predict", "CI"}
 OF_OTHERS |= {"num_processes", "process_id", "coordinator_bind_address"}
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from jaxsel._core.pytree import Record
 
 _ROUNDING = 1e-6  # the share of a contrast that may lie in a direction that the rows never saw
+_UNBOUNDED = 100  # a standard error of a logarithm, for one standard deviation of a column
 
 
 class Estimates(Record):
@@ -20,6 +21,11 @@ class Estimates(Record):
     model_root: np.ndarray
     unseen: np.ndarray  # (k, any): the directions in which the rows do not vary
     df: float
+
+    @property
+    def is_unbounded(self) -> np.ndarray:
+        """The (k,) mask of columns along which a likelihood has all but ceased to curve."""
+        return np.abs(self.model_root[1:]).max(axis=(1, 2), initial=0) > _UNBOUNDED
 
     def of(self, contrasts: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the (s, m) values and standard errors of (m, 1 + k) contrasts, for (s, t) outputs.

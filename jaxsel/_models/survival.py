@@ -10,24 +10,31 @@ from jaxsel._core.pytree import Record
 from jaxsel._core.types import ArrayLike
 
 _FORM = "a structured array of (event, time), as in scikit-survival, or two such columns"
+_NUMBERS = (
+    "y must hold a flag and a number in every row, with none missing; turn dates and durations "
+    "into numbers, such as days, and words into true for an event."
+)
 
 
 def read_survival(y: Any) -> np.ndarray:
     """Return checked (n, 2) columns of (event, time)."""
     check_plain("y", y)
-    given = np.asarray(y)
+    try:
+        given = np.asarray(y)
+    except TypeError:  # a frame whose columns have no common type
+        raise ValueError(_NUMBERS) from None
     if names := given.dtype.names:
         parts = sorted((given[name] for name in names), key=lambda part: part.dtype != bool)
     else:
         parts = list(given.T) if given.ndim == 2 else []
     if len(parts) != 2 or parts[0].ndim != 1:
         raise ValueError(f"y has shape {given.shape}, but the Cox loss needs {_FORM}.")
+    if any(part.dtype.kind in "mM" for part in parts):
+        raise ValueError(_NUMBERS)
     try:
-        if any(part.dtype.kind in "mM" for part in parts):
-            raise TypeError("turn dates and durations into numbers, such as days")
         event, time = (part.astype(float) for part in parts)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"y must be {_FORM}, of flags and numbers: {error}.") from None
+    except (TypeError, ValueError):
+        raise ValueError(_NUMBERS) from None
     for row in np.flatnonzero(~np.isfinite(event + time))[:1]:
         raise ValueError(f"y holds NaN or infinity, in row {row}.")
     for row in np.flatnonzero((event != 0) & (event != 1))[:1]:

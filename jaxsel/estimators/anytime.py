@@ -435,9 +435,6 @@ class AnytimeRegressor(
     """
 
     fit_chunks = fit_chunks_by_moments
-    predict_survival_function = available_if(linear.is_survival)(
-        AnytimeRegressionPredictor.predict_survival_function
-    )
     score = AnytimeSelector.score
 
 

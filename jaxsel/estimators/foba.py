@@ -11,7 +11,6 @@ from typing import Self, cast
 import jax
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils.metaestimators import available_if
 
 from jaxsel import foba
 from jaxsel._core.checks import check_count, check_option, check_scalar, clip_size
@@ -409,9 +408,6 @@ class FoBaRegressor(
     """
 
     fit_chunks = fit_chunks_by_moments
-    predict_survival_function = available_if(linear.is_survival)(
-        FoBaRegressionPredictor.predict_survival_function
-    )
     score = LinearFoBa.score
 
 

@@ -82,9 +82,7 @@ class LinearSelector(LinearPredictor, Selector):
         self, X: TableLike, y: ArrayLike | None, weights: ArrayLike | None, offset: ArrayLike | None
     ) -> Data:
         """Read rows whose number of observations must be known, and lay no curve over them."""
-        options = dataclasses.replace(self._table_options(), needs_size=True)
-        if options.curved:
-            options = dataclasses.replace(options, curved=False, fits_lines=False)
+        options = dataclasses.replace(self._table_options(), needs_size=True, curved=False)
         return read_training(self, options, X, y, weights, offset)
 
     def _loss(self, table: Table) -> Family:
@@ -140,17 +138,15 @@ class AnyLoss(LinearSelector):
             is_survival=isinstance(loss, Cox),
         )
 
+    @property
+    def _is_survival(self) -> bool:
+        # Once there is a fit, `set_params` takes effect only at the next.
+        return (self.table_ if self.__sklearn_is_fitted__() else self._table_options()).is_survival
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self._known_loss().positive_only
         return tags
-
-
-def is_survival(model: AnyLoss) -> bool:
-    """Tell whether a regressor has survival curves; ``set_params`` acts only at the next fit."""
-    if model.__sklearn_is_fitted__():
-        return model.table_.is_survival
-    return model._table_options().is_survival
 
 
 def baseline_of(models: list[Model], data: Data) -> Baseline:

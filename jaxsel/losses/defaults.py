@@ -25,7 +25,8 @@ def completed(
     if offset is not None or not loss.is_rowwise:
         loss, offset = _on_rows(objective, sample, offset)
         objective = objective.replace(loss=loss, offset=offset)
-    is_known = loss.has_baseline or (offset is None and not loss._inherits("best_intercept"))
+    has_formula = loss.is_rowwise and not loss._inherits("best_intercept")
+    is_known = loss.has_baseline or (has_formula and offset is None)
     if objective.rows.scaling.fit_intercept and not is_known:
         return objective.replace(intercept=_find_intercept(objective))
     return objective
@@ -56,6 +57,8 @@ def _find_intercept(objective: LinearObjective) -> jax.Array:
     w = frozen.rows.weights
     value, mean = value_of(frozen), jnp.resize(frozen.y @ w, frozen.shape[1:])
     guesses = jnp.stack([mean, jnp.log(mean), logit(mean), 1 / mean, -1 / mean, 0 * mean])
+    if not frozen.loss._inherits("best_intercept"):
+        guesses = jnp.vstack([frozen.loss.best_intercept(frozen.y @ w), guesses])
     if frozen.offset is not None:  # the second shift is exact for counts over an exposure
         shifts = frozen.offset @ w, jax.nn.logsumexp(frozen.offset, axis=1, b=w[None])
         guesses = jnp.vstack([guesses - shift[None] for shift in shifts])

@@ -26,6 +26,7 @@ from jaxsel.losses.family import Family
 
 # Of y's spread. At a scale of 0, as for an exact fit, the loss would have a kink.
 _LEAST_SCALE = 1e-4
+_FAR = 1000  # spreads from the median
 _MOST_ROUNDS = 100
 
 _Search = tuple[jax.Array, jax.Array, jax.Array]  # k s, the one before it, and the rounds
@@ -35,7 +36,8 @@ class Huber(Family):
     """A squared loss for small residuals and an absolute one for large, so outliers count little.
 
     The scale that tells them apart is estimated with the coefficients, for each target. The loss
-    has the unit of y.
+    has the unit of y, and leaves out the constant that a target adds by lying over a thousand
+    spreads from the median.
 
     Parameters
     ----------
@@ -57,8 +59,8 @@ class Huber(Family):
         return y.shape[1:]
 
     def on_rows(self, y: jax.Array, w: jax.Array, counts: jax.Array) -> "Huber":
-        spread = jax.vmap(_spread, (0, None))(*lax.stop_gradient((y, w)))
-        return _HuberOnRows(threshold=self.threshold, unit=jnp.where(spread > 0, spread, 1))
+        median, spread = jax.vmap(_median_and_spread, (0, None))(*lax.stop_gradient((y, w)))
+        return _HuberOnRows(threshold=self.threshold, median=median, unit=spread)
 
     def weighted_loss(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
         return self.on_rows(y, w, w).weighted_loss(z, y, w)
@@ -68,9 +70,13 @@ class Huber(Family):
 
 
 class _HuberOnRows(Huber):
-    """The same with the (t,) spread of some targets, a unit that keeps squares in range."""
+    """The same with the (t,) median and spread of some targets, which keep numbers in range."""
 
+    median: jax.Array
     unit: jax.Array
+
+    def best_intercept(self, mean: jax.Array) -> jax.Array:
+        return self.median  # where the search for it starts
 
     @property
     def _normal_mean(self) -> float:
@@ -88,7 +94,11 @@ class _HuberOnRows(Huber):
         form; starting from all rows, their set only shrinks.
         """
         k, b = self.threshold, self._normal_mean
-        r = jnp.where(w[None] > 0, z - y, 0) / self.unit[:, None]
+        r, most = (
+            jnp.where(w[None] > 0, z - y, 0) / self.unit[:, None],
+            jnp.finfo(z.dtype).max ** 0.25,
+        )
+        r = r.clip(-most, most)  # so far out, only the sign counts
 
         def scale_given(r: jax.Array, w: jax.Array, reach: jax.Array) -> jax.Array:
             within = jnp.abs(r) <= reach
@@ -112,8 +122,13 @@ class _HuberOnRows(Huber):
 
     def weighted_loss(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
         u, scale = self._standardised(z, y, w)
-        slope = jnp.clip(u, -self.threshold, self.threshold)
-        return (scale * (self._normal_mean / 2 + slope * (u - slope / 2))).sum(axis=0) @ w
+        k, median, reach = self.threshold, self.median[:, None], _FAR * self.unit[:, None]
+        slope, near = jnp.clip(u, -k, k), jnp.clip(y, median - reach, median + reach)
+        # A far target adds a constant, which would round away every gain. It is left out.
+        is_pulled = (jnp.abs(u) > k) & (u * (y - near) < 0)
+        rest = jnp.where(is_pulled, slope * (z - near), slope * (z - y) - k * jnp.abs(y - near))
+        each = scale * (self._normal_mean - slope**2) / 2 + rest
+        return jnp.where(w[None] > 0, each, 0).sum(axis=0) @ w
 
     def slopes(self, z: jax.Array, y: jax.Array, w: jax.Array) -> jax.Array:
         return jnp.clip(self._standardised(z, y, w)[0], -self.threshold, self.threshold)
@@ -123,10 +138,13 @@ class _HuberOnRows(Huber):
         return jnp.where(jnp.abs(u) <= self.threshold, 1 / scale, 0)
 
 
-def _spread(y: jax.Array, w: jax.Array) -> jax.Array:
-    """Return the geometric mean of the distances from the median that are not 0; else 0."""
-    y, w = lax.sort((y, w), num_keys=1)
-    distance = jnp.abs(y - y[jnp.argmax(jnp.cumsum(w) >= w.sum() / 2)])
-    w = jnp.where(distance > 0, w, 0)
-    logs = jnp.log(jnp.where(w > 0, distance, 1))
-    return jnp.where(w.any(), jnp.exp(safe_divide(logs @ w, w.sum())), 0)
+def _median_and_spread(y: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the median, and the median of the distances from it that are not 0; else 1."""
+
+    def middle(values: jax.Array, w: jax.Array) -> jax.Array:
+        values, w = lax.sort((values, w), num_keys=1)
+        return values[jnp.argmax(jnp.cumsum(w) >= w.sum() / 2)]
+
+    distance = jnp.abs(y - (median := middle(y, w)))
+    spread = middle(distance, jnp.where(distance > 0, w, 0))
+    return median, jnp.where(spread > 0, spread, 1)

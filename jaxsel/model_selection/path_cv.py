@@ -84,7 +84,8 @@ class PathCV(Resampler):
         The budgets, sizes or iterations on the path of all rows, from the empty model up.
     losses_ : ndarray of shape (folds, points)
         Held-out losses: half the mean squared error, the log-loss, or else half the deviance. For
-        the Cox and Huber losses, what a held-out row adds to the loss of the training rows.
+        the Cox and Huber losses, what a held-out row adds to the loss of the training rows, less
+        that at the first point.
     scores_ : ndarray of shape (folds, points)
         With ``scoring``, the held-out scores. NaN, where one is undefined, is left out of means.
     costs_ : ndarray of shape (points,)
@@ -434,14 +435,15 @@ def _with_added_losses(path: Path, rows: Rows, held_out: jax.Array) -> Scored:
     """Judge held-out rows by what they add to the loss of the training rows.
 
     Where rows depend on one another, a few on their own say little, and one says nothing (Verweij
-    and van Houwelingen, 1993).
+    and van Houwelingen, 1993). What no model changes, such as an outlier's loss, is taken off.
     """
 
     def total(weights: jax.Array) -> jax.Array:
         return weights.sum() * _with_losses(path, rows, weights)[1]
 
     before, after = jax.lax.map(total, jnp.stack([rows.weights, rows.weights + held_out]))
-    return path, (after - before) / held_out.sum()
+    added = (after - before) / held_out.sum()
+    return path, added - added[0]
 
 
 @compiled()

@@ -95,9 +95,9 @@ class SampleSplitting(MetaSelector, IntervalPredictor):
             extra = {} if offset is None else {"offset": offset}
             new.estimator_ = clone(self.estimator).fit(X, y, _part(given, dealt), **extra)
             new.support_, new._budgeted = new.estimator_.support_, new.estimator_._budgeted
-            # The shape of a curve is a choice too, which the estimating rows must not have made.
-            data = data.with_table(curves=new.estimator_.table_.curves)
-            describe_inputs(new, data.table)
+            # Curves and clipped tails are choices too, which the estimating rows must not make.
+            table = dataclasses.replace(new.estimator_.table_, dropped_rows=data.table.dropped_rows)
+            data = dataclasses.replace(data, table=table, stored=table.read(new.estimator_, X))
             new._estimate(linear, data, 1 - dealt)
         return self
 
@@ -114,8 +114,10 @@ class SampleSplitting(MetaSelector, IntervalPredictor):
         return inner
 
     def _estimate(self, linear: LinearSelector, data: Data, shares: np.ndarray) -> None:
-        table, loss = data.table, linear._loss(data.table)
-        columns, weights = np.flatnonzero(self.support_[table.source]), data.weights * shares
+        loss, weights = linear._loss(data.table), data.weights * shares
+        table = data.with_table(encoding=data.table.encoding.for_rows(data.stored, weights)).table
+        describe_inputs(self, table)
+        columns = np.flatnonzero(self.support_[table.source])
         X = table.take(data.stored, columns).astype(float)
         n, k = padded_rows(len(X)), power_of_two(len(columns), least=8)
         factors = "counts" if data.factors is None else np.resize(data.factors, n)
@@ -129,7 +131,15 @@ class SampleSplitting(MetaSelector, IntervalPredictor):
                 f"too few {'events' if table.is_survival else 'rows'} are left to estimate the "
                 f"{len(columns)} selected columns; select fewer, or lower selection_share."
             )
-        if status == Status.NOT_CONVERGED:
+        if loss.flattens and (is_loose := self._estimates.is_unbounded).any():
+            names = map(table.encoding.describe, np.unique(table.source[columns[is_loose]]))
+            warn(
+                f"the estimating rows put no bound on an effect of {', '.join(names)}: it predicts "
+                "some of them perfectly, as a level without events does. Its p-value near 1 is no "
+                "sign of a small effect; merge rare levels.",
+                ConvergenceWarning,
+            )
+        elif status == Status.NOT_CONVERGED:
             warn("the fit to the estimating rows did not converge.", ConvergenceWarning)
         self._link, self.stop_reason_ = link_of(loss), self.estimator_.stop_reason_
 

@@ -9,7 +9,7 @@ from jaxsel._core.types import Array, ArrayLike
 from jaxsel._models.linear import Model, check_offset, linear_predictor, require_same_offset
 from jaxsel._models.paths import prefix_coef
 from jaxsel._models.prices import check_budget, with_slack
-from jaxsel.serving.linear import LinearPredictor
+from jaxsel.serving.linear import ForSurvival, LinearPredictor
 from jaxsel.serving.predictor import beside
 from jaxsel.serving.sequential import RowReader, Sequential, one_budget
 from jaxsel.tables.types import Codes, Label, Resident, TableLike
@@ -147,6 +147,7 @@ class AnytimePredictor(LinearPredictor, Sequential):
 class AnytimeRegressionPredictor(AnytimePredictor):
     """The same for a regression."""
 
+    @ForSurvival
     def predict_survival_function(
         self,
         X: TableLike,

@@ -1,6 +1,6 @@
 """Predicting with the linear models of an anytime order, or of a FoBa path."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,10 +26,22 @@ if TYPE_CHECKING:
     from jaxsel import foba
 
 
+class ForSurvival:
+    """A method that only a Cox model has, so that ``hasattr`` tells which a model is."""
+
+    def __init__(self, method: Callable[..., np.ndarray]) -> None:
+        self._method = method
+
+    def __get__(self, model: "LinearPredictor | None", kind: type) -> Callable[..., np.ndarray]:
+        if model is not None and not model._is_survival:
+            raise AttributeError(f"{self._method.__name__} needs loss='cox'.")
+        return self._method.__get__(model, kind)
+
+
 class LinearPredictor(Predictor):
     """A model whose answers follow from a linear predictor."""
 
-    _link: str  # of a regression's loss
+    _link = "identity"  # of a regression's loss
     _baseline: Baseline  # of a Cox model
     path_: Any
     coef_: np.ndarray
@@ -77,10 +89,10 @@ class LinearPredictor(Predictor):
         -------
         dict
             For each ``feature``, the ``coefficient`` of one more unit, or of a ``level`` against
-            the ``reference``. The intercept is that of zeros and references. Under a log or a logit
-            link, and for a Cox model, ``ratio`` is its exponential: a ratio of means, odds or
-            hazards. Several targets add ``target``. Over two classes add ``class``, and each is set
-            against the first.
+            the ``reference``. If a number's tail was clipped, its ``level`` says where the slope
+            ends. The intercept is that of zeros and references. Under a log or a logit link, and
+            for a Cox model, ``ratio`` is the exponential: a ratio of means, odds or hazards.
+            Several targets add ``target``. Over two classes add ``class``, each against the first.
         """
         self._require_fitted()
         coef = np.atleast_2d(self.coef_)[:, self.support_[self.table_.source]].astype(float)
@@ -89,9 +101,11 @@ class LinearPredictor(Predictor):
         return rows.columns(self._link, rows.outputs @ coef @ rows.contrasts.matrix.T)
 
     def _survival(self, model: ArrayLike, scores: Array, times: ArrayLike | None) -> np.ndarray:
-        if not self.table_.is_survival:
-            raise ValueError("survival curves need a model that was fitted with loss='cox'.")
         return self._baseline.survival(model, np.asarray(scores), times)
+
+    @property
+    def _is_survival(self) -> bool:
+        return self.table_.is_survival
 
     @property
     def event_times_(self) -> np.ndarray:
@@ -157,6 +171,7 @@ class FoBaPredictor(LinearPredictor, SubsetPredictor):
 class FoBaRegressionPredictor(FoBaPredictor):
     """The same for a regression."""
 
+    @ForSurvival
     def predict_survival_function(
         self,
         X: TableLike,

@@ -76,8 +76,8 @@ CLASSES: dict[str, Layout] = {
     "Curves": Layout("tables.curves:Curves", "widths quantiles fill slopes noise"),
     "Encoding": Layout(
         "tables.encoding:Encoding",
-        """n_columns names numbers dtype levels pooled stepped declared ignored takes_gaps fill
-        flagged limits""",
+        """n_columns names numbers dtype levels pooled stepped declared weightless ignored
+        takes_gaps fill flagged limits""",
     ),
     "Features": Layout(
         "tables.features:Features",

@@ -100,9 +100,17 @@ def _of_numbers(table: Table, column: int, reference: Label) -> Iterator[Contras
         ends = table.curves.quantiles[column]
         zero, one = along(np.zeros(1), ends)[0], 1 / (ends[-1] - ends[0])
     yield Contrast(name, None, None, zero * identity[0])
-    yield Contrast(name, None, None, one * identity[0])
+    yield Contrast(name, _range_of(table, column), None, one * identity[0])
     if column in table.encoding.flagged:  # a gap is filled with the mean, and then flagged
         yield Contrast(name, GAP, "(mean)", identity[-1])
+
+
+def _range_of(table: Table, column: int) -> str | None:
+    """Say where a slope ends, if the column's tail was clipped in training."""
+    if (limits := table.encoding.limits) is None or not limits.counts[1, column]:
+        return None
+    ends = zip(("from", "up to"), limits.bounds[1:3, column], strict=True)
+    return " ".join(f"{words} {end:.4g}" for words, end in ends if np.isfinite(end))
 
 
 def _of_category(table: Table, column: int, reference: Label) -> Iterator[Contrast]:
@@ -111,16 +119,20 @@ def _of_category(table: Table, column: int, reference: Label) -> Iterator[Contra
     codes = {level: float(kept.index(level)) for level in encoding.declared.get(column, kept)}
     if column in encoding.pooled:
         codes[OTHER] = len(kept)
+    unknown = [
+        level for level, code in codes.items() if code in encoding.weightless.get(column, ())
+    ]
     if reference is None:
-        reference = next(iter(codes), GAP)
+        reference = next((level for level in codes if level not in unknown), GAP)
     elif reference not in codes:
         if not (code := level_codes([reference], Levels(kept, pooled=False))[0]) >= 0:
             where, hint = encoding.describe(column), nearest(reference, codes)
             raise ValueError(f"reference holds {reference!r}, which is no level of {where}{hint}")
         reference = kept[int(code)]
-    if column in encoding.flagged or not codes:
+    if column in encoding.flagged or reference == GAP:
         codes[GAP] = np.nan
     values = {level: _expanded(table, column, code) for level, code in codes.items()}
+    values |= {level: np.nan * values[level] for level in unknown}
     yield from _against(_name(table, column), values, reference)
 
 

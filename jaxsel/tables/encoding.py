@@ -51,6 +51,8 @@ class Encoding:
     stepped: tuple[int, ...] = ()
     # The levels in the order that their column's type lists, where that is another.
     declared: dict[int, tuple[Label, ...]] = dataclasses.field(default_factory=dict)
+    # The codes of levels that no row with weight held, so that nothing is known of their effect.
+    weightless: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     ignored: tuple[int, ...] = ()  # excluded columns, which may hold anything
     takes_gaps: bool = False
     fill: np.ndarray | None = None  # for gaps in the expanded columns
@@ -102,8 +104,12 @@ class Encoding:
         declared: dict[int, tuple[Label, ...]] = {}
         for j, own in levels.items():
             listed = declared_levels(cast(Frame, frame)[:, j])
-            if j in self.stepped and listed:
-                levels[j] = Levels(listed, pooled=False)
+            if j in self.stepped and listed:  # none is pooled, as the pool would have no place
+                codes = level_codes(
+                    cast(Frame, frame)[:, j].to_list(), Levels(listed, pooled=False)
+                )
+                held = np.flatnonzero(np.isin(np.arange(len(listed)), codes))
+                levels[j] = Levels(tuple(listed[code] for code in held), pooled=False)
             elif (kept := tuple(filter(set(own.kept).__contains__, listed))) != own.kept:
                 declared |= {j: kept} if len(kept) == len(own.kept) else {}
         return dataclasses.replace(
@@ -264,6 +270,14 @@ class Encoding:
         if self.limits is None:
             return codes
         return self.limits.apply(codes, columns, as_nan=as_nan or self.takes_gaps)
+
+    def for_rows(self, codes: Codes | Resident, weights: np.ndarray) -> Self:
+        """Return the encoding that knows which levels these rows give no weight."""
+        weightless: dict[int, tuple[int, ...]] = {}
+        for j in () if weights.all() else self.levels:
+            held = np.isin(np.arange(self.n_levels[j]), cast(np.ndarray, codes)[weights > 0, j])
+            weightless |= {} if held.all() else {j: tuple(np.flatnonzero(~held).tolist())}
+        return dataclasses.replace(self, weightless=weightless)
 
     def with_flags(self, codes: Codes, weights: np.ndarray) -> Self:
         """Return the encoding that flags gaps in the columns where these rows have some."""

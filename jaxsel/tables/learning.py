@@ -56,10 +56,12 @@ def learn_values(data: Data) -> Data:
     if options.outliers == "auto":
         fits_lines = options.fits_lines and not (options.coded or options.curved)
         limits = limits_of(data, fits_lines=fits_lines)
+        if data.table.signs is not None:
+            limits = limits.keeping_order(data.table.signs != 0)
         encoding = dataclasses.replace(encoding, limits=limits)
     if options.missing == "indicator" and not options.coded:
         encoding = encoding.with_flags(data.codes, data.weights)
-    data = with_means(data, encoding)
+    data = with_means(data, encoding.for_rows(data.stored, data.weights))
     if not options.curved:
         return data
     monotone = () if (signs := data.table.signs) is None else np.flatnonzero(signs).tolist()

@@ -44,6 +44,16 @@ class Limits:
         """The columns that held wild values in training."""
         return np.flatnonzero(self.counts.any(axis=0))
 
+    def keeping_order(self, columns: np.ndarray) -> "Limits":
+        """Clip a mask of columns at their fences, but those that held codes in training.
+
+        Read as a gap, the highest value would get a middling effect.
+        """
+        (low, floor, ceiling, high), far = self.bounds, np.full_like(self.bounds[0], np.inf)
+        clipped = np.array([-far, np.maximum(low, floor), np.minimum(ceiling, high), far])
+        is_clipped = columns & (self.counts[0] == 0)
+        return dataclasses.replace(self, bounds=np.where(is_clipped[None], clipped, self.bounds))
+
     def of_columns(self, columns: np.ndarray, *, as_nan: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the arguments of `within` for some columns."""
         centre = self.centre[None, columns]

@@ -85,7 +85,7 @@ def test_curves_are_monotone_and_follow_a_monotone_truth():
     truth = np.tanh(4 * X[:, 0]) - np.maximum(X[:, 1], 0) ** 2
     y = truth + np.sin(3 * X[:, 2]) / 2 + rng.normal(size=600) / 4
     model = AnytimeRegressor(model="additive", signs=[1, -1, 1]).fit(X, y)
-    grid = np.linspace(-3, 3, 500)
+    grid = np.r_[-1e6, np.linspace(-3, 3, 500), 1e6]
     effects = model.effects(np.tile(grid[:, None], 3))
     for column, effect in effects.items():
         assert np.all(np.diff(effect) * [1, -1, 1][column] >= -1e-12)
@@ -98,10 +98,11 @@ def test_an_ordered_category_is_an_isotonic_regression(library):
     rng, names = np.random.default_rng(0), ["none", "mild", "moderate", "severe", "critical"]
     grade = rng.integers(5, size=N)
     y, cells = np.array([0, 2, 1, 3, 5])[grade] + rng.normal(size=N), np.array(names)[grade]
+    declared = ["unused", *names[:2], "skipped", *names[2:]]
     if library == "pandas":
-        X = pd.DataFrame({"grade": pd.Categorical(cells, names, ordered=True)})
+        X = pd.DataFrame({"grade": pd.Categorical(cells, declared, ordered=True)})
     else:
-        X = pl.DataFrame({"grade": pl.Series(cells, dtype=pl.Enum(names))})
+        X = pl.DataFrame({"grade": pl.Series(cells, dtype=pl.Enum(declared))})
     model = FoBaRegressor(signs={"grade": 1}).fit(X, y)
     np.testing.assert_allclose(model.predict(X), IsotonicRegression().fit_transform(grade, y))
     assert model.coefficient_table()["level"] == [None, *names[1:]]

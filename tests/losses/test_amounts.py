@@ -116,14 +116,15 @@ def test_scikit_learn_routes_the_offset_unasked():
 def test_a_long_exposure_makes_no_wild_target():
     offset = np.where(np.arange(N) == 7, 12, OFFSET)
     y = np.random.default_rng(1).poisson(np.exp(Z - OFFSET + offset))
-    y[3] = -999
+    y[3] = 99999
     data = FoBaRegressor(loss="poisson").read_training(X, y, offset=offset)
     assert data.table.dropped_rows == (3,)
+    assert FoBaRegressor(loss="poisson").read_training(X, y).table.dropped_rows == (3, 7)
 
 
 def test_huber_is_the_joint_minimum_over_the_scale_in_any_unit():
     y = 50 * (Z - OFFSET) + np.random.default_rng(2).standard_t(2, N)
-    y[:12] = 99999
+    y[:12] = 9999
     model = FoBaRegressor(loss="huber", ridge=0).fit(X, y)
     assert model.get_support(indices=True).tolist() == [1, 4] and not len(model.dropped_rows_)
     design, k = sm.add_constant(X[:, [1, 4]]), 1.345
@@ -139,6 +140,8 @@ def test_huber_is_the_joint_minimum_over_the_scale_in_any_unit():
     value = scale * (b / 2 + huber(k, (y - design @ expected) / scale).mean())
     assert model.path_.value == pytest.approx(value)
     np.testing.assert_allclose(model.fit(X, y * 1e-9).coef_[[1, 4]] * 1e9, expected[1:], atol=1e-4)
+    filled = model.fit(X, np.where(y == 9999, 9.97e36, y)).coefficient_table()
+    np.testing.assert_allclose(filled["coefficient"], expected, atol=1e-4)
     np.testing.assert_allclose(model.fit(X, X[:, 2] + 1).predict(X), X[:, 2] + 1, atol=1e-6)
 
 

@@ -101,7 +101,9 @@ def test_a_fold_is_judged_by_what_it_adds_to_the_partial_likelihood():
     peer = sm.PHReg(TIME[1:], X[1:, [1, 4]], EVENT[1:], offset=OFFSET[1:], ties="efron").fit()
     z = X[:, [1, 4]] @ peer.params + OFFSET
     added = N * reference.cox_loss(z, EVENT, TIME) + peer.llf
-    assert search.losses_[0, 2] == pytest.approx(added, rel=1e-5)
+    at_first = N * reference.cox_loss(OFFSET, EVENT, TIME)
+    at_first -= (N - 1) * reference.cox_loss(OFFSET[1:], EVENT[1:], TIME[1:])
+    assert search.losses_[0, 2] == pytest.approx(added - at_first, abs=1e-5)
 
 
 def test_intervals_are_at_least_those_of_phreg_and_close_to_them():

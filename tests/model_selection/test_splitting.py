@@ -7,6 +7,7 @@ import scipy.stats
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy.special import expit
+from sklearn.exceptions import ConvergenceWarning
 
 import jaxsel
 from jaxsel import AnytimeRegressor, FoBaClassifier, FoBaRegressor, PathCV, SampleSplitting
@@ -85,6 +86,17 @@ def test_selection_never_sees_the_estimating_targets():
     np.testing.assert_array_equal(split.fit(X, other).estimator_.coef_, coef)
 
 
+def test_a_clipped_tail_is_named_and_is_chosen_by_the_selecting_rows_alone():
+    x = np.random.default_rng(2).lognormal(size=(N, 1))
+    split = SampleSplitting(FoBaRegressor(always=[0]), random_state=0)
+    levelled = np.minimum(x[:, 0], 3) + X["noise"].to_numpy() / 9
+    table = split.fit(x, levelled).coefficient_table()
+    assert table["level"][1].endswith(f"up to {split.estimator_.outliers_[0]['ceiling']:.4g}")
+    straight = x[:, 0] + X["noise"].to_numpy() / 9
+    split.fit(x, np.where(split.selection_rows_ > 0, straight, levelled))
+    assert split.coefficient_table()["level"] == [None, None]
+
+
 def test_intervals_cover_null_and_real_effects_where_naive_ones_do_not():
     covered, naive = {False: [], True: []}, []
     for seed in range(150):
@@ -105,12 +117,15 @@ def test_a_level_that_is_absent_or_without_events_is_not_significant():
     y = np.random.default_rng(1).random(N) < expit(Z)
     split = SampleSplitting(FoBaClassifier(always=["town"]), random_state=0).fit(X, y)
     town = X["town"].to_numpy(object, copy=True)
-    town[np.flatnonzero(split.selection_rows_ == 1)[:5]] = "only chosen"
+    town[np.flatnonzero(split.selection_rows_ == 1)[:5]] = "Absent"
     town[np.flatnonzero((split.selection_rows_ == 0) & ~y)[:5]] = "spared"
-    table = pd.DataFrame(split.fit(X.assign(town=town), y).coefficient_table()).set_index("level")
-    assert np.isnan(table.loc["only chosen", "coefficient"]) and table.loc["b", "p_value"] < 0.05
-    assert np.all(table.loc[["only chosen", "spared"], "p_value"] > 0.9)
-    assert np.all(table.loc[["only chosen", "spared"], "ratio_upper"] > 1e6)
+    with pytest.warns(ConvergenceWarning, match="no bound on an effect of column 'town'"):
+        table = pd.DataFrame(split.fit(X.assign(town=town), y).coefficient_table()).set_index(
+            "level"
+        )
+    assert np.isnan(table.loc["Absent", "coefficient"]) and table.loc["b", "p_value"] < 0.05
+    assert np.all(table.loc[["Absent", "spared"], "p_value"] > 0.9)
+    assert np.all(table.loc[["Absent", "spared"], "ratio_upper"] > 1e6)
 
 
 def test_the_counts_of_a_frequency_table_are_split_within_its_rows():

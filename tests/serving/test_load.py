@@ -30,6 +30,7 @@ def test_every_stored_file_gives_its_estimators_answers(file):
     served, model, X = jaxsel.serving.load(file), jaxsel.load(file), RECIPES[file.stem].X
     model, rows = getattr(model, "best_estimator_", model), X if isinstance(X, list) else X[:6]
     vars(model).pop(OUTPUT_SETTING, None)  # a predictor gives arrays
+    offset = RECIPES[file.stem].offsets(slice(6))
     assert not hasattr(served, "fit")
     assert served.support_.tolist() == model.support_.tolist()
     for name in ("feature_order_", "selected_features_", "outliers_"):
@@ -39,10 +40,13 @@ def test_every_stored_file_gives_its_estimators_answers(file):
         if name in OF_ROWS and hasattr(model, name):
             keys = POINTS.keys() & inspect.signature(getattr(model, name)).parameters
             for options in ({}, *({key: POINTS[key]} for key in keys)):
+                options |= {} if name in ("transform", "effects") else offset
                 found, expected = (getattr(own, name)(rows, **options) for own in (served, model))
                 np.testing.assert_equal(plain(found), plain(expected))
     if hasattr(model, "next_decision"):
         assert served.next_decision({}).to_dict() == model.next_decision({}).to_dict()
+    if hasattr(model, "coefficient_table"):
+        np.testing.assert_equal(plain(served.coefficient_table()), plain(model.coefficient_table()))
 
 
 def test_a_served_search_refuses_what_the_search_does():
@@ -79,6 +83,7 @@ from jaxsel import serving
 warnings.filterwarnings("ignore", "X does not have valid feature names")
 for file in sys.argv[1:]:
     model = serving.load(file)
+    model = model._with_offset(0 if model._has_offset else None)
     X = np.zeros((3, model.n_features_in_), object)
     for column, levels in model.table_.encoding.levels.items():
         X[:, column] = levels[0]
@@ -89,7 +94,7 @@ for file in sys.argv[1:]:
     if hasattr(model, "next_decision"):
         model.next_decision({})
 """
-    predicting = [file for file in FILES if "Stability" not in file.stem]
+    predicting = [file for file in FILES if not file.stem.startswith(("Stability", "Sample"))]
     called = run(script, *FILES).split()
     assert called.count("predict") + called.count("score_samples") == len(predicting)
 
