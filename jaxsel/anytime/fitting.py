@@ -58,8 +58,8 @@ def fit(
 ) -> Path:
     """Order groups of columns by gain per unit cost, and fit a model for every prefix.
 
-    The result is differentiable in X, y, ``weights``, ``offset`` and ``ridge``, with
-    the order held fixed.
+    The result is differentiable in X, y, ``weights``, ``offset`` and ``ridge``, with the order held
+    fixed.
 
     Parameters
     ----------

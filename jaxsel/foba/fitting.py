@@ -103,8 +103,8 @@ def fit(
     The run ends at ``max_features`` or ``tol``; given neither, the extended BIC picks the size.
     With a ``budget``, restarts and exchanges seek the subset of least loss that it pays for.
 
-    The result is differentiable in X, y, ``weights``, ``offset`` and ``ridge``, with
-    the choices held fixed.
+    The result is differentiable in X, y, ``weights``, ``offset`` and ``ridge``, with the choices
+    held fixed.
 
     Parameters
     ----------

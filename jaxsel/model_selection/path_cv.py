@@ -310,7 +310,8 @@ class PathCV(Resampler):
     def _best_for(self, X: TableLike, offset: ArrayLike | None) -> Estimator:
         # Which gaps are allowed must not depend on the point that happened to be chosen.
         self._read_checked(X)
-        return self.best_estimator_._with_offset(self._offset if offset is None else offset)
+        best, offset = self.best_estimator_, self._offset if offset is None else offset
+        return best if offset is None else best._with_offset(offset)
 
     @property
     def _has_offset(self) -> bool:

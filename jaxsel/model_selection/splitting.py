@@ -151,7 +151,8 @@ def _deal(data: Data, share: float, random_state: Seed) -> np.ndarray:
     drawn = np.zeros(len(counts))
     for stratum in np.unique(strata[counts > 0]):
         own = np.flatnonzero((strata == stratum) & (counts > 0))
-        if (total := counts[own].sum()) < 2:
+        is_censored = data.table.is_survival and stratum == 0
+        if (total := counts[own].sum()) < 2 and not is_censored:
             raise ValueError(
                 f"{total} sample cannot be split: selection and estimation each need a row, of "
                 "every class if there are classes, and an event if there are events."

@@ -145,6 +145,12 @@ def test_huber_is_the_joint_minimum_over_the_scale_in_any_unit():
     np.testing.assert_allclose(model.fit(X, X[:, 2] + 1).predict(X), X[:, 2] + 1, atol=1e-6)
 
 
+def test_an_outlier_does_not_widen_the_standard_error_of_huber_folds():
+    y = np.where(np.arange(N) == 5, 9999, CASES["squared"][0])
+    search = PathCV(FoBaRegressor(loss="huber", max_features=3), choose="one_se")
+    assert search.fit(X, y, offset=OFFSET).get_support(indices=True).tolist() == [1, 4]
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [
