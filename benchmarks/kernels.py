@@ -77,7 +77,7 @@ def _cox(X, y, weights, **more):
     """Fit tied times with an offset, under signs of which one bars a true effect."""
     times = jnp.stack([jnp.arange(48) % 4 > 0, jnp.exp(-y.round())], axis=1) + 0 * y[:, None]
     signs = np.float32([1, 0, 0, 1, 1, 0, 0])
-    options = {"loss": "cox", "max_features": 2, "signs": signs, "offset": X[:, 6] / 20}
+    options = {"loss": "cox", "max_features": 2, "signs": signs, "offset": X[:, 6] / 16}
     return jaxsel.foba.fit(X, times, weights=weights, **options, **more)
 
 
@@ -167,7 +167,7 @@ KERNELS = [
     _row("blocks", "foba", max_features=3, route="blocks", rule="objective"),
     _row("budget", "foba", costs=np.arange(1.0, 8), budget=10.0),
     _row("multinomial", "foba", targets="classes", loss=_three_classes, max_features=2),
-    Kernel("foba-cox", _cox, lambda path, X: jaxsel.foba.predict(path, X, offset=X[:, 6] / 20)),
+    Kernel("foba-cox", _cox, lambda path, X: jaxsel.foba.predict(path, X, offset=X[:, 6] / 16)),
     Kernel("foba-minimize", _minimize, _params, checks_weights=False),
     Kernel("foba-crf", _crf, _params, "classes"),
     Kernel("foba-log-det", _covariance, _params, ridge=False),

@@ -70,8 +70,9 @@ def test_four_devices_with_either_kind_of_mesh(four_devices):
         assert "[1126,22]" in text, "each device should hold a quarter of the padded rows"
         assert "[4504,22]" not in text, label
         assert "[22,4504]" not in text, label
-        # ETANA alone trades columns, to bin them whole; the others exchange at most one vector.
-        most = X.nbytes / 3 if label.startswith("etana") else 8 * 4504
+        # ETANA trades columns, to bin them whole, and a loss that sorts the rows a few vectors at
+        # a time; the others exchange at most one vector.
+        most = X.nbytes / 3 if label.startswith(("etana", "cox", "huber")) else 8 * 4504
         assert 0 < max(each.n_bytes for each in exchanges(text)) <= most, label
 
 
