@@ -5,7 +5,16 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 
-from jaxsel import AnytimeRegressor, FoBaRegressor, PathCV, SampleSplitting, Status, foba, losses
+from jaxsel import (
+    AnytimeRegressor,
+    FoBaRegressor,
+    PathCV,
+    SampleSplitting,
+    StabilitySelection,
+    Status,
+    foba,
+    losses,
+)
 from jaxsel._models.survival import concordance
 from tests.reference import survival as reference
 
@@ -145,3 +154,11 @@ def test_traced_targets_without_events_are_invalid():
     objective = losses.Cox().bind(X, jnp.asarray(PAIRS * [0, 1]), None, 0.0, True)
     loss = objective.loss.on_rows(objective.y, objective.rows.weights, jnp.ones(N))
     assert objective.replace(loss=loss).limits.status == Status.INVALID_INPUT
+
+
+@pytest.mark.parametrize(("sign", "expected"), [(1, "cheap"), (-1, "dear")])
+def test_stability_selection_buys_the_cheap_group_only_in_its_true_direction(sign, expected):
+    groups, costs = {"cheap": [0, 1], "dear": [4, 5], "idle": [2, 3]}, [1, 3, 3]
+    inner = AnytimeRegressor(loss="cox", groups=groups, costs=costs, signs={"cheap": sign})
+    stable = StabilitySelection(inner, max_features=1, n_subsamples=4, random_state=0)
+    assert stable.fit(X, Y, COUNTS, offset=OFFSET).selected_features_.tolist() == [expected]
