@@ -133,17 +133,14 @@ def optimism(Q: LinearRestriction, fit: Fit, sample: Sample) -> jax.Array:
     """Return how far the mean loss on observations left out lies above the training loss.
 
     Without an observation of weight s, one Newton step moves its predictor by ``q r / (1 - q h)``.
-    Here ``q = s z' inv(H) z``, and r and h are the slope and the curvature of its loss. Several
-    predictors share one H, that of their mean curvature.
+    Here ``q = s z' inv(H) z``, and r and h are the slope and the curvature of its loss.
 
     References
     ----------
     Rahnama Rad and Maleki (2020), "A scalable estimate of the out-of-sample prediction error via
     approximate leave-one-out cross-validation".
     """
-    curvatures = Q.row_curvatures(fit.theta).sum(axis=0) / Q.objective.free_predictors
-    root = Q.root_under(curvatures * Q.w, Q.in_use(fit.theta, fit.columns))
-    q = sample.row_shares * jnp.square(root.T @ Q.design).sum(axis=0)
+    q, curvatures = Q.leverage(fit.theta, fit.columns, sample)
     reach = q / jnp.maximum(1 - q * curvatures, epsilon(q) ** 0.5)
     z = Q.predictor(fit.theta)
     moved = z + jnp.where(Q.w > 0, reach, 0)[None] * Q.slopes(fit.theta)

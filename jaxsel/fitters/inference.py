@@ -104,9 +104,7 @@ def _fit(objective: LinearObjective, sample: Sample) -> _Fitted:
     def by_weight(theta: jax.Array) -> jax.Array:
         return jax.grad(loss.weighted_loss, 2)(Q.predictor(theta), Q.y, Q.w)
 
-    curvatures = Q.row_curvatures(theta).sum(axis=0) / objective.free_predictors
-    root = Q.root_under(curvatures * Q.w, fit.columns >= 0)
-    leverage = sample.row_shares * curvatures * jnp.square(root.T @ Q.design).sum(axis=0)
+    leverage = jnp.multiply(*Q.leverage(theta, fit.columns, sample))
     size = safe_divide(jnp.sqrt(Q.w * sample.row_shares), 1 - leverage.clip(max=_MOST_LEVERAGE))
     influence = jnp.where(Q.w[:, None] > 0, jax.jacfwd(by_weight)(theta) * size[:, None], 0)
     evidence = Q.evidence(theta, fit.value, fit.columns, sample)

@@ -26,7 +26,7 @@ from jaxsel.losses.objective import Objective, PerRow
 
 # Stirling's series, from its highest power down. It has 13 digits from an argument of 9.
 _STIRLING, _SHIFT = (1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12), 8
-_RECURRENCE = np.append(np.ones(_SHIFT), 0.5)
+_RECURRENCE = np.append(np.ones(_SHIFT), 0.5)  # a logarithm for each step, and Stirling's half
 _SMALL, _TERMS = 0.05, 12
 
 

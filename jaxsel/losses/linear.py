@@ -37,7 +37,7 @@ _MOST_NEWTON_PREDICTORS = 32  # its Hessian takes a (t, t) matrix for each row
 _RARE_PRIOR = 0.5  # of the prior on a weight, for what a rare indicator does to its few rows
 _LEAST_VARIANCE = 0.01  # of a row in Pearson's statistic, as a share of the mean variance
 _COPIES = 4  # of X, that half the memory must hold for a batch to make one
-_FEW_PAIRS = 16
+_FEW_PAIRS = 16  # of L-BFGS, where it stands in for Newton's method
 _TRIALS = 8  # of L-BFGS with such a Hessian, which so needs room for no more pairs
 
 
@@ -314,6 +314,18 @@ class LinearRestriction(Restriction):
         """Return P with ``P P'`` the inverse Hessian of one predictor, given its rows' weights."""
         moving = jnp.pad(present, (1, 0), constant_values=self.objective.rows.scaling.fit_intercept)
         return inverse_root(self.kept.products(curvatures[None])[0] + jnp.diag(self.ridges), moving)
+
+    def leverage(
+        self, theta: jax.Array, columns: jax.Array, sample: Sample
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return the two factors of each row's leverage: ``q = s z' inv(H) z``, and curvature.
+
+        Here s is the share of the weight that one observation of the row holds. Several predictors
+        share one H, that of their mean curvature.
+        """
+        curvatures = self.row_curvatures(theta).sum(axis=0) / self.objective.free_predictors
+        root = self.root_under(curvatures * self.w, self.in_use(theta, columns))
+        return sample.row_shares * jnp.square(root.T @ self.design).sum(axis=0), curvatures
 
     def _typical_curvature(self, theta: jax.Array) -> jax.Array:
         return self._weighted_curvatures(theta).sum(axis=0) / self.n_predictors

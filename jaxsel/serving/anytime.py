@@ -169,7 +169,9 @@ class AnytimeRegressionPredictor(AnytimePredictor):
         ndarray of shape (m, k)
         """
         scores = self._with_offset(offset)._predict("decision_function", X, budget)
-        return self._survival(self._steps_at(budget, len(scores)), scores, times)
+        return self._baseline.survival(
+            self._steps_at(budget, len(scores)), np.asarray(scores), times
+        )
 
 
 class AnytimeClassPredictor(AnytimePredictor):

@@ -14,7 +14,7 @@ from jaxsel.tables.types import Label, PathTable
 _RATIO_LINKS = ("log", "logit", "softmax")
 
 
-class Rows:
+class CoefficientRows:
     """The rows of a table of coefficients, for each of t linear predictors in turn."""
 
     def __init__(
@@ -74,7 +74,7 @@ class IntervalPredictor(Selected):
         if not 0 < confidence < 1:
             raise ValueError(f"confidence must lie between 0 and 1, not {confidence!r}.")
         estimates = self._estimates
-        rows = Rows(self.table_, self.support_, estimates.coef.shape[1], reference)
+        rows = CoefficientRows(self.table_, self.support_, estimates.coef.shape[1], reference)
         value, error = estimates.of(rows.contrasts.matrix, rows.outputs)
         known, reach = np.nan_to_num(value), stdtrit(estimates.df, (1 + confidence) / 2) * error
         statistic = np.abs(known) / np.maximum(error, np.finfo(float).eps * np.abs(known) + 1e-300)

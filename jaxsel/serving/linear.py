@@ -18,7 +18,7 @@ from jaxsel._models.linear import (
 )
 from jaxsel._models.paths import subset_model
 from jaxsel._models.survival import Baseline
-from jaxsel.serving.coefficients import Rows
+from jaxsel.serving.coefficients import CoefficientRows
 from jaxsel.serving.predictor import Ordered, Predictor, beside
 from jaxsel.tables.types import Codes, Label, PathTable, Resident, TableLike
 
@@ -97,11 +97,8 @@ class LinearPredictor(Predictor):
         self._require_fitted()
         coef = np.atleast_2d(self.coef_)[:, self.support_[self.table_.source]].astype(float)
         coef = np.column_stack([np.reshape(self.intercept_, -1), coef])
-        rows = Rows(self.table_, self.support_, len(coef), reference)
+        rows = CoefficientRows(self.table_, self.support_, len(coef), reference)
         return rows.columns(self._link, rows.outputs @ coef @ rows.contrasts.matrix.T)
-
-    def _survival(self, model: ArrayLike, scores: Array, times: ArrayLike | None) -> np.ndarray:
-        return self._baseline.survival(model, np.asarray(scores), times)
 
     @property
     def _is_survival(self) -> bool:
@@ -193,8 +190,10 @@ class FoBaRegressionPredictor(FoBaPredictor):
         ndarray of shape (m, k)
         """
         scores, path = self._with_offset(offset)._predict("decision_function", X, size), self.path_
-        return self._survival(
-            min(path.chosen if size is None else size, len(path.loss) - 1), scores, times
+        return self._baseline.survival(
+            min(path.chosen if size is None else size, len(path.loss) - 1),
+            np.asarray(scores),
+            times,
         )
 
 

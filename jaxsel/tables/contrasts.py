@@ -140,7 +140,7 @@ def _of_curve(table: Table, column: int, reference: Label) -> Iterator[Contrast]
     """Read a curve at a few round values across its range, against one in the middle."""
     assert table.curves is not None
     quantiles, is_flagged = table.curves.quantiles[column], column in table.encoding.flagged
-    digits = 1 - int(np.floor(np.log10(quantiles[56] - quantiles[8] or np.ptp(quantiles))))
+    digits = 1 - int(np.floor(np.log10(np.ptp(quantiles[_CURVE_POINTS]) or np.ptp(quantiles))))
     middle, *points = np.round(quantiles[[_CURVE_MIDDLE, *_CURVE_POINTS]], digits).tolist()
     reference = middle if reference is None else float(reference)  # type: ignore[arg-type]
     values: dict[Label, np.ndarray] = {}
