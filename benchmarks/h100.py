@@ -1,7 +1,7 @@
 """Compile whole runs for an H100 without a GPU, and count their operations and their waits.
 
 Each job first runs on the CPU with the card's block sizes, which shows how often its loops turn.
-Nothing here is a time. It needs the GPU compiler; docs/scale.md gives the commands.
+Nothing here is a time. It needs the GPU compiler; results/scale.md gives the commands.
 """
 
 import argparse
@@ -179,7 +179,7 @@ def main():
     try:
         card = topologies.get_topology_desc(platform="cuda", target_config=CARD, topology="1x1x1")
     except (RuntimeError, NotImplementedError) as error:
-        raise SystemExit(f"The GPU compiler is not installed; see docs/scale.md. {error}") from None
+        raise SystemExit(f"No GPU compiler; see benchmarks/results/scale.md. {error}") from None
 
     with device_settings(like="accelerator", memory_bytes=0.75 * DEVICE_BYTES):  # JAX's share
         found = [
