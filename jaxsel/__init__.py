@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jaxsel.model_selection.stability import StabilitySelection
     from jaxsel.storage import load, save
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that serving loads without JAX, and the kernels without scikit-learn.
 _MODULES = ("anytime", "boosting", "etana", "foba", "linalg", "losses", "plot", "serving")
@@ -78,4 +78,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *_MODULES])
+    return sorted([*__all__, *_MODULES, "__all__", "__version__"])

@@ -1,5 +1,7 @@
 """Pictures of fitted estimators. Each function draws on ``ax``, or a new one, and returns it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 

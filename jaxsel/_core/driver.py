@@ -1,5 +1,7 @@
 """The one loop that runs every method."""
 
+from __future__ import annotations
+
 import functools
 import math
 import time

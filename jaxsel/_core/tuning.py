@@ -1,5 +1,7 @@
 """Every choice that depends on the kind of device. They change an answer by rounding alone."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools

@@ -1,5 +1,7 @@
 """What a storage format of X must offer."""
 
+from __future__ import annotations
+
 from typing import Protocol, TypeAlias, runtime_checkable
 
 import jax
@@ -40,7 +42,7 @@ class Matrix(Protocol):
     def take(self, columns: jax.Array) -> jax.Array:
         """Return ``X[:, columns]`` as a dense array, with zeros for the padding -1."""
 
-    def restrict(self, columns: jax.Array) -> "Matrix":
+    def restrict(self, columns: jax.Array) -> Matrix:
         """Return ``X[:, columns]`` as a `Matrix`."""
 
     def correlate(self, weights: jax.Array, vectors: jax.Array, scaling: Scaling) -> jax.Array:

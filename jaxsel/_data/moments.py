@@ -1,5 +1,7 @@
 """All that least squares needs of the rows, in a form that adds up over chunks."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -71,13 +73,13 @@ class Moments(Summary):
         """Their (p + t, p + t) covariance, with the total weight as the divisor."""
         return _rescale(safe_divide(self.scatter[0], self.total_weight), _divisor_of(self.unit))
 
-    def merge(self, other: "Moments") -> "Moments":
+    def merge(self, other: Moments) -> Moments:
         """Return the moments of both sets of rows. Differentiable; either may have no weight."""
         if _layout(self) != _layout(other):
             raise ValueError(f"cannot merge moments of {_layout(self)} and of {_layout(other)}.")
         return _merge(self, other)
 
-    def add(self, X: MatrixLike, y: ArrayLike, weights: ArrayLike | None = None) -> "Moments":
+    def add(self, X: MatrixLike, y: ArrayLike, weights: ArrayLike | None = None) -> Moments:
         """Return the moments with one more chunk of rows, given as to `moments`.
 
         A bad chunk raises an error that gives its number, counted from 0. These moments do not

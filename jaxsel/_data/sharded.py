@@ -1,5 +1,7 @@
 """X with its rows spread over devices: each works on its own, and only sums are exchanged."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -40,7 +42,7 @@ class Sharded(SpreadRows, OneArray):
     def take(self, columns: jax.Array) -> jax.Array:
         return self.on_shards(Dense.take, (), (columns,), out=PartitionSpec(self.axes))
 
-    def restrict(self, columns: jax.Array) -> "Sharded":
+    def restrict(self, columns: jax.Array) -> Sharded:
         return self.replace(values=self.take(columns))
 
     @compiled()

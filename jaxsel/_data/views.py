@@ -1,5 +1,7 @@
 """The two ways in which methods reach standardised data: by rows, and by Gram matrix."""
 
+from __future__ import annotations
+
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -62,7 +64,7 @@ class RowsView(Record):
         """Return ``Z'WZ``."""
         return self.matrix.gram(self.weights, self.scaling)
 
-    def restrict(self, columns: jax.Array) -> "RowsView":
+    def restrict(self, columns: jax.Array) -> RowsView:
         """Return the view of a few columns, whose derivative touches no other column."""
         few = self.matrix.restrict(columns)
         return rows_view(few, weights=self.row_weights, fit_intercept=self.scaling.fit_intercept)
@@ -105,7 +107,7 @@ class GramView(Protocol):
     def blocks(self, index: jax.Array) -> jax.Array:
         """Return the (g, s, s) diagonal blocks of G for (g, s) column indices."""
 
-    def restrict(self, columns: jax.Array) -> "StoredGram":
+    def restrict(self, columns: jax.Array) -> StoredGram:
         """Return the view of a few columns, whose derivative touches no other column."""
 
 
@@ -128,7 +130,7 @@ class StoredGram(Record):
         present = (index[:, :, None] >= 0) & (index[:, None, :] >= 0)
         return jnp.where(present, self.gram[index[:, :, None], index[:, None, :]], 0)
 
-    def restrict(self, columns: jax.Array) -> "StoredGram":
+    def restrict(self, columns: jax.Array) -> StoredGram:
         correlation = take_padded(self.targets.correlation, columns, axis=1)
         return self.replace(
             gram=self.blocks(columns[None])[0],
@@ -136,7 +138,7 @@ class StoredGram(Record):
             targets=self.targets.replace(correlation=correlation),
         )
 
-    def store(self) -> "StoredGram":
+    def store(self) -> StoredGram:
         """Return this view, which holds the whole Gram matrix already."""
         return self
 

@@ -1,5 +1,7 @@
 """The models that a run of boosting passes through, and the links that make log-odds of them."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from jaxsel._core.arrays import namespace

@@ -1,5 +1,7 @@
 """Sparse coding: the public entry to orthogonal matching pursuit of many signals at once."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import operator

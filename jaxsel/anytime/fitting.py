@@ -1,5 +1,7 @@
 """The public entry to anytime ordering."""
 
+from __future__ import annotations
+
 from jaxsel._core.branching import first_status
 from jaxsel._core.checks import check_limit, check_option, check_scalar
 from jaxsel._core.compiling import compiled

@@ -1,5 +1,7 @@
 """The result of an anytime fit, and prediction from it."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import Any, Self
@@ -79,7 +81,7 @@ class Path(Record):
 
     @property
     @full_precision
-    def coef(self) -> "jax.Array | _ByPrefix":
+    def coef(self) -> jax.Array | _ByPrefix:
         if not isinstance(self.prefixes, Factor):
             return self.prefixes
         lazy = _ByPrefix(self)

@@ -7,6 +7,8 @@ If each step drew one group by those shares, a gate would be the chance that its
 The bill is the expected one: a set-up is paid with the chance that some draw has needed it.
 """
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax import lax

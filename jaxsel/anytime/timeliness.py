@@ -1,5 +1,7 @@
 """How much an anytime predictor explains, averaged over budgets."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,5 +1,7 @@
 """The public entry to boosting."""
 
+from __future__ import annotations
+
 import dataclasses
 
 import jax

@@ -3,6 +3,8 @@
 Both see X only through a `GramView`, so X may be sparse, sharded or moments.
 """
 
+from __future__ import annotations
+
 from typing import ClassVar
 
 import jax
@@ -22,7 +24,7 @@ from jaxsel.linalg.whitening import whiten
 class Linear(Learner):
     """A straight line in one column: the learner that ``"linear"`` names."""
 
-    def prepare(self, view: GramView, exclude: jax.Array) -> "Columns":
+    def prepare(self, view: GramView, exclude: jax.Array) -> Columns:
         shrinkage, eligible = _candidates(view.scaling, exclude)
         return Columns(shrinkage=shrinkage, eligible=eligible, view=view)
 

@@ -1,5 +1,7 @@
 """The result of a boosting run, and prediction from it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -138,7 +140,7 @@ class Path(Ensemble):
     def _step_or_best(self, step: jax.Array | None) -> jax.Array:
         return self.best_step if step is None else step
 
-    def _each(self, function: Callable[["Path"], Result]) -> Result:
+    def _each(self, function: Callable[[Path], Result]) -> Result:
         """Apply a function to the path of every target."""
         if self.order.ndim == 1:
             return function(self)

@@ -8,6 +8,8 @@ heavy-tailed column leaves nothing for the bulk of the rows. Such a crowded colu
 and gets its curves along an axis that is `stretched` by its ranks.
 """
 
+from __future__ import annotations
+
 import math
 import numbers
 from typing import ClassVar
@@ -66,7 +68,7 @@ class _Smoother(Learner):
         """Beyond this many rows, the number of knots does not depend on them."""
         return self.n_knots or max(_EXACT_ROWS, self._low_rank)
 
-    def prepare(self, view: GramView, exclude: jax.Array) -> "Smoothers":
+    def prepare(self, view: GramView, exclude: jax.Array) -> Smoothers:
         rows = rows_of(view, "a spline learner")
         n, p = rows.shape
         n_knots = max(min(self.n_knots or (n if n <= _EXACT_ROWS else self._low_rank), n), 3)

@@ -1,5 +1,7 @@
 """The stump learner: one cut in one column, scored by histograms."""
 
+from __future__ import annotations
+
 import math
 from typing import ClassVar
 
@@ -45,7 +47,7 @@ class Stump(Learner):
         """Return the number of bins of each column, which is one more than its cuts."""
         return max(min(self.max_bins, n_rows), 2)
 
-    def prepare(self, view: GramView, exclude: jax.Array) -> "Cuts":
+    def prepare(self, view: GramView, exclude: jax.Array) -> Cuts:
         rows = rows_of(view, "the stump learner")
         n, p = rows.shape
         job, remedy = f"Stumps on {n} rows and {p} columns", "use fewer columns or learner='linear'"

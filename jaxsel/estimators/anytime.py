@@ -1,5 +1,7 @@
 """Estimators that order feature groups by gain per unit cost."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools
@@ -63,10 +65,10 @@ _FEW_CLASSES = 4
 _MODELS = ("linear", "additive")
 
 
-def _offers(method: str) -> Callable[["AnytimeSelector"], bool]:
+def _offers(method: str) -> Callable[[AnytimeSelector], bool]:
     """Return a test of whether the model has a method; a user's own lends only probabilities."""
 
-    def check(self: "AnytimeSelector") -> bool:
+    def check(self: AnytimeSelector) -> bool:
         model = self.model
         if self.__sklearn_is_fitted__():  # `set_params` takes effect only at the next fit
             model = "built in" if self._clones is None else self._clones.template

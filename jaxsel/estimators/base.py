@@ -1,5 +1,7 @@
 """What every estimator shares: an all-or-nothing fit, its status, and selecting columns."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator

@@ -1,5 +1,7 @@
 """Estimators that boost, and stop by an information criterion."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools

@@ -1,5 +1,7 @@
 """A Gaussian graphical model with few edges."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math

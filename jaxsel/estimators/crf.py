@@ -1,5 +1,7 @@
 """A linear-chain conditional random field on a few inputs."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence

@@ -1,5 +1,7 @@
 """Classifiers that decide, for each instance, how many features to read."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools
@@ -77,7 +79,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
 
     _fewest_steps = 32  # that an order is padded to, in the smallest size class
 
-    def _kernel(self, real: Problem) -> "functools.partial[Policy]":
+    def _kernel(self, real: Problem) -> functools.partial[Policy]:
         """Return the public kernel, with its stopping rule's options settled for the real sizes."""
         raise NotImplementedError
 
@@ -367,7 +369,7 @@ class ETANAClassifier(PolicyClassifier):
     resolution: int | None = None
     n_beliefs: int | None = None
 
-    def _kernel(self, real: Problem) -> "functools.partial[Policy]":
+    def _kernel(self, real: Problem) -> functools.partial[Policy]:
         solver = check_solver(real, self.solver, self.resolution, self.n_beliefs)
         return functools.partial(etana.fit, model=real.model, solver=solver)
 
@@ -473,7 +475,7 @@ class FETANAClassifier(PolicyClassifier):
 
     _fewest_steps = 8  # SPSA cannot skip the padding, as the recursion does
 
-    def _kernel(self, real: Problem) -> "functools.partial[Policy]":
+    def _kernel(self, real: Problem) -> functools.partial[Policy]:
         seed = check_random_state(self.random_state).randint(np.iinfo(np.int32).max)
         # What jax.random.key(seed) returns, without the programs that it would compile.
         bits = jax.device_put(np.array([0, seed], np.uint32))

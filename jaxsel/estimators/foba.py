@@ -1,5 +1,7 @@
 """Estimators that select features by forward-backward greedy steps."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools
@@ -74,7 +76,7 @@ class FoBaOptions:
 class FoBaSearch(FoBaOptions, SubsetPredictor):
     """What every FoBa estimator makes of its path."""
 
-    def _kernel(self, n_groups: int, sizes: SizeClass | None) -> "functools.partial[foba.Path]":
+    def _kernel(self, n_groups: int, sizes: SizeClass | None) -> functools.partial[foba.Path]:
         """Return the kernel with its limits as data, so that other limits share its program."""
         limit = tol = None
         if self.max_features is not None:

@@ -1,5 +1,7 @@
 """What the estimators of linear models share: losses, offsets, signs and coefficients."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 from collections.abc import Iterable

@@ -1,5 +1,7 @@
 """The public entries to ETANA and F-ETANA."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import jax

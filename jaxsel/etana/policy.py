@@ -1,5 +1,7 @@
 """The result of a fit, and prediction from it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax
@@ -58,7 +60,7 @@ class Policy(Reader):
     losses: jax.Array | None = None
 
     @classmethod
-    def of(cls, plan: Plan, rule: StoppingRule, status: jax.Array) -> "Policy":
+    def of(cls, plan: Plan, rule: StoppingRule, status: jax.Array) -> Policy:
         """Put a plan and its rule together."""
         n_steps = jnp.sum(plan.order >= 0, dtype=jnp.int32)
         depth = jnp.min(jnp.where(plan.opens & rule.stops_everywhere(plan), plan.step, n_steps))

@@ -1,5 +1,7 @@
 """The public entries to FoBa."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """The result of FoBa, and prediction from it."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 

@@ -1,5 +1,7 @@
 """A Cholesky factor of the chosen columns, carried across all columns."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 

@@ -1,5 +1,7 @@
 """Ragged, scattered groups of columns, laid out for batched work."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import jax

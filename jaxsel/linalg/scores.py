@@ -1,5 +1,7 @@
 """Scoring all candidate groups at once, and choosing among near ties."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import jax

@@ -9,6 +9,8 @@ Recursions hold messages of shape (L, k, n). Here k is 1, or L for the transfer 
 and (T, n) ``kinds`` say which of them leads to each step.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 

@@ -12,6 +12,8 @@ Cox (1972), "Regression Models and Life-Tables".
 Efron (1977), "The Efficiency of Cox's Likelihood Function for Censored Data".
 """
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,7 +62,7 @@ class Cox(Family):
             raise ValueError(f"y has shape {y.shape}, but needs the two columns (event, time).")
         return y.T
 
-    def on_rows(self, y: jax.Array, w: jax.Array, counts: jax.Array) -> "Cox":
+    def on_rows(self, y: jax.Array, w: jax.Array, counts: jax.Array) -> Cox:
         is_event, place = (y[0] == 1) & (w > 0), jnp.arange(len(w), dtype=jnp.int32)
         time, is_event, order = lax.sort((-lax.stop_gradient(y[1]), is_event, place), num_keys=2)
         ends_a_time = jnp.append(time[1:] != time[:-1], True)

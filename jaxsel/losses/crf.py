@@ -1,5 +1,7 @@
 """The loss of a linear-chain conditional random field."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -135,7 +137,7 @@ def _bind(
     weights: jax.Array,
     ridge: jax.Array,
     shortenings: list[Shortening | None],
-) -> "CRFObjective":
+) -> CRFObjective:
     parts = jnp.split(weights, np.cumsum([len(y) for y in ys])[:-1])
     step_weights = [
         jnp.where(y >= 0, w[:, None], 0).ravel() for y, w in zip(ys, parts, strict=True)
@@ -238,7 +240,7 @@ class CRFObjective(Objective):
         )
         return log_z - self._observed(U, V) + self.penalty(weights, free), gradient, curvature
 
-    def on(self, columns: jax.Array, kept: None = None, tile: int = 1) -> "CRFRestriction":
+    def on(self, columns: jax.Array, kept: None = None, tile: int = 1) -> CRFRestriction:
         return CRFRestriction(self, columns)
 
     def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:

@@ -1,5 +1,7 @@
 """The built-in generalised linear models. `jaxsel.losses.family` says what each member means."""
 
+from __future__ import annotations
+
 import numbers
 
 import jax

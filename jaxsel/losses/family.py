@@ -1,5 +1,7 @@
 """Losses of a linear predictor: of all rows together (`Family`), or of each apart (`GLM`)."""
 
+from __future__ import annotations
+
 from typing import ClassVar
 
 import jax
@@ -105,7 +107,7 @@ class Family(Loss):
         """Turn the user's targets into an array of numbers, where they are not one."""
         return y
 
-    def on_rows(self, y: jax.Array, w: jax.Array, counts: jax.Array) -> "Family":
+    def on_rows(self, y: jax.Array, w: jax.Array, counts: jax.Array) -> Family:
         """Return the loss with whatever it need work out only once for some rows.
 
         ``counts`` holds the number of observations that each row stands for.

@@ -11,6 +11,8 @@ Huber (1964), "Robust Estimation of a Location Parameter": Proposal 2.
 Owen (2007), "A robust hybrid of lasso and ridge regression", on this convex form.
 """
 
+from __future__ import annotations
+
 import math
 import numbers
 
@@ -58,7 +60,7 @@ class Huber(Family):
     def predictor_shape(self, y: Array) -> tuple[int, ...]:
         return y.shape[1:]
 
-    def on_rows(self, y: jax.Array, w: jax.Array, counts: jax.Array) -> "Huber":
+    def on_rows(self, y: jax.Array, w: jax.Array, counts: jax.Array) -> Huber:
         median, spread = jax.vmap(_median_and_spread, (0, None))(*lax.stop_gradient((y, w)))
         return _HuberOnRows(threshold=self.threshold, median=median, unit=spread)
 

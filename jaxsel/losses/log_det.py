@@ -1,5 +1,7 @@
 """The Gaussian log-determinant loss, whose columns are the edges of a graph."""
 
+from __future__ import annotations
+
 import math
 
 import jax
@@ -64,7 +66,7 @@ class LogDet(Loss):
 
     def bind(
         self, X: MatrixLike, y: PerRow, weights: PerRow, ridge: Scalar, fit_intercept: bool
-    ) -> "LogDetObjective":
+    ) -> LogDetObjective:
         if y is not None or is_traced(ridge) or ridge != 0:
             raise ValueError("the log-determinant loss takes neither y nor a ridge.")
         matrix = as_matrix(X)
@@ -104,7 +106,7 @@ def covariance_of(precision: jax.Array) -> jax.Array:
 
 
 @compiled()
-def _bind(rows: RowsView, pairs: jax.Array) -> "LogDetObjective":
+def _bind(rows: RowsView, pairs: jax.Array) -> LogDetObjective:
     correlation = jnp.where(jnp.eye(rows.shape[1], dtype=bool), 1, rows.gram())
     scaling = rows.scaling
     is_node = scaling.varies & (_originals(correlation) == jnp.arange(rows.shape[1]))
@@ -171,12 +173,12 @@ class LogDetObjective(Objective):
 
     def on(
         self, columns: jax.Array, kept: jax.Array | None = None, tile: int = 1
-    ) -> "LogDetRestriction":
+    ) -> LogDetRestriction:
         if kept is None and len(self.correlation) + len(columns) > _FEW_PARAMETERS:
             kept = jnp.eye(len(self.correlation), dtype=self.dtype)
         return LogDetRestriction(self, columns, kept)
 
-    def as_fitted(self, columns: jax.Array, kept: jax.Array | None) -> "LogDetRestriction":
+    def as_fitted(self, columns: jax.Array, kept: jax.Array | None) -> LogDetRestriction:
         return (LogDetRestriction if kept is None else _Fitted)(self, columns, kept)
 
     def model(self, columns: jax.Array, weights: jax.Array, free: jax.Array) -> Model:

@@ -4,6 +4,8 @@ A `Loss` bound to data is an `Objective`, which needs only ``shape`` and ``value
 columns it is a `Restriction`, whose methods all follow from ``value`` unless overridden.
 """
 
+from __future__ import annotations
+
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
@@ -40,7 +42,7 @@ class Loss(Record):
 
     def bind(
         self, X: MatrixLike, y: PerRow, weights: PerRow, ridge: Scalar, fit_intercept: bool
-    ) -> "Objective":
+    ) -> Objective:
         """Return the objective on these data."""
         raise NotImplementedError
 
@@ -106,11 +108,11 @@ class Objective(Record):
         """Return the objective, penalty included."""
         raise NotImplementedError
 
-    def on(self, columns: jax.Array, kept: Any = None, tile: int = 1) -> "Restriction":
+    def on(self, columns: jax.Array, kept: Any = None, tile: int = 1) -> Restriction:
         """Hold all other columns at zero. At most ``tile`` are read at once to update ``kept``."""
         return Restriction(self, columns)
 
-    def as_fitted(self, columns: jax.Array, kept: Any) -> "Restriction":
+    def as_fitted(self, columns: jax.Array, kept: Any) -> Restriction:
         """Return the restriction of a finished refit, from what that has ``kept``."""
         return self.on(columns)
 

@@ -1,5 +1,7 @@
 """Choosing a point on a path by cross-validation."""
 
+from __future__ import annotations
+
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -46,12 +48,12 @@ _MOST_POOLED_ELEMENTS = 2**26
 _TIE_EPSILONS = 100
 
 
-def _inner_has(name: str) -> Callable[["PathCV"], bool]:
+def _inner_has(name: str) -> Callable[[PathCV], bool]:
     return lambda self: hasattr(vars(self).get("best_estimator_", self.estimator), name)
 
 
 def _of_best(name: str) -> property:
-    def get(self: "PathCV") -> object:
+    def get(self: PathCV) -> object:
         self._require_fitted()
         return getattr(self.best_estimator_, name)
 

@@ -1,5 +1,7 @@
 """Intervals that hold after selection, as the rows that give them took no part in it."""
 
+from __future__ import annotations
+
 import dataclasses
 import numbers
 from typing import Self

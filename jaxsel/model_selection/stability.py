@@ -1,5 +1,7 @@
 """Keeping the features that are chosen on most half-samples."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import numbers

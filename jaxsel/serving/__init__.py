@@ -4,6 +4,8 @@ Nothing here imports JAX or scikit-learn. Each estimator inherits its predictor,
 their answers by the same code.
 """
 
+from __future__ import annotations
+
 from typing import cast
 
 from jaxsel.serving.predictor import Predictor

@@ -1,5 +1,7 @@
 """Predicting with the longest prefix of an order that a budget affords."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Self
 
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 class AnytimePredictor(LinearPredictor, Sequential):
     """An order of features, and the model of every prefix."""
 
-    path_: "anytime.Path"
+    path_: anytime.Path
     cumulative_cost_: np.ndarray
 
     def predict(

@@ -1,5 +1,7 @@
 """Predicting with the model at any step of a boosting run."""
 
+from __future__ import annotations
+
 import dataclasses
 import operator
 from collections.abc import Iterator
@@ -89,7 +91,7 @@ def check_step(step: int | None, last: int) -> int | None:
 class BoostedPredictor(Ordered):
     """A run of boosting, or one for each of more than two classes."""
 
-    path_: "boosting.Path"
+    path_: boosting.Path
     coef_: np.ndarray
     intercept_: np.ndarray
     _step: int | None  # of the model that answers by default; None for each run's best

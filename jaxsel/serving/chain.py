@@ -4,6 +4,8 @@ All sequences are laid end to end, so none is padded. The recursions are those o
 `jaxsel.losses.viterbi` and `jaxsel.losses.marginals`, arranged for few NumPy calls.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Callable, Iterable

@@ -1,5 +1,7 @@
 """Tables of coefficients, with intervals where fresh rows have estimated them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 

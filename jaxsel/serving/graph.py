@@ -1,5 +1,7 @@
 """Scoring rows under a Gaussian graphical model."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from jaxsel._core.types import Array

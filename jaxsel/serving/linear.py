@@ -1,5 +1,7 @@
 """Predicting with the linear models of an anytime order, or of a FoBa path."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +34,7 @@ class ForSurvival:
     def __init__(self, method: Callable[..., np.ndarray]) -> None:
         self._method = method
 
-    def __get__(self, model: "LinearPredictor | None", kind: type) -> Callable[..., np.ndarray]:
+    def __get__(self, model: LinearPredictor | None, kind: type) -> Callable[..., np.ndarray]:
         if model is not None and not model._is_survival:
             raise AttributeError(f"{self._method.__name__} needs loss='cox'.")
         return self._method.__get__(model, kind)
@@ -112,7 +114,7 @@ class LinearPredictor(Predictor):
         return self._baseline.times
 
 
-def model_of_size(path: "foba.Path", size: int | None) -> Model:
+def model_of_size(path: foba.Path, size: int | None) -> Model:
     """Return a path's model of at most that size, without padding; by default the chosen one."""
     index = None if size is None else min(check_count("size", size), len(path.loss) - 1)
     return subset_model(path, index, np.linalg.solve).compact()
@@ -121,7 +123,7 @@ def model_of_size(path: "foba.Path", size: int | None) -> Model:
 class SubsetPredictor(Ordered):
     """A model that FoBa chose, all of whose order is selected."""
 
-    path_: "foba.Path"
+    path_: foba.Path
 
     def _order(self) -> np.ndarray:
         return np.asarray(self.path_.order)[: self.path_.size]

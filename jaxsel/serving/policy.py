@@ -1,5 +1,7 @@
 """Classifying each row from as few features as an ETANA policy asks for."""
 
+from __future__ import annotations
+
 import weakref
 from typing import TYPE_CHECKING
 
@@ -20,14 +22,14 @@ if TYPE_CHECKING:
     from jaxsel import etana
 
 # Kept apart from the models, so that predicting changes none of them, nor their pickles.
-_PREPARED: "weakref.WeakKeyDictionary[PolicyPredictor, tuple[object, HostPolicy]]"
+_PREPARED: weakref.WeakKeyDictionary[PolicyPredictor, tuple[object, HostPolicy]]
 _PREPARED = weakref.WeakKeyDictionary()
 
 
 class PolicyPredictor(Sequential):
     """An order of features, a model of the classes, and a rule for when to stop reading."""
 
-    policy_: "etana.Policy"
+    policy_: etana.Policy
     cumulative_cost_: np.ndarray
     _own: BeliefModel | None = None  # around a classifier of the user's own
 

@@ -4,6 +4,8 @@ An estimator inherits its family's subclass. `jaxsel.serving.load` makes a bare 
 subclass, which `storage/schema.py` names, and gives it the stored attributes.
 """
 
+from __future__ import annotations
+
 import copy
 from typing import Self
 

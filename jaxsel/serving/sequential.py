@@ -4,6 +4,8 @@ A model supplies a `RowReader`, which knows nothing of money. `Acquisition` keep
 budgets around it, for a batch or for one case.
 """
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import copy

@@ -1,5 +1,7 @@
 """Saving and loading estimators: one ``.npz`` of arrays, with a JSON tree that places them."""
 
+from __future__ import annotations
+
 import json
 import os
 import pathlib
@@ -21,7 +23,7 @@ FORMAT = "jaxsel"
 File = str | os.PathLike[str] | IO[bytes]
 
 
-def save(model: "Estimator", file: File) -> None:
+def save(model: Estimator, file: File) -> None:
     """Store a fitted estimator, with its parameters, labels, names, groups and dtype.
 
     A path is written atomically: if saving fails, what was there before is untouched.
@@ -72,7 +74,7 @@ def save(model: "Estimator", file: File) -> None:
         draft.unlink(missing_ok=True)
 
 
-def load(file: File) -> "Estimator":
+def load(file: File) -> Estimator:
     """Restore an estimator that `save` stored, on any device.
 
     Loading builds only a fixed set of classes. It never imports or runs what a file names. To

@@ -1,5 +1,7 @@
 """Reading features for a batch of rows: the steps that every kind of prediction shares."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

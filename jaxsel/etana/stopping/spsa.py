@@ -1,5 +1,7 @@
 """Simultaneous perturbation stochastic approximation."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -22,8 +24,8 @@ def spsa(
     *,
     key: jax.Array,
     n_iterations: int,
-    optimizer: "optax.GradientTransformation",
-    perturbation: "optax.Schedule",
+    optimizer: optax.GradientTransformation,
+    perturbation: optax.Schedule,
     n_perturbations: int = 1,
     tol: float | None = None,
     arrange: Callable[[jax.Array], jax.Array] | None = None,

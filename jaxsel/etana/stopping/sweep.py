@@ -1,5 +1,7 @@
 """When to stop, for any model: a backward sweep over held-out probabilities at every stage."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
