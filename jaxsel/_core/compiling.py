@@ -63,8 +63,9 @@ def matmul_precision(precision: str) -> contextlib.AbstractContextManager[object
     """Return a context in which float32 matrix products may trade digits for speed.
 
     Kernels and estimators ignore ``jax.default_matmul_precision``, and follow this instead. It
-    holds for the current thread. Put it outside ``jit`` and ``grad``. Tolerances remain those of
-    float32, so rounding may change close choices, and let a dependent column into a model.
+    holds for the current thread. Put it outside ``jit`` and ``grad``. Each value compiles programs
+    of its own, and none affects float64. Tolerances remain those of float32, so rounding may change
+    close choices, lose small gains, and let a dependent column into a model.
 
     Parameters
     ----------

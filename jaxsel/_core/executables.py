@@ -46,6 +46,8 @@ def enable_cache(path: str | os.PathLike[str] | None = None) -> pathlib.Path:
 
     A later call with the same shapes and options then neither traces nor compiles. This also turns
     on JAX's own persistent cache, which spares all other programs the compiling, yours included.
+    Those are still traced: a fit with a loss or learner of your own, on several devices, or under
+    your ``jit``. After any change to jaxsel, its libraries or the device, programs are made afresh.
     Whoever can write to the folder can run code as you. It is safe to delete at any time, and a
     damaged entry is compiled and written again.
 
@@ -62,7 +64,8 @@ def enable_cache(path: str | os.PathLike[str] | None = None) -> pathlib.Path:
     Raises
     ------
     PermissionError
-        If the folder is another user's, or anyone can write to it.
+        If the folder belongs to a user other than you or root, or if every user can write to it.
+        A folder that its group can write to is accepted. Windows is not checked.
     """
     global _folder
     if path is None:

@@ -2,6 +2,10 @@
 
 Left to the compiler, devices would agree at every step on whether to go on, and pass each other
 the elements of every tile. So a batch is split by ``shard_map``, within which nothing is shared.
+
+A gradient in an argument that the batch shares is summed over the devices. A ``jit`` or a ``grad``
+between ``vmap`` and the kernel hides the batch from all but the selection loop, and devices then
+exchange data. Without any ``jit``, each call compiles again.
 """
 
 import functools

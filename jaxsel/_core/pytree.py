@@ -24,6 +24,7 @@ class Record:
     """Subclasses become frozen, keyword-only dataclasses registered as pytrees.
 
     ``jax.export`` can serialise any whose static fields are numbers, strings, None or tuples.
+    The process that loads one must first define its class, even if that is a user's own loss.
     """
 
     def __init_subclass__(cls) -> None:

@@ -1,6 +1,15 @@
 """Rows that were given as a `jax.Array`, and stay on the device.
 
 Each method is one small program, and brings back at most the rows or columns that it was asked for.
+
+An estimator gives such rows the answer, the dtype and the errors that a NumPy array would get. It
+pads a copy on the device, and an X that is split over several devices is first gathered on one. The
+host gets y, the weights, a few numbers for each column, and what a check has to look at: a sample
+of up to 4096 rows, and any column that seems to hold a wild value.
+
+All the rows go to the host for curves, a scikit-learn model of the user's own,
+``missing="indicator"``, a graph with gaps, a CRF, ETANA's ``fit_chunks``, and the held-out
+predictions of ``PathCV(scoring=)``.
 """
 
 import dataclasses

@@ -84,7 +84,12 @@ class SizeClass:
 
 
 def size_class(n_rows: int, n_columns: int) -> SizeClass:
-    """Return one class for all small tables, coarse ones for the medium, and fine for the large."""
+    """Return the shape to pad a table to. The larger the table, the finer the classes.
+
+    All tables of up to 1024 rows and 32 columns share one. Up to 2^18 cells, each axis has two
+    sizes for each doubling. A larger table gains at most 3% more columns, and the rows of
+    `padded_rows`.
+    """
     if n_rows <= _SMALL_ROWS and n_columns <= _SMALL_COLUMNS:
         return SizeClass(
             rows=_SMALL_ROWS, columns=_SMALL_COLUMNS, sizes_per_doubling=1, is_small=True

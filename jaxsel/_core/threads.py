@@ -31,7 +31,8 @@ def one_blas_thread() -> Iterator[None]:
     XLA calls LAPACK for a fit's many small factorisations. After each, OpenBLAS's threads would
     spin for a while on the cores that XLA's own threads then wait for.
 
-    The limit may be the whole process's, and yet only the thread that set it can lift it.
+    The limit may be the whole process's, so that NumPy in another thread has it too. Only the
+    thread that set it can lift it, so a fit that outlasts that one goes on without the limit.
     """
     with contextlib.ExitStack() as undo:
         if _LIMITING.acquire(blocking=False):

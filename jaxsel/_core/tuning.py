@@ -75,26 +75,54 @@ def device_settings(
 ) -> Iterator[None]:
     """Return a context that overrides the limits on memory and work, and the block sizes.
 
-    It holds for the current thread, and keeps what an enclosing one set. Put it outside ``jit``
-    and ``grad``. Block sizes change an answer by rounding alone.
+    It holds for the current thread, so ``n_jobs`` workers do not inherit it, and it keeps what an
+    enclosing one set. Put it outside ``jit`` and ``grad``. Each setting compiles programs of its
+    own.
 
     Parameters
     ----------
     like : {"cpu", "accelerator"}, optional
         Whose block sizes to start from. By default, those of the device that holds X.
     memory_bytes : float, optional
-        The memory to plan for, by default the device's. Blocks shrink to fit, and a job whose
-        arrays would take over half of it raises ``MemoryError``.
+        The memory to plan for. Blocks shrink to fit, and a job whose arrays would take over half
+        of it raises ``MemoryError``. A search that a criterion ends is checked again each time that
+        it outgrows its arrays. On a CPU the default is the host's memory, or the limit of the
+        process's cgroup if that is lower. On an accelerator it is what JAX may allocate, usually
+        75% of the card, even if other processes share the card.
     most_operations : float, optional
-        An estimator refuses a job that it foresees to need more arithmetic than this. By default
-        1e13 on a CPU and 1e15 on an accelerator.
+        `jaxsel.FoBaCovariance`, and FoBa with ``start="full"``, raise ``ValueError`` if they
+        foresee more arithmetic than this. By default it is 1e13 on a CPU and 1e15 on an
+        accelerator.
     **sizes : int
-        Single block sizes, such as ``batch_elements``; see ``docs/devices.md``. The names
-        may change between releases.
+        Any of the block sizes below. Their names may change between releases.
 
     Returns
     -------
     context manager
+
+    Notes
+    -----
+    A CPU's block sizes keep its work in cache. An accelerator's aim at few, large operations.
+
+    ================== ================================================== ====== ===========
+    Size               What it bounds                                     CPU    Accelerator
+    ================== ================================================== ====== ===========
+    ``batch_elements`` Working memory of the fits that run together       2¹⁹    2³¹
+    ``tile_elements``  A tile of X, or any temporary built in parts       2¹⁹    2²⁶
+    ``longest_chain``  Terms that a product adds one after another        a tile 256
+    ``fetch_columns``  Gram columns from one pass over X                  32     64
+    ``longest_scan``   Steps of a CRF's chain that run one after another  all    64
+    ``branches``       Whether a step may branch to skip work             True   False
+    ================== ================================================== ====== ===========
+
+    Unless you set them, ``batch_elements`` is cut down to a sixth of the memory and
+    ``tile_elements`` to 1/64 of it, each rounded down to a power of two. With ``jax_enable_x64``,
+    an element counts as 8 bytes. A wide X of 64 tiles or more yields twice ``fetch_columns``. All
+    other sizes follow from these, or from the kind of device.
+
+    Block sizes, and so the card and the memory limit, change an answer by rounding alone. That
+    changes a selection only where two candidates all but tie, or a score lies at a threshold. The
+    rest of that path may then differ.
 
     Examples
     --------

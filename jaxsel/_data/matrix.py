@@ -24,7 +24,15 @@ _HARMLESS_ROUNDING = 1e-4
 
 @runtime_checkable
 class Matrix(Protocol):
-    """An n x p matrix X, as a pytree. W holds row weights that sum to 1; Z is X standardised."""
+    """An n x p matrix X, as a pytree. Kernels reach X only through these members.
+
+    W holds the row ``weights``, which sum to 1 everywhere but in `typical_row`. V holds the (n, k)
+    ``vectors``, and Z is X standardised by a ``scaling``. The column index -1 is padding, and reads
+    as zeros.
+
+    The built-in layouts subtract ``shift`` before they multiply, and square values in two scalings,
+    so that float32 survives large means and extreme units.
+    """
 
     @property
     def shape(self) -> tuple[int, int]: ...
@@ -93,6 +101,19 @@ def as_matrix(X: MatrixLike | Record, *, dtype: DTypeLike | None = None) -> Matr
     pytree
         Kernels take it in place of X. It has a ``shape`` and a ``dtype``, and is differentiable
         in its ``values``.
+
+    Notes
+    -----
+    Unsorted indices, duplicates and stored zeros in a sparse matrix mean what they mean to
+    ``toarray()``, and your matrix is not changed. It is centred implicitly, and only the columns in
+    use are made dense. Programs depend on its number of entries and on the lengths of its columns,
+    both rounded up, so another matrix of the same shape may compile again.
+
+    For X in half precision, results are float32, and equal those for ``X.astype("float32")`` up to
+    rounding. A gradient in X has the dtype of X. What a method builds from X is float32, and may be
+    as large as X: the columns that a fit uses, the bases of splines, the bins of stumps, ETANA's
+    sample of rows, a CRF's inputs, the atoms of `jaxsel.anytime.sparse_code`, and what reverse mode
+    keeps. Estimators convert such an X to float64, unless you set ``dtype="float32"``.
 
     Examples
     --------

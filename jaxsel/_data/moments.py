@@ -35,7 +35,8 @@ _MOST_ROWS = 2**30 - 1  # the count only bounds the rank, so it may stop short o
 class Moments(Summary):
     """Weighted means and centred products of the columns of X and y, made by `moments`.
 
-    Least-squares kernels take it in place of X and y. Its size does not depend on the rows.
+    For least squares, `jaxsel.anytime.fit`, `jaxsel.foba.fit` and `jaxsel.boosting.fit` take it in
+    place of X, y and the weights. Its size does not depend on the rows.
 
     Attributes
     ----------
@@ -61,6 +62,7 @@ class Moments(Summary):
 
     @property
     def total_weight(self) -> jax.Array:
+        """The sum of the weights; without weights, the number of rows."""
         return self.weight[0]
 
     @property
@@ -74,7 +76,10 @@ class Moments(Summary):
         return _rescale(safe_divide(self.scatter[0], self.total_weight), _divisor_of(self.unit))
 
     def merge(self, other: Moments) -> Moments:
-        """Return the moments of both sets of rows. Differentiable; either may have no weight."""
+        """Return the moments of both sets of rows, of which either may have no weight.
+
+        Parts may be merged in any order, and under ``jit``, ``vmap`` and ``grad``.
+        """
         if _layout(self) != _layout(other):
             raise ValueError(f"cannot merge moments of {_layout(self)} and of {_layout(other)}.")
         return _merge(self, other)
@@ -82,8 +87,9 @@ class Moments(Summary):
     def add(self, X: MatrixLike, y: ArrayLike, weights: ArrayLike | None = None) -> Moments:
         """Return the moments with one more chunk of rows, given as to `moments`.
 
-        A bad chunk raises an error that gives its number, counted from 0. These moments do not
-        change, so the stream can go on without that chunk.
+        A chunk of another width, or with NaN or infinity, raises an error that gives its number,
+        counted from 0. These moments do not change, so the stream can go on without that chunk.
+        Under ``jit``, a bad value becomes the ``status`` of the fit instead.
         """
         return _merge(self, _checked_chunk(X, y, weights, self))
 

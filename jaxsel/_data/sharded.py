@@ -161,6 +161,20 @@ def shard_rows(
     X, y, weights : Arrays
         Pass all three to a kernel: without the weights, the filling would count as data.
 
+    Notes
+    -----
+    Predictions for the returned X include the added rows. On an Explicit mesh, a kernel's results
+    are replicated on all devices.
+
+    For most fits the devices exchange only sums. In ETANA they trade a few columns at a time, to
+    bin them whole, and each holds the labels and a bounded sample of the candidate columns. Under
+    the Cox loss they exchange the linear predictor at every step of a refit.
+
+    Under ``jit``, an Auto mesh does not tell whether the rows or the batch of a ``vmap`` are
+    sharded. The batch is taken to be, if the devices divide it and the shared arguments take under
+    a sixteenth of a device's memory. To run a batch on sharded rows instead, pass X through
+    `as_matrix` outside the ``jit``, or use an Explicit mesh.
+
     Examples
     --------
     >>> import jax

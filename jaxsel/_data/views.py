@@ -92,10 +92,12 @@ class GramView(Protocol):
     """The matrix ``G = Z'WZ`` of standardised columns, and the targets' products with them."""
 
     @property
-    def scaling(self) -> Scaling: ...
+    def scaling(self) -> Scaling:
+        """The means and scales that standardise the columns, and the data's ``status``."""
 
     @property
-    def targets(self) -> Targets: ...
+    def targets(self) -> Targets:
+        """The ``mean`` and ``scale`` of y, and its (t, p) ``correlation`` with the columns."""
 
     @property
     def shape(self) -> tuple[int, int]:

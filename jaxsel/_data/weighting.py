@@ -4,6 +4,10 @@ A weight w is the product of a count c, the number of observations that the row 
 relative factor, whose scale means nothing. Survey weights, precisions, exposures and class weights
 are such factors.
 
+Under ``weighting="auto"``, weights are counts if all are whole and at least a tenth of them are 5
+or less. Other whole weights are ambiguous. Weights are relative if any is fractional, or if y holds
+rates or proportions, whose exposures they are. Such a y is known by values that are not whole.
+
 References
 ----------
 Kish (1965), "Survey Sampling", on the effective sample size.

@@ -55,7 +55,10 @@ def require_events(y: np.ndarray, weights: np.ndarray) -> None:
 
 
 class RiskSets:
-    """The rows at risk at each of the distinct ``times`` of an event, from the earliest on."""
+    """The rows at risk at each of the distinct ``times`` of an event, from the earliest on.
+
+    A row with a count of c stands for c tied rows.
+    """
 
     def __init__(self, y: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
         (kept,) = np.nonzero(weights)

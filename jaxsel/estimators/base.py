@@ -133,9 +133,9 @@ class Estimator(Predictor, SelectorMixin, BaseEstimator):
 
 
 class Selector(Estimator, Generic[Result]):
-    """Fits one kernel to a table, as a `jaxsel.model_selection.protocol.PathEstimator`.
+    """Fits one kernel to a table, as a ``jaxsel.model_selection.protocol.PathEstimator``.
 
-    A subclass writes `plan_fit` and `_unpack`, and may add to `_table_options`.
+    A subclass writes ``plan_fit`` and ``_unpack``, and may add to ``_table_options``.
     """
 
     verbose: bool = False
@@ -278,7 +278,13 @@ Fitted = TypeVar("Fitted", bound=Selector)
 def fit_chunks_by_moments(self: Fitted, chunks: Iterable[Chunk]) -> Fitted:
     """Fit from more rows than memory holds, in one pass that keeps only their moments.
 
-    The first chunk fixes the columns, the levels of categories, and the means that fill gaps.
+    It needs least squares with straight lines, and takes neither an offset nor signs.
+
+    The first chunk fixes the columns, the means that fill gaps, and the levels of any category
+    whose type does not declare them. Levels that occur only once in it are kept, unless the column
+    looks like an identifier. A level that comes later is read as a gap, which needs ``missing``,
+    and the stream is refused once over 5% of its rows have such levels. Wild values are judged in
+    each chunk by its own rows, so a column may drift.
 
     Parameters
     ----------

@@ -18,7 +18,12 @@ Result = TypeVar("Result", bound=Reported)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FitPlan(Generic[Result]):
-    """What an estimator will run on a table, and how to walk along the resulting path."""
+    """What an estimator will run on a table, and how to walk along the resulting path.
+
+    The kernel binds its options by keyword, and returns a ``Record`` with fixed shapes and a
+    ``status``. Its X may be a ``Matrix``, and rows of no weight may follow the real ones. Model
+    selection runs it under ``jit`` and ``vmap``, with a vector of row weights for each refit.
+    """
 
     kernel: "functools.partial[Result]"  # called as (X, y, weights=, progress=)
     parameter: str  # of the estimator, which picks a point on the path

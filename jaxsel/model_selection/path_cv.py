@@ -1,4 +1,10 @@
-"""Choosing a point on a path by cross-validation."""
+"""Choosing a point on a path by cross-validation.
+
+A fold is a vector of row weights over X, and the folds share one compiled program. Those whose
+encodings can differ, because of curves, gaps, wild values or rare levels, run one by one instead.
+For least squares on disjoint folds of a dense table with no more columns than rows, X is read once:
+each fold's moments are the pooled moments of the other folds' rows.
+"""
 
 from __future__ import annotations
 
@@ -64,40 +70,64 @@ def _of_best(name: str) -> property:
 class PathCV(Resampler):
     """Pick the budget, the size or the iteration of an estimator by cross-validation.
 
-    Folds are weight vectors over X. Each learns from its own training rows alone its centres and
-    scales, its levels, the means that fill gaps, the treatment of wild values, and its curves.
+    One fit on each fold gives the held-out loss at every point of the path. No unit of X, y or the
+    costs changes the choice.
 
     Parameters
     ----------
-    estimator : a jaxsel regressor or classifier
-        Its ``max_steps``, ``budget``, ``max_features`` or ``n_steps`` bounds the search.
+    estimator : any jaxsel estimator of one table, so not `FoBaCRF`
+        The search is over an anytime model's ``budget``, boosting's ``step``, or else
+        ``max_features``. The estimator's ``max_steps``, ``budget``, ``max_features`` or ``n_steps``
+        bounds it; without one, it goes as far as a fit on all rows looks. A graph is searched one
+        edge at a time.
     cv : int, splitter, or iterable of (train, test) indices
-        As in scikit-learn.
+        As in scikit-learn. A number of folds is stratified by class, or by event.
     choose : {"min", "one_se"}
-        The first point of least mean loss, or the first within one standard error of it.
+        Take the smallest model whose mean loss is the least, to within rounding, or the smallest
+        within one standard error of that.
     scoring : a scikit-learn scorer or its name, optional
         Chooses by the highest mean score, in place of the least loss. It is called at every point
-        of every fold, on the rows as you gave them. A Cox model takes "concordance".
+        of every fold, on the rows as you gave them. A Cox model takes "concordance". If a scorer
+        takes no ``sample_weight``, it is given the rows that have weight, with a warning.
     verbose : bool
+        Whether to show a progress bar.
 
     Attributes
     ----------
     points_ : ndarray of shape (points,)
-        The budgets, sizes or iterations on the path of all rows, from the empty model up.
+        The budgets, sizes or iterations on the path of all rows. They start at the empty model, or
+        for ETANA at one feature.
     losses_ : ndarray of shape (folds, points)
         Held-out losses: half the mean squared error, the log-loss, or else half the deviance. For
         the Cox and Huber losses, what a held-out row adds to the loss of the training rows, less
-        that at the first point.
+        that at the first point. For ETANA, the cost of the errors and the features.
     scores_ : ndarray of shape (folds, points)
         With ``scoring``, the held-out scores. NaN, where one is undefined, is left out of means.
     costs_ : ndarray of shape (points,)
         With ``scoring``, the budgets, or else the mean cost of a held-out row.
     best_index_ : int
+        The position of the chosen point in ``points_``.
     best_params_ : dict
+        The estimator's parameter that picks a point, with its chosen value.
     best_estimator_ : estimator
-        Fitted on all rows, at the chosen point. It predicts and transforms.
+        Fitted on all rows, at the chosen point. It predicts and transforms. Call it directly for
+        ``next_decision``, or to pass an anytime model a frame of only the paid columns.
     support_, path_, policy_, order_, feature_order_, selected_features_, stop_reason_
         Those of ``best_estimator_``.
+
+    Notes
+    -----
+    Each fold learns from its own training rows alone its centres and scales, its levels, the means
+    that fill gaps, the treatment of wild values in X, and its curves. A level that only its
+    held-out rows have is a gap. Three things are settled once, on all rows: which rows have a wild
+    target, which spellings are one level, and the weights of ``class_weight="balanced"``.
+
+    A fold is skipped if it has no held-out weight, or if its training targets are all equal or all
+    censored. Held-out rows of a class that its training rows lack are left out, since no model on
+    the path could have predicted them.
+
+    With scikit-learn's metadata routing on, ``groups``, ``sample_weight`` and ``offset`` are
+    requested as the splitter and the estimator request them.
 
     Examples
     --------

@@ -1,4 +1,9 @@
-"""All that model selection and the plots ask of an estimator."""
+"""All that model selection and the plots ask of an estimator.
+
+``PathCV`` and ``StabilitySelection`` both need a `PathEstimator`. Of its kernel's `Path`, the first
+uses ``step_at`` and ``mean_losses``, and the second ``first_selected``. ``PathCV(scoring=)`` also
+needs a `CostedPredictor`. So does ``plot.score_against_cost``, to draw more than one point.
+"""
 
 from collections.abc import Iterable
 from typing import Any, Protocol, Self, runtime_checkable

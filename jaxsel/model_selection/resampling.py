@@ -1,4 +1,9 @@
-"""Running an estimator's kernel on many weightings of the same rows, in one compiled program."""
+"""Running an estimator's kernel on many weightings of the same rows, in one compiled program.
+
+Refits of a small table, and all refits on an accelerator, advance in lockstep and share each pass
+over X. On a CPU the batches are dealt out to threads, and the halves of a large dense table run one
+by one, each on a copy of its rows.
+"""
 
 import contextlib
 import functools

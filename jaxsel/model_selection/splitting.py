@@ -36,12 +36,15 @@ class SampleSplitting(MetaSelector, IntervalPredictor):
     no ridge and no signs. Rows must be independent; a count in the weights is split too. Fix
     ``random_state`` before you look: to try several splits is to select again.
 
+    Curves and the treatment of wild values are those of the selecting rows. This class only
+    estimates: to predict, use ``estimator_``, or fit the estimator on all rows.
+
     Parameters
     ----------
     estimator : an anytime or FoBa regressor or classifier
         Or a `PathCV` or `StabilitySelection` of one. A regression has one target.
     selection_share : float
-        The share of the rows that select; the same of each class, or of the events.
+        The share of the rows that select. Each class, or the events, are split in that share.
     random_state : int or RandomState, optional
 
     Attributes

@@ -31,19 +31,22 @@ class StabilitySelection(Resampler, Selected):
 
     Parameters
     ----------
-    estimator : an anytime, FoBa or boosting regressor or classifier
+    estimator : an anytime, FoBa, boosting or ETANA regressor or classifier
+        `FoBaCovariance` selects edges and not columns, so it is refused.
     max_features : int, optional
-        How many features each refit picks at most. By default the most for which the bound on
-        false selections is 1, and at least one.
+        Each refit picks the first so many features of its path. By default it is the most that
+        keep the bound on false selections within 1, and at least one.
     n_features_to_select : int, optional
         Keep this many of the most frequent features, in place of those that reach ``threshold``.
         Each refit then picks at least as many by default.
     n_subsamples : int
         An even number: each half-sample is followed by its complement.
     threshold : float
-        The least frequency to keep; above 0.5.
+        The least frequency to keep; above 0.5. A fit that keeps no feature warns.
     random_state : int or RandomState, optional
+        Draws the halves.
     verbose : bool
+        Whether to show a progress bar.
 
     Attributes
     ----------

@@ -25,14 +25,35 @@ def load(file: files.File) -> Predictor:
     Returns
     -------
     Predictor
-        It has the estimator's fitted arrays and its methods of prediction, such as
-        ``predict``, ``predict_proba``, ``decide`` and ``next_decision``. A `jaxsel.PathCV` gives
-        those of its best estimator.
+        It has the estimator's fitted arrays, and its ``transform`` and methods of prediction. A
+        `jaxsel.PathCV` gives those of its best estimator.
 
     Raises
     ------
     ValueError, MemoryError
         As `jaxsel.load` does.
+
+    Notes
+    -----
+    The methods are described under each estimator. Classifiers of tables have ``predict_proba``,
+    and all of them but ETANA have ``decision_function``.
+
+    =========================== ==============================================================
+    Stored from                 Its other methods
+    =========================== ==============================================================
+    An anytime estimator        ``predict``, ``staged_predict``, ``effects``,
+                                ``coefficient_table``, ``next_decision``,
+                                ``predict_on_demand``
+    A FoBa linear model         ``predict``, ``coefficient_table``
+    A Cox model of either       also ``predict_survival_function``
+    A boosting estimator        ``predict``, ``staged_predict``, ``effects``
+    An ETANA estimator          ``predict``, ``decide``, ``next_decision``,
+                                ``predict_on_demand``
+    `jaxsel.FoBaCRF`            ``predict``, ``predict_marginals``
+    `jaxsel.FoBaCovariance`     ``score_samples``
+    `jaxsel.StabilitySelection` none
+    `jaxsel.SampleSplitting`    ``coefficient_table``, which needs SciPy
+    =========================== ==============================================================
 
     Examples
     --------

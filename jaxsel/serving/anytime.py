@@ -39,7 +39,8 @@ class AnytimePredictor(LinearPredictor, Sequential):
         budget : float or array of shape (m,), optional
             By default the one that the model was fitted with.
         offset : float or array of shape (m,), optional
-            Needed if, and only if, the fit had one.
+            Needed if the fit had one, and refused if not. ``GridSearchCV.predict`` cannot pass it
+            on, so call its ``best_estimator_``.
 
         Returns
         -------
@@ -164,7 +165,8 @@ class AnytimeRegressionPredictor(AnytimePredictor):
         ----------
         X, budget, offset : as in `predict`
         times : array of shape (k,), optional
-            By default ``event_times_``.
+            From 0 to the longest time in training; by default ``event_times_``, where the
+            curves step down.
 
         Returns
         -------

@@ -84,8 +84,9 @@ class LinearPredictor(Predictor):
         Parameters
         ----------
         reference : mapping, optional
-            From a column to the level that its others are set against; by default its first. A
-            curve is read at a few values, and by default set against one in its middle.
+            From a column to the level that its other levels are compared with. By default that is
+            the first that the column's type lists, or else the first in sorted order. A curve is
+            read at a few values, which by default are compared with one in its middle.
 
         Returns
         -------
@@ -94,7 +95,8 @@ class LinearPredictor(Predictor):
             the ``reference``. If a number's tail was clipped, its ``level`` says where the slope
             ends. The intercept is that of zeros and references. Under a log or a logit link, and
             for a Cox model, ``ratio`` is the exponential: a ratio of means, odds or hazards.
-            Several targets add ``target``. Over two classes add ``class``, each against the first.
+            With several targets there is a ``target`` column. With more than two classes there is
+            a ``class`` column, and each class is compared with the first.
         """
         self._require_fitted()
         coef = np.atleast_2d(self.coef_)[:, self.support_[self.table_.source]].astype(float)
@@ -108,7 +110,11 @@ class LinearPredictor(Predictor):
 
     @property
     def event_times_(self) -> np.ndarray:
-        """The times at which a Cox model's survival curves step down."""
+        """The times at which a Cox model's survival curves step down.
+
+        They are the distinct times of the training events. If those and the path's models would
+        make over 4 million hazards, only some are kept: at least 4096, evenly spaced in rank.
+        """
         if not self.table_.is_survival:
             raise AttributeError("event_times_ needs a model that was fitted with loss='cox'.")
         return self._baseline.times
@@ -158,7 +164,8 @@ class FoBaPredictor(LinearPredictor, SubsetPredictor):
         size : int, optional
             Use the path's model of at most this many features in place of the chosen one.
         offset : float or array of shape (m,), optional
-            Needed if, and only if, the fit had one.
+            Needed if the fit had one, and refused if not. ``GridSearchCV.predict`` cannot pass it
+            on, so call its ``best_estimator_``.
 
         Returns
         -------
@@ -185,7 +192,8 @@ class FoBaRegressionPredictor(FoBaPredictor):
         ----------
         X, size, offset : as in `predict`
         times : array of shape (k,), optional
-            By default ``event_times_``.
+            From 0 to the longest time in training; by default ``event_times_``, where the
+            curves step down.
 
         Returns
         -------

@@ -24,7 +24,7 @@ class Predictor:
     """A fitted model that answers in NumPy, as `load` returns it.
 
     Each family's subclass adds its methods of prediction. They take arrays, sparse matrices, and
-    pandas or polars frames. Given a ``jax.Array``, they answer on its device.
+    pandas or polars frames. Estimators inherit those methods, so the notes below hold for them too.
 
     Attributes
     ----------
@@ -32,6 +32,17 @@ class Predictor:
         The columns that the model may read.
     classes_ : ndarray of shape (classes,)
         For a classifier.
+
+    Notes
+    -----
+    Given a ``jax.Array``, numbers come back as one on the same device, in the dtype that JAX's x64
+    setting allows. scikit-learn's ``array_api_dispatch`` has no effect on this. Linear and boosted
+    models are evaluated on the device. ETANA, curves, ``missing="indicator"`` and graphs copy the
+    columns that they read to the host. Labels that a device cannot hold, such as text, come back in
+    NumPy, as do a CRF's sequences and the answers of a model with categories.
+
+    A loss with a ``mean`` of your own, or a learner of your own, predicts through JAX. Such an
+    estimator cannot predict in a process that was forked after JAX had run.
     """
 
     table_: Table
@@ -42,6 +53,7 @@ class Predictor:
 
     @property
     def classes_(self) -> np.ndarray:
+        """A classifier's labels, in the order of the columns of ``predict_proba``."""
         if self.table_.classes is None:
             raise AttributeError(f"{type(self).__name__} has no classes_.")
         return self.table_.classes

@@ -213,6 +213,7 @@ class Sequential(Ordered):
             From the names of columns or groups to their values, in the order in which they came.
             A value is charged for if it is the one that the values before it called for. Any other
             was in hand already: it costs nothing, nor do its set-ups, and it is never asked for.
+            A group is paid for whole: once one of its priced columns is known, the rest are free.
         budget : float, optional
             The most that may be spent in all; by default the one that the model was fitted with.
         in_hand : mapping or Series, optional
@@ -223,10 +224,9 @@ class Sequential(Ordered):
 
         Returns
         -------
-        record
-            With ``feature`` (a name, or None when nothing more is needed or affordable),
-            ``prediction``, ``proba`` (None for a regression) and ``spent``. Its ``to_dict()``
-            gives them as plain values, for JSON.
+        `jaxsel.serving.NextDecision`
+            It has ``feature`` (a name, or None when nothing more is needed or affordable),
+            ``prediction``, ``proba`` (None for a regression) and ``spent``.
 
         Raises
         ------

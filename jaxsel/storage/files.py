@@ -37,8 +37,15 @@ def save(model: Estimator, file: File) -> None:
     Raises
     ------
     TypeError
-        If the model holds something that only pickle could store, such as a class of your own,
-        or a scikit-learn estimator as its ``model``.
+        If the model holds what a file cannot, which the message names. That is a loss, learner or
+        splitter of your own, a scikit-learn estimator as ``model``, a ``scoring`` that is not a
+        name, a generator of folds, or a label that is not a number, a string, a NumPy scalar or a
+        tuple of those. Use pickle for such a model, and a list in place of a generator.
+
+    Notes
+    -----
+    A parameter that was a pandas or polars series or frame comes back as a list, dict or array of
+    the same meaning.
 
     Examples
     --------

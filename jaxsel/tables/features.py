@@ -236,7 +236,11 @@ def column_mask(
     groups: dict[Label, int],
     of_column: np.ndarray,
 ) -> np.ndarray:
-    """Read a mask, or a list of column indices, column names and group names."""
+    """Read a mask, or a list of column indices, column names and group names.
+
+    An integer is a position. If it is also the label of another column or group, that brings a
+    warning.
+    """
     if (mask := as_mask(argument, given, encoding.names, encoding.n_columns)) is not None:
         return mask
     mask, position = np.zeros(encoding.n_columns, bool), _positions(encoding)

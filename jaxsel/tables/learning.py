@@ -69,7 +69,10 @@ def learn_values(data: Data) -> Data:
 
 
 def with_means(data: Data, encoding: Encoding) -> Data:
-    """Return the rows under an encoding that fills their gaps, if it takes any."""
+    """Return the rows under an encoding that fills their gaps, if it takes any.
+
+    The means follow the sample weights, but not the class weights.
+    """
     if encoding.takes_gaps and not data.options.coded:
         encoding.require_finite(data.stored)
         weights = data.weights if data.sample_weights is None else data.sample_weights

@@ -1,9 +1,17 @@
-"""The one rule for text.
+"""The one rule for text, which is learnt from the columns of a frame.
 
-A column of text is levels if it is declared a category, or unless most of its values, and more than
-a few, look like amounts. Otherwise it is numbers if each is a plain number or marks a gap, and it
-is refused if not. Spellings that differ only in case or outer spaces are one level or label, unless
-the training rows show that they differ.
+A column of text is levels if it is declared a category, or if at most half of its distinct values
+look like amounts, or at most 20 do. In a table of under 40 rows, that 20 falls to half the rows,
+but not below 5. Postcodes are levels too: digits with leading zeros, or of one width of four or
+more. The latter need five rows to a value, and are refused with fewer. Any other column is numbers
+if each value is a plain number or marks a gap, and is refused if not.
+
+Spellings that differ only in outer spaces are one level. So are those that differ only in case,
+unless the column is declared a category or the spellings differ in y. A level that was text in
+training may come as a number later, and the reverse.
+
+Among more than 20 levels, those that occur once are pooled as ``(other)``, and so are those beyond
+the commonest 1024. That pool also takes any level that training did not see.
 """
 
 import collections

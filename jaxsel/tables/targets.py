@@ -58,7 +58,10 @@ def require_repeats(classes: np.ndarray, weights: np.ndarray) -> None:
 
 
 def require_one_spelling(labels: Sequence[Label], weights: np.ndarray, differ: Differ) -> None:
-    """Refuse labels that are one class spelt in several ways, as an answer has to pick one."""
+    """Refuse labels that are one class spelt in several ways, as an answer has to pick one.
+
+    Labels that differ only in case are distinct classes if their rows differ in X.
+    """
     counted = [label if weight else None for label, weight in zip(labels, weights, strict=True)]
     distinct = [label for label in set(counted) if isinstance(label, str)]
     only_spaces = len({label.strip() for label in distinct}) < len(distinct)

@@ -3,6 +3,11 @@
 By default a stray value (see `fences`) becomes a gap, and a long unbroken tail is kept. Another
 treatment replaces the default only if it predicts the target better by a clear margin, both alone
 and beside the other columns.
+
+The margin is 10 in deviance, and for classes a logistic model must agree. The tests use at most
+4096 rows, and each column's extremes. For a model of straight lines there are two more choices. A
+tail that runs over six interquartile ranges beyond the quartiles may be clipped or read as gaps,
+and a repeated value just off a short scale, such as 9 beside 0 and 1, may become a gap.
 """
 
 import dataclasses

@@ -1,7 +1,9 @@
 """Which rows to leave out because their target is no measurement.
 
 A stray target outweighs all the others under least squares. So it stays only if the features
-account for it. Where it is plainly a slip or a code its row goes, and else the user must decide.
+account for it, or if it is 0 or one of a few fixed amounts. Its row goes if it is a rare slip, or
+is spelt like a code: 99, 9997, or a negative number beside amounts. The user must decide about any
+other value that repeats, and about varied strays in over 5% of the rows, so those are an error.
 """
 
 import re

@@ -37,6 +37,7 @@ def read_stream(
     """Read chunks of training rows. The first with any weight fixes the estimator's table.
 
     Only wild values are found in each chunk anew, as a column may drift far from where it began.
+    No one chunk tells the classes' shares, so ``class_weight`` must be a mapping.
     """
     if isinstance(options.class_weight, str):
         raise ValueError(
