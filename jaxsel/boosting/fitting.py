@@ -67,7 +67,8 @@ def fit(
     """Boost under squared error, and find the step with the least information criterion.
 
     The result is differentiable in X, y, ``weights``, ``learning_rate`` and ``gamma``, with the
-    picks, the best step, the cuts of stumps and the rows that serve as knots held fixed.
+    picks, the best step, the cuts of stumps and the rows that serve as knots held fixed. Through
+    splines and thin plates, only first derivatives are exact.
 
     Parameters
     ----------
@@ -81,30 +82,36 @@ def fit(
     learner : {"linear", "spline", "thin_plate", "stump"}, static
         Or a `Spline`, `ThinPlate` or `Stump` with options of its own.
     n_steps : int or None, static
-        None takes 1000 steps, and outside a transformation goes on to eight times as many
-        for as long as the criterion is still falling, up to 64,000. Past step 1000 the learning
-        rate then rises in proportion to the steps, up to 1. Only those longer runs give a spline
-        all of its default knots.
+        An integer fixes the length of the run and its learning rate. None takes 1000 steps.
+        Outside ``jit``, ``vmap`` and ``grad``, it then goes on to 8000 if the criterion is still
+        falling, and likewise to 64,000 unless the problem is too large for that. Past step 1000 the
+        learning rate rises in proportion to the steps, up to 1.
     stop_early : bool, static
-        Whether a run ends once its criterion has turned: past the best step by half as many again,
-        and by ``20 / learning_rate``.
+        Whether a run ends once its criterion has turned. It must then have taken 1.5 times as many
+        steps as its best model, and at least ``20 / learning_rate`` more.
     learning_rate : float in (0, 1]
     criterion : {"gmdl", "aicc", "aic", "bic", "fpe", "auto", None}, static
         With None the last step is the best, and candidates are scored by "gmdl" (or "bic" if
-        ``binary``). "auto" is that same criterion, with a charge for the choice of the terms.
+        ``binary``). "auto" is that same criterion, plus ``log C(g, m)`` units of deviance for
+        choosing m of g candidates; without that, the best of many useless columns gets in. No
+        choice depends on the unit of y, unless ``gamma`` is given.
     gamma : float, optional
         "fpe" is ``RSS + gamma df``. By default gamma is twice the model's own variance estimate,
         ``RSS / (n - df)``.
     full_step : bool, static
-        Whether sparse selection scores a full step, or the small one that is then taken.
+        Whether sparse selection scores a full step, or the small one that is then taken. A full
+        step gives sparser models.
     binary : bool, static
         Whether y holds classes 0 and 1. The fit is then a probability, boosted from 1/2 if there
         is no intercept, and "aic" and "bic" use the Bernoulli likelihood.
     categories : integer array of shape (p,), static, optional
         For a 0/1 indicator of a level, a label of its category; -1 for any other column. No level
-        is picked until the residual shows that its category is worth its degrees of freedom.
+        is picked until the residual shows that its category is worth its degrees of freedom. That
+        test is the same for every learner, method and criterion. An indicator that is not labelled
+        here competes like any other column.
     fit_intercept : bool, static
-        Whether to centre y and the columns. The mean counts for no degree of freedom.
+        Whether to centre y and the columns. The mean counts for no degree of freedom. For the
+        paper's form, pass False and add a column of ones to X.
     weights : array of shape (n,), optional
     weighting : {"auto", "counts", "relative"}, static, or array of shape (n,)
         As in `jaxsel.foba.fit`. The sum of counts is the criterion's n. For relative weights, a
@@ -122,10 +129,17 @@ def fit(
     -------
     Path
 
+    Notes
+    -----
+    A Bernoulli score needs a candidate's fitted values on every row. So past about 500,000 rows
+    times candidates (fewer for splines), sparse selection ranks the candidates by the Gaussian form
+    of the criterion, and gives the Bernoulli score only to the best of them, at least 16. Under
+    "auto" it always takes 16. The criterion that the path records is exact in every case.
+
     References
     ----------
-    Bühlmann and Yu (2006), "Sparse Boosting". `jaxsel.boosting.loop` and
-    `jaxsel.boosting.criteria` have the formulas.
+    Bühlmann and Yu (2006), "Sparse Boosting". The modules ``jaxsel.boosting.loop`` and
+    ``jaxsel.boosting.criteria`` have the formulas.
 
     Examples
     --------
@@ -221,7 +235,9 @@ def size_class_for(
     """Return how far a table may be padded for a learner; None for one that is not built in.
 
     The knots, the cuts and the Bernoulli shortlist are counted from the rows. Wherever more rows
-    could change those counts, the rows are rounded by `padded_rows` alone.
+    could change those counts, the rows are rounded by `padded_rows` alone. Splines and stumps pay
+    more for padding than lines do, so their size classes are narrower. Thin plates get no added
+    columns.
     """
     (n, p), fewest_rows = shape, padded_rows(shape[0])
     if type(learner) is Linear:

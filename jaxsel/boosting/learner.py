@@ -4,6 +4,21 @@ A learner offers candidates. Under row weights W that sum to 1, candidate c smoo
 ``H = F'F W``, where the r rows of F are orthogonal: ``F W F' = diag(shrinkage)``. Learners other
 than the linear one also fit a constant. It is common to all their candidates and orthogonal to
 every F, so the loop carries it as one number.
+
+Three classes describe a learner, and a new one subclasses each of them:
+
+- `Learner` holds the static options. Write its ``prepare``, which returns the basis.
+- `Basis` holds F for every candidate, on the training rows. If F fits in memory, subclass
+  `StoredBasis` and write only ``restrict``, which builds the picked candidates again for
+  gradients. Otherwise subclass `Basis`, and also write ``describe``, and a ``take`` and a
+  ``correlate`` that compute on demand, as ``jaxsel.boosting.stumps`` does with histograms.
+- `Terms` holds what it takes to evaluate the candidates on new rows. Write its ``features``, which
+  the basis's ``maps`` turn into F.
+
+Wherever candidates or columns are listed, the index -1 is padding, and must give zeros.
+
+Pass an instance as ``learner`` to `jaxsel.boosting.fit` or to an estimator. Only the built-in
+learners can be saved, or predict without JAX. ``examples/own_learner.py`` is a whole learner.
 """
 
 from typing import ClassVar
@@ -24,7 +39,7 @@ class Basis(Record):
     rounding: ClassVar[float] = 1.0  # the error of its products, against that of plain columns
 
     shrinkage: jax.Array  # of shape (candidates, r)
-    eligible: jax.Array
+    eligible: jax.Array  # the mask of the candidates that may be picked
 
     @property
     def fetch_count(self) -> int:
@@ -67,10 +82,10 @@ class Basis(Record):
 class StoredBasis(Basis):
     """Candidates whose vectors are all held."""
 
-    weights: jax.Array
-    vectors: jax.Array
+    weights: jax.Array  # (n,) the diagonal of W
+    vectors: jax.Array  # (candidates, r, n) F
     terms: Terms
-    maps: jax.Array
+    maps: jax.Array  # (candidates, r, f) from the f features of each term to its F
 
     def take(self, candidates: jax.Array) -> jax.Array:
         return take_padded(self.vectors, candidates)

@@ -47,7 +47,8 @@ class Path(Ensemble):
     best_step : Array of shape ()
         The first step with the least criterion, or the last one if there was no criterion.
     status : Array of shape ()
-        A `jaxsel.Status` code; ``STEP_CAP`` if the best step is the last that was allowed.
+        A `jaxsel.Status` code; ``STEP_CAP`` if the criterion was still falling at the last step
+        that was allowed.
     df : Array of shape (steps + 1,)
         The trace of the boosting operator.
     rss : Array of shape (steps + 1,)
@@ -87,13 +88,13 @@ class Path(Ensemble):
         return self.coefficients_and_intercept(step)[0]
 
     def intercept_at(self, step: ArrayLike | None = None) -> jax.Array:
-        """Return the intercept that goes with them."""
+        """Return the intercept that goes with `coefficients` at the same step."""
         return self.coefficients_and_intercept(step)[1]
 
     def coefficients_and_intercept(
         self, step: ArrayLike | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """Return both from one pass over the steps."""
+        """Return `coefficients` and `intercept_at` from one pass over the steps."""
         if not self.is_linear:
             raise ValueError(
                 "only the linear learner has coefficients; use effects for the others."

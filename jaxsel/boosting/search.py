@@ -80,7 +80,13 @@ class Admission(Record):
     centred: bool = static()
 
     def earned(self, correlation: jax.Array, mse: jax.Array) -> jax.Array:
-        """Return the mask of categories that pay, as a whole or by one level, at BIC's price."""
+        """Return the mask of categories that pay, as a whole or by one level, at BIC's price.
+
+        As a whole, the L levels must lower ``n log RSS`` by more than `category_penalty`: ``log n``
+        for each of the first 8 degrees of freedom, and the corrected AIC's price for the rest.
+        Alone, a level of at least 10 rows must lower the RSS by more than ``log n + 4 log L`` times
+        the residual variance.
+        """
         n, log_rows, categories = self.size.effective, jnp.log(self.size.n_rows), self.categories
         mse = jnp.maximum(mse, dependence_tolerance(mse))
         gain = jnp.square(jnp.sum(self.line * take_padded(correlation, self.holder), axis=1))

@@ -89,14 +89,20 @@ class _Smoother(Learner):
 class Spline(_Smoother):
     """A cubic smoothing spline in one column: the learner that ``"spline"`` names.
 
+    A column whose values crowd together, as under strong skew or heavy tails, keeps its exact line,
+    but gets its curves along an axis that is half its value and half its rank.
+
     Parameters
     ----------
     df : float, static
         The trace of the smoother, its constant and line included. A column with no more
         distinct values than this gets a straight line.
     n_knots : int, static, optional
-        By default every row up to 128 rows, which is exact, and beyond that the larger of 32
-        and ``4 df``, spread evenly over the data. An open-ended run tries ``4 df`` first.
+        By default, a table of up to 128 rows has a knot at every row. A larger one has 32 or
+        ``4 df`` knots, whichever is more, spread evenly over the data. There a fit with
+        ``n_steps=None`` first tries ``4 df`` knots, and takes more only if 1000 steps are too few.
+        The spline is exact if every distinct value has a knot. With fewer knots, the degrees of
+        freedom are still the exact trace of the smoother in use.
     """
 
     arity: ClassVar[int] = 1
@@ -114,13 +120,16 @@ class Spline(_Smoother):
 class ThinPlate(_Smoother):
     """A thin plate spline in two standardised columns: the learner that ``"thin_plate"`` names.
 
+    Each of the ``p (p - 1) / 2`` pairs of columns is a candidate. A lone numeric column has only
+    the levels of categories to pair with, so the model then keeps a category, useful or not.
+
     Parameters
     ----------
     df : float, static
         The trace of the smoother, its plane included. A pair with no more distinct points than
         this gets a plane.
     n_knots : int, static, optional
-        As in `Spline`, but every run has them all.
+        As in `Spline`, but no fit tries fewer knots first.
     """
 
     arity: ClassVar[int] = 2

@@ -34,8 +34,8 @@ class Stump(Learner):
     ----------
     max_bins : int, static
         A column with at most this many distinct values offers every midpoint between them.
-        Any other offers the midpoints next to its weighted quantiles. From 32 bins on, an eighth
-        of those go to the tails, each about half as far from the end as the one before.
+        Any other offers the midpoints next to its weighted quantiles. With 32 bins or more, an
+        eighth of the cuts go to the tails, where they lie closer and closer together.
     """
 
     max_bins: int = static(default=256)
@@ -117,7 +117,10 @@ def _cut_column(x: jax.Array, weights: jax.Array, n_bins: int) -> tuple[jax.Arra
 
 
 def _with_tails(levels: jax.Array) -> jax.Array:
-    """Stretch quantile levels near 0 and 1: the outermost bin can hold most of a column's range."""
+    """Stretch quantile levels near 0 and 1: the outermost bin can hold most of a column's range.
+
+    By default, each cut in a tail is about half as far from the end as the one before.
+    """
     levels = jnp.minimum(levels / levels[-1], 1)
     low, high = (jnp.log1p(_DEEPEST * u) / math.log1p(_DEEPEST) for u in (levels, 1 - levels))
     return (1 - _TAIL_SHARE) * levels + _TAIL_SHARE * (low + 1 - high) / 2

@@ -196,24 +196,29 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
     Parameters
     ----------
     method : {"sparse", "l2", "best"}
-        SparseL2Boost, L2Boost, or whichever of the two reaches the smaller criterion.
+        "sparse" (SparseL2Boost) picks the term that lowers the criterion most, and "l2" (L2Boost)
+        the one that lowers the residual most. "best" runs both, and keeps the smaller criterion.
     learner : {"linear", "spline", "thin_plate", "stump"}
-        Or a `jaxsel.boosting.Spline`, ``ThinPlate`` or ``Stump`` with options of its own.
+        Or a `jaxsel.boosting.Spline`, `jaxsel.boosting.ThinPlate` or `jaxsel.boosting.Stump` with
+        options of its own.
     criterion : {"auto", "gmdl", "aicc", "aic", "bic", "fpe", None}
         "auto" is "gmdl" with a charge for the choice of the terms. None stops at the last step.
     n_steps : int, optional
-        The most steps. A best step that equals it brings a ``ConvergenceWarning``. By default the
-        run goes on until the criterion turns or levels off; for curves and stumps, hardly further.
+        The most steps. By default the run goes on until the criterion turns or levels off, as
+        `jaxsel.boosting.fit` describes. Unless this or ``step`` is given, any learner but the
+        linear one also runs with that function's ``stop_early``. If the criterion is still falling
+        at the end of a run, the fit gives a ``ConvergenceWarning``.
     learning_rate : float in (0, 1]
+        The share of a term's fit that each step adds to the model.
     step : int, optional
         Fixes the model behind ``coef_``, ``support_`` and ``predict`` in place of the best step.
-    gamma : float, optional
-    full_step : bool
-        See `jaxsel.boosting.fit` for both.
-    fit_intercept : bool
+    gamma, full_step, fit_intercept
+        As in `jaxsel.boosting.fit`.
     always, exclude : list or mask, optional
-        Column indices or names: fitted by least squares at step 0, or never in.
-    missing, outliers, weighting : as in `FoBaRegressor`
+        Column indices or names. Those in ``always`` are fitted by least squares at step 0, and
+        count for no degree of freedom. Those in ``exclude`` never enter.
+    missing, outliers, weighting
+        As in `FoBaRegressor`.
     dtype : {"float32", "float64"}, optional
         By default that of X.
     verbose : bool
@@ -222,10 +227,13 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
     Attributes
     ----------
     best_step_ : int
+        The step with the least criterion.
     criterion_path_, df_path_ : ndarrays of shape (steps taken + 1,)
+        The criterion and the degrees of freedom at each step, from step 0.
     criterion_ : str or None
         The criterion that the model was fitted with.
     method_ : {"sparse", "l2"}
+        The method whose run was kept.
     coef_ : ndarray of shape (p,)
         For the linear learner only, like ``intercept_``.
     order_ : ndarray
@@ -234,6 +242,8 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
         The same by name, and those that the chosen model reads.
     support_ : boolean ndarray of shape (p,)
     path_ : `jaxsel.boosting.Path`
+        Its arrays may be longer than the run. They are padded so that another ``n_steps``,
+        ``learning_rate`` or table of like size seldom compiles anything new.
     stop_reason_ : str
 
     Examples
@@ -252,7 +262,7 @@ class SparseBoostRegressor(RegressorMixin, BoostedSelector):
 
 @parameters
 class SparseBoostClassifier(ClassifierMixin, BoostedSelector, BoostedClassPredictor):
-    """The same boosting on class indicators, each class against the rest if there are over two.
+    """Sparse boosting of class indicators, each class against the rest if there are over two.
 
     A logistic regression on the boosted fits then turns them into log-odds.
 
@@ -275,6 +285,12 @@ class SparseBoostClassifier(ClassifierMixin, BoostedSelector, BoostedClassPredic
     coef_ : ndarray of shape (1, p) or (classes, p)
         Of the decision function, for the linear learner only.
     intercept_ : ndarray of shape (1,) or (classes,)
+
+    Notes
+    -----
+    The logistic regression is fitted at the best step and at about 15 others, and is interpolated
+    between them. With more than two classes, one class's score may draw on the fits of the others.
+    For the least-squares fits themselves, pass ``path_`` to `jaxsel.boosting.predict`.
 
     Examples
     --------

@@ -180,7 +180,11 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         self.support_ = self._within_reach(None)
 
     def at_point(self, point: float) -> Self:
-        """Return a copy that stops after ``point`` features at the latest, by the same rule."""
+        """Return a copy that stops after ``point`` features at the latest, by the same rule.
+
+        `jaxsel.PathCV` compares these copies by the cost of their errors and features or, under
+        ``mean_features``, by that of their errors alone.
+        """
         self._require_fitted()
         count = check_count("max_features", point, 1)
         other = copy.copy(self).set_params(max_features=count)
@@ -203,8 +207,9 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
         -------
         dict
             For each ``step``: the ``feature``, the cumulative ``cost``, and the ``score`` that
-            ranked it: the fall in the log-loss, or under those orders, the variance or the error.
-            That is also the ``criterion``. The ``chosen`` step is the last that any row may reach.
+            ranked it. That is the fall in the log-loss, or under the orders "variance" and
+            "error", their own score; ``criterion`` repeats it. The ``chosen`` step is the last that
+            any row may reach.
         """
         self._require_fitted()
         plan, count = self.policy_.plan, len(self.order_)
@@ -228,7 +233,7 @@ class PolicyClassifier(ClassifierMixin, AtBudget, PolicyPredictor, Selector[Poli
     ) -> Self:
         """Fit from more rows than memory holds.
 
-        A sample decides the bins, the order, the cells, and whose gaps are evidence.
+        A sample decides the bins, the order, the cells, and in which columns a gap is evidence.
         The prior and the classes' histograms count every row. A classifier of your own learns from
         the sample alone. The first chunk fixes the columns and the levels of categories.
 
@@ -272,54 +277,73 @@ class ETANAClassifier(PolicyClassifier):
     Parameters
     ----------
     model : {"auto", "kernel", "naive_bayes"}, or a scikit-learn classifier
-        "auto" keeps a belief over cells of five or more like rows, so features may depend on each
-        other. Held-out rows choose how finely, down to naive Bayes, and calibrate it. "kernel"
-        never goes that far down. "naive_bayes" is the paper's model; ``bins``, ``binning``,
-        ``solver``, ``resolution``, ``n_beliefs`` and the orders "variance" and "error" belong to
-        it, and imply it. A classifier is fitted on each prefix of the cells' order, and gets
-        training means for gaps if it refuses NaN.
+        "auto" keeps a belief over cells, which are sets of five or more similar rows in a class, so
+        features may depend on each other. Held-out rows choose how finely the cells differ, down to
+        naive Bayes, and calibrate the belief. "kernel" is the same, but never naive Bayes.
+
+        "naive_bayes" is the paper's model. ``bins``, ``binning``, ``solver``, ``resolution``,
+        ``n_beliefs`` and the orders "variance" and "error" belong to it. Any of them turns "auto"
+        into "naive_bayes", and the other models refuse them. A given order of over 64 features also
+        turns "auto" into "naive_bayes".
+
+        A classifier of your own is cloned and fitted on each prefix of the cells' order, which all
+        rows then follow. It needs ``predict_proba``, and for weights of rows or classes, a ``fit``
+        that takes ``sample_weight``. It sees a dense array with a column for each level of a
+        category. Gaps and unseen levels are NaN, or the training means if it refuses NaN.
     costs : float, mapping, Series or array
-        By label, or in the order of the sorted labels. They are in the units of
-        ``misclassification``: by default, a feature must save one error in a hundred.
+        The price of each feature: by its label, or in the order of the sorted labels. Prices are in
+        the units of ``misclassification``: by default, a feature must save one error in a hundred.
     setups : mapping, optional
         From the name of a set-up, such as drawing blood, to the features that need it.
     setup_costs : mapping or Series, optional
         The price of each set-up, which an instance pays once. ``costs`` are the prices beyond it.
     misclassification : array or frame of shape (classes, classes), optional
         The cost of each answer (column) for each true class (row). By default 1 for every error.
+        A frame is matched to the classes by its labels.
     bins : int, optional
-        For each numeric column, by default 8. A category has one a level, and is charged for them.
+        The bins of each numeric column under naive Bayes, by default 8. A category has a bin for
+        each level, and must gain more if it has many. Cells use 16 bins, or 32 past 2048 rows.
     binning : {"auto", "quantile", "uniform", "rounded"}
-        Equal shares of the rows, equal widths, or equal widths between integer ends. "auto" starts
-        from equal shares, and moves an edge to where the classes clearly change within a bin.
+        "quantile" gives the bins equal shares of the rows. "auto" starts from those, and moves an
+        edge to where the classes clearly change within a bin. The paper's bins have equal widths,
+        over a column's range ("uniform") or between integer ends ("rounded"), so a long tail leaves
+        most rows in one of them.
     groups : sequence or mapping, optional
-        One label a column, or a mapping from a name to column indices or names. A group is one
+        A label for each column, or a mapping from a name to column indices or names. A group is one
         feature, paid for once.
     order : {"auto", "greedy", "variance", "error", "adaptive"}, or a sequence of labels or names
         "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost, among
-        those that chance does not explain.
-        "variance" and "error" rank each feature alone, as published. "adaptive" lets each instance
-        choose among the greedy features. So does "auto" under cells, among no more than
-        ``max_features``; under other models it is "greedy".
+        those that chance does not explain. "variance" and "error" rank each feature alone, as
+        published. "adaptive" lets each instance choose among the greedy features. "auto" is
+        adaptive under cells, and otherwise greedy.
     prior : {"empirical", "uniform"}, mapping or array
+        The probability of each class before anything is read.
     class_weight : mapping or "balanced", optional
-        Multiplies the empirical prior, and adds no evidence. Any other prior overrides that effect,
-        and ``misclassification`` multiplies it.
+        Multiplies the empirical prior, and adds no evidence; any other ``prior`` overrides that.
+        Unlike ``misclassification``, it shifts the probabilities. Their effects on the answers
+        multiply, so state a preference in only one of them.
     solver : {"auto", "grid", "points"}
-        "auto" takes the grid where it is small and fine enough for the prior and the costs.
+        Whether naive Bayes works out when to stop on a grid of beliefs, or at simulated ones. The
+        grid grows exponentially with the classes. "auto" takes it where it is small, and fine
+        enough for the prior and the costs.
     resolution : int, optional
-        Of the grid. By default the finest that is cheap; the published one is 10.
+        The grid's beliefs are multiples of its inverse. The published one is 10. By default it is
+        the finest that is cheap, which depends on the length of the order. So with three or four
+        classes, another ``max_features`` may compile the recursion again.
     n_beliefs : int, optional
-        At each stage of the point solver; by default 128 to 512.
+        The beliefs at each stage of the point solver; by default 128 to 512.
     max_features : int, optional
-        No instance reads more.
+        No instance reads more, and ``order_`` is no longer. But if you set ``order="adaptive"``,
+        the order is not cut, and instances choose their features from all of it.
     mean_features : float, optional
-        The most that new rows may read on average, as judged by fits on folds. ``costs`` then count
-        only in proportion.
+        The most features that new rows may read on average, as judged by fits on up to five folds.
+        All ``costs`` are scaled to meet it, so only their proportions count. With few rows and many
+        columns, naive Bayes tends to read fewer than this allows.
     n_candidates : int
         The greedy order considers this many features: those that are best alone.
     always, exclude : list or mask, optional
-        Column indices, column names or group names: read first for free, or never read.
+        Column indices, column names or group names. Those in ``always`` are read first, for free.
+        Those in ``exclude`` are never read.
     outliers : {"auto", "keep"}
         "auto" reads a wild value, such as 99999, as a gap: see ``outliers_``. "keep" takes every
         value as it is.
@@ -327,7 +351,8 @@ class ETANAClassifier(PolicyClassifier):
         Whether a sample weight is a number of rows, or counts only beside the others. "auto" takes
         whole weights for counts, and refuses them if nearly all are large.
     dtype : {"float32", "float64"}, optional
-        By default that of X.
+        By default that of X. Under cells it is the dtype of the stored likelihoods; the search for
+        the order, and the folds, always run in float32.
     verbose : bool
         Whether to show a progress bar.
 
@@ -341,17 +366,39 @@ class ETANAClassifier(PolicyClassifier):
     cumulative_cost_ : ndarray of shape (steps + 1,)
         The bill for each prefix of the order, set-ups included.
     support_ : boolean ndarray of shape (p,)
-        The columns that some instance may be asked for.
+        The columns that some instance may be asked for. Under an adaptive order that is all of
+        ``order_``, however rarely a feature is read.
     model_ : {"naive_bayes", "kernel", "own"}
-        "naive_bayes" is also the coarsest fineness of the cells.
     model_losses_ : dict
-        Under cells, the mean held-out cost of errors and features: of ``model_``, and under "auto"
-        of the other too. With ``mean_features``, that of the errors alone.
+        Only under cells. It maps ``model_`` to the mean held-out cost of errors and features or,
+        with ``mean_features``, of errors alone. With a few rows in each class that is a rough
+        estimate. Under "auto" it also holds the model that lost. The choice rests on the Brier
+        score, which is steadier, so in a close case the loser's cost may be the lower.
     solver_ : {"grid", "points", "adaptive", "sweep"}
+        What made the stopping rule.
     path_, policy_ : `jaxsel.etana.Policy`
         With a classifier of your own it holds no clones, so predict through the estimator.
     stop_reason_ : str
         Why the order ends.
+
+    Notes
+    -----
+    **Copies.** Under cells, copies of a row count as one observation, and a whole weight is that
+    many copies. So oversampling a class only shifts its prior. Equal rows are not taken for copies
+    where a few discrete columns would give them by chance.
+
+    **One case at a time.** `next_decision` takes every known feature of ``order_`` as evidence, and
+    asks the stopping rule whether to get another. The rule is not solved again for what is in hand.
+    With nothing in hand, it reads what `decide` reads. A feature that is given as NaN is a gap, and
+    one that is left out is not known yet. A feature outside ``order_`` is no evidence, but its
+    set-ups count as paid. A classifier of your own uses only what `decide` would have read.
+
+    **What a model discloses.** It keeps no histogram of fewer than five rows. Relative weights
+    count as their effective number, and a class needs five values in a column for its histogram
+    there. A cell's rows may have gaps, though, and a bin may hold one row alone. Each edge of a bin
+    lies halfway between two training values, or for equal widths, follows from the column's ends. A
+    classifier of your own keeps whatever it keeps. A kernel model that was first stored in format 2
+    still holds its training rows, so fit it again before you hand it out.
 
     Examples
     --------
@@ -375,7 +422,7 @@ class ETANAClassifier(PolicyClassifier):
 
     @property
     def model_(self) -> str:
-        """The belief model in use."""
+        """The belief model in use; "naive_bayes" also if held-out rows chose it under "auto"."""
         if self._own is not None:
             return "own"
         model = self.policy_.plan.model
@@ -446,19 +493,22 @@ def _fold_losses(model: PolicyClassifier, data: Data, points: np.ndarray) -> np.
 class FETANAClassifier(PolicyClassifier):
     """ETANA with linear thresholds on the belief, trained by SPSA, in place of the recursion.
 
-    The parameters and attributes are those of `ETANAClassifier`, without ``model``, the adaptive
-    order and the options of the solver, and with these. The model is naive Bayes.
+    The model is always naive Bayes, and all rows follow one order. Beside the parameters below, it
+    takes those of `ETANAClassifier`, except ``model``, ``solver``, ``resolution`` and
+    ``n_beliefs``. It has the same attributes, except ``model_``, ``model_losses_`` and ``solver_``.
 
     Parameters
     ----------
     training : {"joint", "published"}
         "joint" starts from a sweep over levels of risk and refines all thresholds together.
-        "published" trains each class apart; its result varies widely with ``random_state``.
+        "published" trains each class apart. Its result varies widely with ``random_state``. On an
+        order of a few features, or in a few hundred iterations, it may never learn to stop.
     n_iterations : int, optional
         Of SPSA: by default 100, or 100000 for the published training.
     tol : float, optional
         Ends the published training of a class at the first gradient smaller than this.
     random_state : int or RandomState, optional
+        Seeds the training.
 
     Examples
     --------

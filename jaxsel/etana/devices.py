@@ -1,4 +1,8 @@
-"""The few places where it matters that the rows of X may lie on several devices."""
+"""The few places where it matters that the rows of X may lie on several devices.
+
+To bin the columns, devices trade blocks of them. After that, each holds only the candidates'
+columns of a bounded sample of the rows.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar

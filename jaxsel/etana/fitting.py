@@ -57,19 +57,21 @@ def fit(
 
     The policy minimises the expected cost of the features read plus that of the answer, under a
     model of binned columns. Bins make it a step function of the data, so no derivative flows
-    through the fit.
+    through the fit. `jaxsel.ETANAClassifier` says more of the models and their options.
 
     Parameters
     ----------
     X : array or sparse matrix of shape (n, p)
         NaN is a gap, which is evidence if the classes clearly differ in how often they have one.
+        Of a sparse matrix, only the candidates' columns are held dense.
     y : array of shape (n,)
         Class numbers, from 0.
     n_classes : int, static
     model : {"auto", "kernel", "naive_bayes"}, static
-        "auto" is a belief over cells of like rows, so features may depend on each other. Folds
-        choose how finely, down to naive Bayes, calibrate it, and stop it by `backward_sweep`.
-        "kernel" never goes that far down. ``bins``, ``binning``, ``solver``, ``resolution``,
+        "auto" keeps a belief over cells, which are sets of similar rows in each class, so features
+        may depend on each other. Held-out folds choose how finely the cells differ, down to naive
+        Bayes. They also calibrate the belief, and set when to stop by `backward_sweep`. "kernel" is
+        the same, but never naive Bayes. ``bins``, ``binning``, ``solver``, ``resolution``,
         ``n_beliefs`` and the orders "variance" and "error" belong to "naive_bayes", and imply it.
     costs : float or array of shape (g,)
         In the units of ``misclassification``: by default, a feature must save one error in a
@@ -77,7 +79,7 @@ def fit(
     setups : boolean array of shape (g, s), optional
         Which groups need each set-up, such as drawing blood.
     setup_costs : array of shape (s,), optional
-        An instance pays each at most once. ``costs`` are then the prices beyond those.
+        The price of each set-up, which an instance pays once. ``costs`` are the prices beyond it.
     misclassification : array of shape (N, N), optional
         The cost of answering j (column) when the truth is i (row). By default 1 for every error.
     bins : int, static, optional
@@ -92,15 +94,16 @@ def fit(
         "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost, until
         none does; naive Bayes is not offered those that chance explains. "variance" and "error"
         rank each feature alone, as published. "adaptive" lets each instance choose among the
-        greedy features by expected information. So does "auto" under cells, among no more than
-        ``max_features``; under naive Bayes it is "greedy".
+        greedy features by expected information. Under cells "auto" does so too, but with an order
+        of at most ``max_features``. Under naive Bayes "auto" is "greedy".
     prior : {"empirical", "uniform"} (static), or array of shape (N,)
     solver : {"auto", "grid", "points"}, static
         The recursion runs on a grid over the simplex, or at simulated beliefs. "auto" takes the
-        grid where it is small, and fine enough for the rarest class and the cheapest feature.
+        grid where it is small, and fine enough for the rarest class and the cheapest feature. Under
+        ``jit`` or with ``mean_features`` it may compile both solvers, so name one to spare that.
     resolution : int, static, optional
         Grid points are multiples of its inverse. By default the finest that is cheap, from 10 to
-        1000.
+        1000: the more classes, the longer the order and the wider its widest category, the coarser.
     n_beliefs : int, static, optional
         The beliefs at each stage of the point solver; by default 128 to 512.
     max_features : int, static, optional
@@ -112,7 +115,8 @@ def fit(
         The greedy order considers this many features: those that are best alone.
     levels : integer array of shape (p,), static, optional
         The number of levels of each categorical column, coded from 0; 0 for a numeric column.
-        A category is charged for its levels, and is no evidence if chance explains its counts.
+        A category is charged for its levels. If chance explains its counts, naive Bayes takes it as
+        no evidence, and leaves it out of any order but one that you give.
     weights : array of shape (n,), optional
     weighting : {"auto", "counts", "relative"} (static), or array of shape (n,)
         Whether a weight is a number of rows, or counts only beside the others. "auto" takes whole
@@ -205,7 +209,8 @@ def fit_thresholds(
     training : {"joint", "published"}, static
         "joint" starts from a sweep over levels of risk, and refines all thresholds together on
         instances simulated from the model. "published" trains each class apart, from thresholds
-        that never fire, on one training row at a time; its result varies widely with the key.
+        that never fire, on one training row at a time. Its result varies widely with the key. On an
+        order of a few features, or in a few hundred iterations, it may never learn to stop.
     n_iterations : int, static, optional
         Of SPSA: by default 100, or 100000 for the published training.
     tol : float, static, optional

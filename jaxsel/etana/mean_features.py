@@ -80,6 +80,8 @@ def target_for_new_rows(
 
     Features were chosen because they settle the training rows, so those decide sooner than others
     will. Leaving a row out of the counts does not undo that, so the whole fit is repeated on folds.
+    They measure by what factor new rows read more, and the allowance beyond the first feature is
+    divided by it.
     """
 
     def reads(fold: Array) -> tuple[jax.Array | None, jax.Array]:

@@ -42,8 +42,6 @@ class Policy(Reader):
     Attributes
     ----------
     order : Array of shape (steps,)
-        Group numbers (the ranks of their labels), padded with -1. Under the adaptive order, the
-        features among which each row chooses.
     n_steps : Array of shape ()
     cumulative_cost : Array of shape (steps + 1,)
     depth : Array of shape ()
@@ -69,14 +67,20 @@ class Policy(Reader):
 
     @property
     def order(self) -> jax.Array:
+        """The features' group numbers (the ranks of their labels), padded with -1.
+
+        Under the adaptive order, they are the features among which each row chooses.
+        """
         return self.plan.order
 
     @property
     def n_steps(self) -> jax.Array:
+        """The number of features in the order, without its padding."""
         return (self.order >= 0).sum(axis=-1, dtype=np.int32)
 
     @property
     def cumulative_cost(self) -> jax.Array:
+        """The bill for each prefix of the order, from the empty one, with set-ups included."""
         return jnp.pad(jnp.cumsum(take_padded(self.plan.costs, self.plan.first_stage)), (1, 0))
 
     def stops(self, step: int | Array, beliefs: ArrayLike) -> jax.Array:
@@ -201,9 +205,12 @@ def _predict(policy: Policy, matrix: Matrix, trace: bool) -> Decision:
 
 
 def _read(policy: Policy, reading: Reading, take: Take) -> Reading:
-    """Let the undecided rows read a few stages at a time, until there are none."""
+    """Let the undecided rows read a few stages at a time, until there are none.
+
+    They are gathered into blocks, and an accelerator waits for the host only between blocks.
+    """
     n_stages = len(policy.plan.columns)
-    # The undecided rows that read together: 256 on a CPU.
+    # The undecided rows that read together: 256 on a CPU, and 262144 on an accelerator.
     size = min(max(block_sizes().batch_elements // 2048, 64), 2**18)
     count = min(policy.plan.model.stages_at_a_time, n_stages)
     size = min(size, _COSTLY_ROWS) if policy.plan.model.stages_at_a_time == 1 else size

@@ -33,6 +33,8 @@ _STEPS_OF_CELLS = 32  # unless `max_features` asks for more
 _LONGEST_GIVEN = 64  # order for which "auto" fits cells, whose time grows with its square
 
 _FEWEST_CANDIDATES = 32  # that the smallest size class has room for
+# Past so many rows x columns x classes, and so many rows, a fixed sample of the rows is used to
+# order the features of naive Bayes, and to try a rule on.
 _SAMPLE_ELEMENTS, _FEWEST_SAMPLED = 2**23, 4096
 
 

@@ -105,7 +105,8 @@ class BoostedPredictor(Ordered):
         ----------
         X : array, sparse matrix or frame of shape (m, p)
         step : int, optional
-            By default the one that the model was fitted with, or else the best.
+            By default the one that the model was fitted with, or else the best. If the run ended
+            early, a later step gives its last model, up to ``n_steps`` or by default up to 1000.
 
         Returns
         -------

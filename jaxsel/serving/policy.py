@@ -42,9 +42,10 @@ class PolicyPredictor(Sequential):
         ----------
         X : array, sparse matrix or frame of shape (m, p)
             NaN is paid for, and is evidence if the column's gaps told the classes apart in
-            training. A level not seen in training is paid for and is no evidence. A value that its
-            row does not read has no effect. Under a budget, a frame need hold only the columns
-            that ``transform`` keeps at that budget.
+            training. A level not seen in training is paid for and is no evidence. A classifier of
+            your own gets both as gaps, and may use them. A value that its row does not read has no
+            effect, so infinity is refused only where it is read. Under a budget, a frame need hold
+            only the columns that ``transform`` keeps at that budget.
         budget : float or array of shape (m,), optional
             A row also stops when the feature that it wants would take its bill past this.
         trace : bool
@@ -55,6 +56,12 @@ class PolicyPredictor(Sequential):
         `jaxsel.etana.Decision`
             NumPy arrays ``label`` (from ``classes_``), ``proba``, ``n_features`` and ``cost``. With
             ``trace``, ``read`` holds a tuple for each row: its features' names, in order.
+
+        Notes
+        -----
+        This runs in NumPy, and is far quicker for each row if rows come in batches. Of a
+        ``jax.Array`` it copies the columns of the order to the host, and sends the answers back.
+        To stay on the device, pass ``policy_`` to `jaxsel.etana.predict`.
         """
         policy = self._on_host()
         codes = self._read(X, None if budget is None else self._within_reach(budget))

@@ -23,6 +23,22 @@ class BeliefModel(Protocol[State]):
 
     Its state is an array, or a record of arrays, with a row for each instance. A ``stage`` is one
     number for all instances or, in JAX, a number for each.
+
+    Reading knows a model only by these members. To add one:
+
+    1. Write them on a ``Record``, over the ``namespace`` of their arrays, so that the compiled
+       kernel and the estimators' NumPy share them.
+    2. Put it in the ``model`` of a ``Plan``, beside a stopping rule that looks only at its
+       probabilities, such as ``RiskRule`` or ``ThresholdRule``. The grid and the points need naive
+       Bayes, whose belief is all of its state.
+    3. To have `jaxsel.etana.fit` learn it, add its name to ``jaxsel.etana.problem.MODELS``, and a
+       function under that name to ``jaxsel.etana.training.LEARNERS``. As ``learn_cells`` in
+       ``jaxsel.etana.cells.learning`` does, the function returns a ``Learnt``: the plan, its
+       status, the beliefs of held-out rows (``courses``), and a mask of half of them (``halves``).
+    4. Fit with ``order="greedy"`` or a given order. The backward sweep and ``mean_features`` then
+       work as they are. The default order is adaptive, and its ``CellRule`` reads only cells;
+       another rule goes in ``jaxsel.etana.stopping.recursion.check_solver``.
+    5. To let `jaxsel.save` store it, list its fields in ``jaxsel.storage.schema``.
     """
 
     @property
@@ -37,7 +53,10 @@ class BeliefModel(Protocol[State]):
         """Return the state of one instance that has read nothing."""
 
     def outcome(self, stage: AnyArray, values: AnyArray) -> AnyArray:
-        """Return all that the model sees of (m,) values, such as their bins. NaN is a gap."""
+        """Return all that the model sees of (m,) values, such as their bins. NaN is a gap.
+
+        Outcomes are whole numbers from 0, so that rows which have seen the same can share a state.
+        """
 
     def update(self, state: State, stage: AnyArray, outcomes: AnyArray) -> State:
         """Condition on the (m,) outcomes of a stage."""

@@ -26,7 +26,7 @@ from jaxsel.etana.rows import LabelledRows, even_sample
 from jaxsel.selection.categories import NARROW_DF
 
 COUNTED_ROWS = 32768  # in the cells. The classes' own histograms count every row.
-_MOST_CELLS, _FEWEST_A_CLASS = 512, 8
+_MOST_CELLS, _FEWEST_A_CLASS = 512, 8  # over all classes, unless each would have room for fewer
 _FEWEST_COLUMNS = 64  # that the groups of an order may have between them
 _LARGE_TABLE, _JUDGED, _SCREENED = 4096, 2048, 512  # rows; a large table has twice as many
 

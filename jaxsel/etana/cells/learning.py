@@ -50,7 +50,8 @@ from jaxsel.etana.stopping.sweep import Courses
 
 # From naive Bayes to the finest. The coarsest of those that tie wins.
 BANDWIDTHS = (np.inf, 0.5, 0.3, 0.17)
-# With so many held-out rows, the sweep trusts their errors as much as their calibrated risks.
+# With m held-out rows, the sweep charges a row m / (m + this) of its error, and for the rest its
+# calibrated risk.
 _EVEN_TRUST = 1000
 
 

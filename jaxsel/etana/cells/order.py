@@ -3,7 +3,8 @@
 A gain is the fall in the leave-one-out log-loss. Before each step the classes are cut into cells
 on the columns taken so far. Those cuts do not look at the other classes, which would flatter the
 rows that are left out. Every candidate is screened on a sample of rows, and the best few are
-scored on more of them.
+scored on more of them. When no gain is clear, a score test looks for a pair of columns that acts as
+an exclusive or. A group is judged by its best column, and then adds those of its others that help.
 """
 
 import jax

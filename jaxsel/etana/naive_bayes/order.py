@@ -1,4 +1,9 @@
-"""The greedy order: next comes the feature that most lowers the log-loss for its cost."""
+"""The greedy order: next comes the feature that most lowers the log-loss for its cost.
+
+Each row is left out of its own likelihoods. With set-ups, a feature may instead come next as the
+best member of a bundle, whose gain is the joint fall in the log-loss: see
+``jaxsel._models.bundles``.
+"""
 
 import functools
 

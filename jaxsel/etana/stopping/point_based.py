@@ -24,7 +24,7 @@ _OUTCOMES_AT_A_TIME = 16
 
 
 class PointSolver(Solver):
-    """Backs up one alpha vector at each belief of a simulation."""
+    """Backs up one alpha vector at each belief; three in four are simulated from the model."""
 
     n_beliefs: int = static()
 

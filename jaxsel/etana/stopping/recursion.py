@@ -69,7 +69,12 @@ class EitherSolver(Solver):
     resolution_is_given: bool = static()
 
     def suits_grid(self, plan: Plan) -> Any:
-        """Tell whether rounding to the grid loses neither the rarest class nor a small risk."""
+        """Tell whether rounding to the grid loses neither the rarest class nor a small risk.
+
+        A grid that rounds either to zero stops too soon. So every prior must be at least
+        ``8 / resolution``, and every cost at least the largest cost of an error over
+        ``2 resolution``. If the resolution was given, priors of ``2 / resolution`` suffice.
+        """
         cell = 1 / self.grid.resolution
         rarest = namespace(plan.prior).where(plan.prior > 0, plan.prior, 1).min()
         if self.resolution_is_given:

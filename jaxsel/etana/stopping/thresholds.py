@@ -57,6 +57,7 @@ class JointTraining(Solver):
 
     A backward sweep over paths simulated from the model first finds, for each stage and class, the
     risk below which to answer that class. SPSA then scales the coefficients of those thresholds.
+    Its result is kept only if it lowers the simulated cost; the sweep does nearly all the work.
     """
 
     key: jax.Array
