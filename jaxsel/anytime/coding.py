@@ -60,7 +60,8 @@ class Codes(Record):
         Each signal less its reconstruction.
     status : Array of shape (...)
         `jaxsel.Status` codes: THRESHOLD where ``tol`` was met, SIZE_REACHED at ``max_atoms``, and
-        NO_GAIN where no atom could explain more.
+        NO_GAIN where no atom could explain more. With ``positive``, STEP_CAP means that three times
+        ``max_atoms`` steps did not settle which atoms stay.
     """
 
     atoms: jax.Array
@@ -121,11 +122,18 @@ def sparse_code(
     exclude : boolean array of shape (p,) or (..., p), or static indices, optional
         Atoms that may not be used, by any signal or by each. An axis of length 1 is broadcast.
     route : {"auto", "gram", "residuals"}, static
-        Whether to form the p x p Gram matrix, or to multiply the residuals by D at every step.
+        "residuals" multiplies the residuals by D at every step, and needs no p x p array. "gram"
+        forms the Gram matrix, which is quicker for few atoms of long signals. "auto" goes by the
+        shapes.
 
     Returns
     -------
     Codes
+
+    Notes
+    -----
+    A pursuit also ends where the best correlation is under 16 epsilons of the signal's norm, or
+    where the chosen atoms leave under 100 epsilons of the best atom's squared norm.
 
     References
     ----------

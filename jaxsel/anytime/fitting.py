@@ -66,7 +66,8 @@ def fit(
     Parameters
     ----------
     X : array of shape (n, p)
-        Also a sparse matrix or, for least squares, `jaxsel.linalg.Moments`.
+        Also a sparse matrix or, for least squares, `jaxsel.linalg.Moments`. For half precision and
+        a y with a huge mean, see `jaxsel.foba.fit`.
     y : array of shape (n,) or (n, t)
         Several targets share one order; ``vmap`` gives each its own.
     groups : array of shape (p,), static, optional
@@ -79,29 +80,36 @@ def fit(
     setups : boolean array of shape (g, s), optional
         Which set-ups each group needs. The first group to need one pays for it, and those of a
         group with a column in ``always`` count as paid. The choice also weighs bundles of groups
-        that share set-ups: see `jaxsel.selection.bundles.bundled_costs`.
+        behind the same unpaid set-ups, by their joint gain over their joint cost. If a bundle wins,
+        its best group is bought.
     setup_costs : array of shape (s,), optional
+        The price of each set-up.
     rule : {"fr", "auto", "omp", "doubling", "no_whiten", "single"}, static
         A group's gain is the fall in the loss after a refit ("fr"), the gradient's squared
         projection on it ("omp"), or the sum ("no_whiten") or largest ("single") of its squared
-        gradients. "doubling" is "fr" among the groups that cost at most what is already spent.
-        "auto" is "fr" for least squares, and else refits only a shortlist.
+        gradients. "doubling" is "fr" among the groups that would add to the bill at most what is
+        already spent; if there is none, it takes the cheapest. "auto" is "fr" for least squares.
+        For another loss it estimates every gain, and refits at most eight candidates in a step. A
+        group that adds nothing is never bought.
     criterion : {None, "fdr", "ebic"}, static
         With one, prices choose only among the groups that the evidence supports, and the order
-        ends at the prefix of least criterion (`jaxsel.selection.criteria`). None orders them all.
+        ends at the prefix of least criterion. "fdr" seeks the best prediction, and "ebic" the true
+        features. None orders every group that lowers the training loss.
     loss : str or `jaxsel.losses.Family`, static
-        A name from ``docs/losses.md``, such as "logistic". Beyond least squares, "fr" and
-        "doubling" refit once for each candidate, so "omp" is far cheaper.
+        "squared", "huber", "logistic", "multinomial", "poisson", "gamma", "tweedie" or "cox", or an
+        instance of a loss. Beyond least squares, "fr" and "doubling" refit once for each candidate,
+        so "auto" and "omp" are far cheaper.
     max_steps : int, static, optional
-        By default the smaller of n and g. Under a criterion and outside a transformation, the
-        path's arrays may be shorter than this. An order that outgrows them moves into longer
-        ones.
+        The most groups in the order; by default the smaller of n and g. Under a criterion and
+        outside a transformation such as ``jit``, the path's arrays may be shorter than this.
     ridge : float, optional
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
-        for least squares, and otherwise 1e-4 adapted to the unit of y, the rarity of events,
-        the tails of the columns and their number beside the rows.
+        for least squares. For another loss it is about 1e-4, adapted to the data as
+        `jaxsel.losses.Family` describes.
     fit_intercept : bool, static
+        Whether the models have an intercept.
     weights : array of shape (n,), optional
+        The weight of each row.
     weighting : {"auto", "counts", "relative"}, static, or array of shape (n,)
         What the weights mean as evidence: see `jaxsel.foba.fit`.
     offset : array of shape (n,) or (n, t), optional
@@ -114,7 +122,7 @@ def fit(
     cost_exponent : float
         Gains are divided by this power of the cost; 0 is cost-blind.
     first_cost : float
-        The most that Doubling's first group may cost; the cheapest always qualifies.
+        The most that the first group may cost under "doubling"; the cheapest always qualifies.
     route : {"auto", "gram", "blocks"}, static
         Whether least squares forms the whole Gram matrix or fetches its columns. "auto" allows
         for a ``vmap`` over targets, unless a ``jit`` of yours comes between the two.
@@ -128,7 +136,7 @@ def fit(
     References
     ----------
     Hu, Grubb, Bagnell and Hebert (2016), "Efficient Feature Group Sequencing for Anytime Linear
-    Prediction". `jaxsel.fitters.protocol` has the formulas.
+    Prediction".
 
     Examples
     --------

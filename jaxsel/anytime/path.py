@@ -51,15 +51,13 @@ class Path(Record):
         Under a criterion, its value for each prefix less that for the first; the order ends where
         it is least. No derivative.
     forced : boolean Array of shape (steps,)
-        Where Doubling could afford nothing and took the cheapest group.
+        Where the rule "doubling" could afford nothing and took the cheapest group.
     columns : Array of shape (k,)
         The columns that carry weight, in order of arrival, padded with -1.
     n_columns : Array of shape (steps + 1,)
         How many of them each prefix uses.
     coef : Array of shape (steps + 1, k, t)
-        Their coefficients, on the scale of X. For several targets of least squares the path holds
-        one factor instead, and works this out each time: `model` and `coefficients` do so for a
-        single prefix. If memory cannot hold it, it only has a shape, and takes ``coef[step]``.
+        The coefficients of those columns in every prefix, on the scale of X.
     """
 
     order: jax.Array
@@ -82,6 +80,13 @@ class Path(Record):
     @property
     @full_precision
     def coef(self) -> jax.Array | _ByPrefix:
+        """The coefficients of ``columns`` in every prefix, on the scale of X.
+
+        Their shape is (steps + 1, k, t). For several targets of least squares the path may hold one
+        factor instead, and then works them out each time that they are read. So prefer `model` or
+        `coefficients`, which do that for a single prefix. If memory cannot hold them all, the
+        result has only a shape, and takes ``coef[step]``.
+        """
         if not isinstance(self.prefixes, Factor):
             return self.prefixes
         lazy = _ByPrefix(self)
@@ -110,7 +115,12 @@ class Path(Record):
     @over_batch
     @full_precision
     def model(self, step: int | Array) -> Model:
-        """Return the model of one prefix."""
+        """Return the model of one prefix.
+
+        It has the ``columns`` in use, padded with -1, their ``coef`` and their ``centre``. Its
+        ``free`` is the linear predictor at that centre. Outside ``jit``, its ``compact()`` drops
+        the padding.
+        """
         paid = jnp.arange(len(self.columns), dtype=jnp.int32) < jnp.asarray(self.n_columns)[step]
         coef, intercept = (
             jnp.asarray(prefix_coef(self, step)),
@@ -211,7 +221,8 @@ def predict(
 ) -> jax.Array:
     """Predict with the longest prefix that the budget affords.
 
-    Columns outside that prefix are ignored, whatever they hold. Differentiable in the path and X.
+    Columns outside that prefix are ignored, whatever they hold. A `RelaxedPath` instead blends the
+    prefixes around the budget. The result is differentiable in the path and X.
 
     Parameters
     ----------

@@ -94,8 +94,15 @@ def fit_relaxed(
 ) -> RelaxedPath:
     """Fit a path that is differentiable through its choices.
 
+    Each group has a gate between 0 and 1. A step shares one purchase among the groups, and opens
+    each gate by that share of what is still closed. A gate of m is charged m times its group's
+    cost, and lets a lone column explain m times what it could.
+
     Gradients reach every column of X, y, ``costs``, ``setup_costs``, ``weights``, ``ridge`` and
-    ``temperature``; which groups form a bundle behind a set-up is held fixed.
+    ``temperature``; which groups form a bundle behind a set-up is held fixed. They are exact for
+    the relaxed path, and biased for the hard one of `fit`. A warm path is optimistic: it buys
+    fractions of features, and prefixes that are a little over a budget still count.
+
     As the temperature falls the path tends to that of `fit`, except that exact ties stay split,
     and that under a ridge a copy of a bought column may be bought. A step of least squares takes
     O(p min(n, p)^2) operations. Any other loss refits all p columns, and under "fr" does so once

@@ -6,6 +6,17 @@ they average out one another's noise, and predict new rows far better. So they a
 in the order of their own evidence. That order does not chase the residual, so it owes no charge
 for the choice, and each prefix is judged by its loss on rows left out of the fit.
 
+1. A proxy's gain is real when it is the only group beside those in ``always``, at a false discovery
+   rate of about 5%. Proxies follow the groups that paid their charge, by that gain per cost. Prices
+   rank them, but do not end the order.
+2. The loss on rows left out is approximate leave-one-out, or for least squares the corrected AIC.
+   The pass looks as many groups past its best prefix as that holds, but from 10 to 50.
+3. Beyond least squares, the pass starts only if a weighted sum of the best proxies adds to the
+   model, by three standard errors. Columns that merely echo the model's own add nothing, though
+   with only a few dozen cases of a class they now and then pass.
+4. Once the training rows are classified almost without loss, a proxy's own gain is multiplied by
+   its gain on the rows that are still in doubt.
+
 Least squares has closed forms for all of this. The second half of the file holds the statistics
 that any other loss needs in their place.
 """
@@ -151,7 +162,8 @@ def _scores_alone(fitter: SmoothFitter, state: PyTree, evidence: Evidence) -> Sc
     """Score each group as the only one, by a test that holds for classes of any sizes.
 
     A group explains a share R2 of d dimensions of the residual, and Wilks' statistic is
-    ``-(n - (t + 3) / 2) d log(1 - R2 / d)`` (Bartlett, 1938).
+    ``-(n - (t + 3) / 2) d log(1 - R2 / d)`` (Bartlett, 1938). Each column is clipped at three
+    standard deviations.
     """
     assert fitter.sample is not None
     candidates, Q, theta = fitter.candidates, fitter.linear(state), state.fit.theta

@@ -355,19 +355,22 @@ class AnytimeRegressor(
     Parameters
     ----------
     model : {"linear", "additive"} or a scikit-learn regressor
-        "additive" fits a smooth curve to each numeric column, where "linear" fits a line. An
-        estimator takes the additive model's order, and a clone of it is
-        fitted on each prefix; it then has no ``coef_``, and is stored by pickle. Sparse X and
-        `fit_chunks` need "linear".
+        "additive" fits a smooth curve to each numeric column, where "linear" fits a line. Given an
+        estimator, the order is the additive model's, and a clone is fitted on each prefix: see the
+        notes. Sparse X and `fit_chunks` need "linear", since each spline of a curve takes a dense
+        column of memory.
     loss : str or `jaxsel.losses.Family`
         As in `FoBaRegressor`. A model of your own needs "squared".
     groups : sequence or mapping, optional
-        One label a column, or a mapping from a name to column indices or names. By default each
-        column is a group. A category is one column.
+        Columns that are bought together: a label for each column, or a mapping from a name to
+        column indices or names. By default each column is a group. A category is one column.
     costs : float, mapping, Series or array, optional
-        By label, or in the order of the sorted labels (of a mapping's keys). By default all 1.
+        The price of each group, by default 1. An array is in the order of the sorted labels or, if
+        ``groups`` is a mapping, of its keys.
     setups : mapping, optional
-        From the name of a set-up, such as drawing blood, to the features that need it.
+        From the name of a set-up, such as drawing blood, to the features that need it: a list of
+        group labels or column names (without ``groups``, positions too), or a mask of the columns.
+        A feature may need several set-ups.
     setup_costs : mapping or Series, optional
         The price of each set-up, which is paid once. ``costs`` are then the prices beyond those.
     rule : {"auto", "fr", "omp", "doubling", "no_whiten", "single"}
@@ -376,25 +379,29 @@ class AnytimeRegressor(
     criterion : {"auto", "fdr", "ebic", None}
         Under "fdr", prices choose only among the groups that the evidence supports, and the order
         ends where more would predict no better. "ebic" is stricter. None is the paper's order of
-        all groups. "auto" is "fdr", but None given ``max_steps`` or a paper's ``rule``, or if a
-        model of your own clearly does better with all the features.
+        every group that lowers the training loss. "auto" is "fdr", unless ``max_steps`` is given or
+        ``rule`` is not "auto"; it is then None.
     cost_exponent : float
         Gains are divided by this power of the cost; 0 is cost-blind.
     budget : float, optional
-        Fixes the prefix behind ``coef_``, ``support_``, ``transform`` and ``score``. The path goes
-        on past it, unless groups times columns exceed 2**22.
+        Fixes the prefix behind ``coef_``, ``support_``, `predict`, `transform` and `score`. The
+        path goes on past it, unless groups times columns exceed ``2**22``. A fit warns if the
+        budget buys nothing, or if over half of it is unspent though a later feature would fit.
     max_steps : int, optional
+        The most groups in the order.
     ridge : float, optional
-        Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default that
-        of `FoBaRegressor` for lines. Curves are smoothed by 4 over the number of rows, or less
-        where y has little noise.
+        Adds ``ridge / 2`` times the squared standardised weights to the mean loss. For lines, the
+        default is that of `FoBaRegressor`. For curves, the ridge penalises the steps between
+        neighbouring splines, and shrinks the levels of categories too. It is then 4 over the number
+        of rows by default, and less if curves leave under a quarter of y's variance.
     fit_intercept : bool
+        Without an intercept, every curve starts from 0 at its column's least value.
     always, exclude : list or mask, optional
-        Column indices, column names or group names: in from the start for free, or never in.
+        Column indices, column names or group names: in from the start for free, or never in. A
+        warning names any column in ``always`` that gets no weight as the others there explain it.
     signs : mapping or sequence, optional
-        +1 or -1 for a column whose effect must rise or fall with it, and 0 for a free one: by name
-        or position, or one for each column. An ordered category then rises or falls by its levels.
-        Under ``model="additive"``, a column's curve is monotone.
+        As in `FoBaRegressor`. Under ``model="additive"``, a column with a sign has a monotone
+        curve.
     missing : {"error", "mean", "indicator"}
         "mean" fills gaps, and levels not seen in training, with the training mean. In a curve, a
         gap gets the curve's mean. "indicator" also gives a column's gaps an effect of their own.
@@ -405,7 +412,7 @@ class AnytimeRegressor(
         What a sample weight means as evidence: a number of rows, or a factor of any scale. "auto"
         takes whole weights for counts, and refuses them if nearly all are large.
     dtype : {"float32", "float64"}, optional
-        By default that of X.
+        As in `FoBaRegressor`.
     verbose : bool
         Whether to show a progress bar.
 
@@ -416,15 +423,31 @@ class AnytimeRegressor(
     feature_order_, selected_features_ : ndarray
         The same by name, and those that the budget pays for.
     cumulative_cost_ : ndarray of shape (steps + 1,)
+        The bill for each prefix, starting with the empty one.
     coef_ : ndarray of shape (p,) or (t, p)
-        A category takes one entry a level, and a curve one a basis function: see ``coef_names_``.
-        To read a curve, use `effects`.
+        A category has an entry for each level, and a curve for each basis function, which
+        ``coef_names_`` calls ``bmi[0]``, ``bmi[1]`` and so on. To read a curve, use `effects`.
     intercept_ : float or ndarray of shape (t,)
     support_ : boolean ndarray of shape (p,)
         The input columns that are paid for or free.
     path_ : `jaxsel.anytime.Path`
         Over the columns of ``coef_``. With a model of your own, that of the additive model.
     stop_reason_ : str
+        Why the order ends where it does.
+
+    Notes
+    -----
+    A scikit-learn estimator as ``model`` sees the paid columns in the order of X. With
+    ``missing="mean"``, gaps are filled before it sees them. It takes no offset and no signs. The
+    result has no ``coef_``, `effects` or `coefficient_table`, and must be stored with pickle.
+
+    The additive model's order does not see interactions. So where ``criterion="auto"`` means "fdr",
+    your model is cross-validated on the supported features and on all of them. If it clearly does
+    better with all, the fit is repeated with no criterion, and the others come late in the order.
+
+    `PathCV` fits the clones anew on every fold, and judges those. In its log-loss a probability
+    counts as at least 0.001, and a classifier without ``predict_proba`` is judged by its error
+    rate. `StabilitySelection` describes the additive model.
 
     Examples
     --------
@@ -445,7 +468,7 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector, AnytimeClassPredictor)
     """Order feature groups by gain per unit cost, with a logistic model for every budget.
 
     More than two classes get a multinomial model. The parameters and attributes are those of
-    `AnytimeRegressor`, but for these.
+    `AnytimeRegressor`, except that there is no ``loss``, and that those below differ.
 
     Parameters
     ----------
@@ -455,10 +478,10 @@ class AnytimeClassifier(ClassifierMixin, AnytimeSelector, AnytimeClassPredictor)
         "fr" and "doubling" refit once for each candidate, so they take far longer than "omp".
         "auto" ranks the candidates by their gradients, and refits the close rivals.
     ridge : float, optional
-        By default 1e-4, so that separable classes have a best model, less for rare classes and
-        heavy-tailed columns, and more for wide tables. For curves, 4 over the number of rows.
+        For lines, the default is that of `FoBaClassifier`. For curves, it is 4 over the number of
+        rows.
     class_weight : mapping or "balanced", optional
-        Multiplies the weights of each class's rows, as in scikit-learn.
+        As in `FoBaClassifier`.
 
     Attributes
     ----------

@@ -48,8 +48,8 @@ _OPERATIONS_AN_EDGE, _OPERATIONS_IN_ROUNDS = 4, 400
 class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
     """Estimate a sparse precision matrix by adding and removing edges, with no shrinkage.
 
-    A column that others determine exactly, such as a copy or a total beside its parts, gets no
-    edge, and a warning names the relation.
+    The features are the edges of a graph, and an edge is a pair of columns whose entry of the
+    precision matrix is not zero.
 
     Parameters
     ----------
@@ -58,14 +58,18 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
         extended BIC chooses it.
     rule : {"auto", "gradient", "objective"}
         "auto" adds and removes many edges between two refits. The paper's rules move one edge at
-        a time, as in `FoBaRegressor`, and so their path holds a graph of every size.
+        a time, as in `FoBaRegressor`, and so their path holds a graph of every size. Under "auto"
+        the path skips sizes, so for a graph of k edges, fit with ``max_features=k``.
     always, exclude : pair, or collection of pairs, optional
         Edges that are in every graph, free of charge, and edges that are in none. A pair holds two
         column names or positions, in either order; another model's ``edges_`` or
-        ``selected_features_`` will do.
+        ``selected_features_`` will do. So ``always=graph.edges_, max_features=0`` fits the same
+        graph to other rows.
     missing : {"error", "mean", "indicator"}
         The last two accept gaps. The graph, its evidence and the scores of rows then come from
-        the likelihood of the observed cells, so no value is made up.
+        the likelihood of the observed cells, so no value is made up. Whether a cell is missing may
+        depend on the row's observed cells. Such a fit runs the search a few times, on a dense copy
+        of X.
     backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
 
     Attributes
@@ -85,6 +89,21 @@ class FoBaCovariance(FoBaSearch, GraphPredictor, Selector[foba.Path]):
         The columns that have an edge.
     path_ : `jaxsel.foba.Path`
     stop_reason_ : str
+        Why the run ended.
+
+    Notes
+    -----
+    A column gets no edge if others determine it to three digits, or to two in float32. Examples are
+    a copy, a total beside its parts, and the last of some shares. A warning names the relation, and
+    the column that is left out is the one that leaves the sparsest graph. With gaps, or with hardly
+    more rows than columns, a relation is found only if it has at most 33 columns, and about four
+    complete rows for each.
+
+    An edge in ``always`` is refused if one of its columns is constant or determined by others, or
+    if fewer than three rows hold both. So are edges that together make the covariance singular.
+
+    Each round inverts a p x p matrix, several times if the graph has cycles. Where all columns are
+    strongly correlated, few edges can move together, and a fit takes many rounds.
 
     Examples
     --------

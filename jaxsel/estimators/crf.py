@@ -34,7 +34,11 @@ class FoBaCRF(FoBaSearch, ChainPredictor, Estimator, auto_wrap_output_keys=None)
 
     Each pair of an input and a label has one weight, which may be selected. The scores of all
     transitions between labels are always in. X is a list of (steps, inputs) arrays or frames, and
-    y a list of as many sequences of labels.
+    y a list of as many sequences of labels. The score of a label at a step is
+    ``coef_ @ inputs + intercept_``. In ``history_`` and ``selected_features_``, a feature is a pair
+    (input, label), or under ``select="input"`` an input.
+
+    The training sequences are held dense, in a few batches of similar length.
 
     Parameters
     ----------
@@ -47,29 +51,32 @@ class FoBaCRF(FoBaSearch, ChainPredictor, Estimator, auto_wrap_output_keys=None)
         Adds ``ridge / 2`` times the squared transition scores, biases and weights, for inputs of
         unit root mean square, to the loss per time step.
     fit_intercept : bool
-        Whether each label has a bias and the inputs are centred, so that an offset changes
-        nothing. False is the paper's form.
+        Whether each label has a bias and the inputs are centred, so that a shift of an input, as
+        from Celsius to kelvin, changes nothing. False is the paper's form, which can miss an input
+        that lies far from zero.
     always, exclude : list or mask, optional
         Inputs, by index or name, whose weights are all in from the start, or never in.
-    rule, backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
-        The objective rule needs a line search for every candidate, and is slow.
+    rule : {"gradient", "objective"}
+        Add the feature with the largest gradient, or the one that lowers the loss most when it
+        alone is moved. The second takes a line search for every candidate, and is slow. "auto" is
+        read as "gradient".
+    backward, tol, outliers, weighting, dtype, verbose : as in `FoBaRegressor`
 
     Attributes
     ----------
     classes_ : ndarray of shape (labels,)
     coef_ : ndarray of shape (labels, inputs)
     intercept_ : ndarray of shape (labels,)
-        The score of a label at a step is ``coef_ @ inputs + intercept_``.
     transitions_ : ndarray of shape (labels, labels)
         From the row's label to the column's.
     support_ : boolean ndarray of shape (inputs,)
         The inputs with any weight.
     history_ : list of ("add" or "remove", feature)
-        A feature is a pair (input, label), or an input.
     feature_order_, selected_features_ : ndarray
         The chosen features, in order of arrival.
     path_ : `jaxsel.foba.Path`
     stop_reason_ : str
+        Why the run ended.
 
     Examples
     --------

@@ -111,7 +111,10 @@ class FoBaSearch(FoBaOptions, SubsetPredictor):
 
     @property
     def history_(self) -> list[tuple[str, Label]]:
-        """Every move, as ``("add", feature)`` or ``("remove", feature)``."""
+        """Every move, as ``("add", feature)`` or ``("remove", feature)``.
+
+        The features in ``always`` are in before the first move, and are not listed.
+        """
         path = self.path_
         moves = zip(path.actions[: path.n_steps], path.moved, strict=False)
         return [("add" if action > 0 else "remove", self._name(group)) for action, group in moves]
@@ -131,7 +134,8 @@ class FoBaSearch(FoBaOptions, SubsetPredictor):
     def path_table(self) -> PathTable:
         """Return the history as columns for a data frame. It runs on past the chosen model.
 
-        Under a budget it holds only the adds that build the chosen model.
+        Under a budget it holds only the adds that build the chosen model. In a graph that grew in
+        rounds, all moves of one round show the loss after that round.
 
         Returns
         -------
@@ -331,37 +335,45 @@ class FoBaRegressor(
     ----------
     max_features : int, optional
         The number of features, or of groups, beside those in ``always``. Given neither this nor
-        ``tol``, the ``criterion`` chooses it.
+        ``tol``, the ``criterion`` chooses it. `jaxsel.foba.fit` says how far a run looks past it.
     loss : str or `jaxsel.losses.Family`
         "squared", "huber", "poisson", "gamma", "tweedie" or "cox", or an instance such as
         ``Tweedie(1.7)``. A Cox model predicts log hazard ratios, and has survival curves.
     rule : {"auto", "gradient", "objective"}
         "auto" judges adds and removals by the loss after a refit, which beyond least squares it
         estimates. The paper's rules add the feature with the largest gradient, or the one that
-        lowers the loss most when it alone is moved, and judge a removal with no refit.
+        lowers the loss most when it alone is moved, and judge a removal with no refit. Beyond least
+        squares, "objective" takes a line search for each candidate.
     criterion : {"auto", "ebic", "fdr", None}
         "ebic" seeks the true features, "fdr" the best prediction, and None the least training
         loss. "auto" is "ebic", or under a budget "fdr". It is None if ``max_features`` or ``tol``
         is given, or a budget with a paper's ``rule``.
     start : {"empty", "full"}
-        "full" is backward elimination from all features, which suits a model that keeps most.
+        "full" is backward elimination from all features, which suits a model that keeps most. The
+        notes of `jaxsel.foba.fit` say how it treats prices and dependent columns.
     backward : bool
         Whether to undo mistakes. False gives forward selection, or from "full" plain elimination.
     tol : float, optional
         Stop when the best score, of the mean loss on standardised columns, is below this.
     ridge : float, optional
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
-        for least squares, and otherwise 1e-4 adapted to the unit of y, the rarity of events,
-        the tails of the columns and their number beside the rows.
+        for least squares. For another loss it is about 1e-4, adapted to the data as
+        `jaxsel.losses.Family` describes.
     groups : sequence or mapping, optional
-        Columns that come and go together: one label a column, or a mapping from a name to column
-        indices or names. A category is one column.
+        Columns that come and go together: a label for each column, or a mapping from a name to
+        column indices or names. A category is one column.
     fit_intercept : bool
+        Whether the model has an intercept.
     always, exclude : list or mask, optional
-        Column indices, column names or group names: in from the start, or never in.
+        Column indices, column names or group names: in from the start for free, or never in. A
+        warning names any column in ``always`` that gets no weight as the others there explain it.
     signs : mapping or sequence, optional
         +1 or -1 for a column whose effect must rise or fall with it, and 0 for a free one: by name
-        or position, or one for each column. An ordered category then rises or falls by its levels.
+        or position, or one for each column. A category needs an order, as an ordered pandas
+        ``Categorical`` or a polars ``Enum`` has; ``coef_`` then holds the steps between its levels.
+        The effect that ``missing="indicator"`` gives to gaps is free. A new wild value in a signed
+        column is clipped to the column's fences, unless it held wild values in training; it is then
+        a gap. With signs, least squares is refitted as other losses are, which is slower.
     missing : {"error", "mean", "indicator"}
         "mean" fills gaps, and levels not seen in training, with the training mean. "indicator"
         also gives a column's gaps an effect of their own.
@@ -369,21 +381,22 @@ class FoBaRegressor(
         "auto" reads a wild value, such as 99999, as a gap, and clips a tail that misleads the
         model: see ``outliers_`` and ``dropped_rows_``. "keep" takes every value as it is.
     costs : float, mapping, Series or array, optional
-        By label, or in the order of the sorted labels (of a mapping's keys). Features are then
-        added by gain per cost.
-    setups : mapping, optional
-        From the name of a set-up, such as drawing blood, to the features that need it.
-    setup_costs : mapping or Series, optional
-        The price of each set-up, which is paid once. ``costs`` are then the prices beyond those.
+        The price of each feature, as in `AnytimeRegressor`. Features are then added by gain per
+        cost.
+    setups, setup_costs : mapping, optional
+        Costs that several features share, as in `AnytimeRegressor`.
     budget : float, optional
-        Seek the best subset whose bill is within this; without ``costs``, it counts
-        features. Columns that are not paid for may then hold anything, or be absent from a frame.
+        Seek the best subset whose bill is within this; without ``costs``, it counts features.
+        Columns that are not paid for may then hold anything, or be absent from a frame.
     weighting : {"auto", "counts", "relative"}
         What a sample weight means as evidence: a number of rows, or a factor of any scale. "auto"
-        takes whole weights for counts, and refuses them if nearly all are large. The weights of
-        rates are exposures, and so relative.
+        takes whole weights for counts. If under a tenth of them are 5 or less, they could be either
+        kind, and a fit that needs the number of rows refuses them. Under a Poisson or logistic
+        loss, "auto" takes the weights of a y that is not whole for exposures, which are relative.
     dtype : {"float32", "float64"}, optional
-        By default that of X.
+        By default float32 for a float32 X, unless that would blur y, and otherwise float64. If
+        float32 then hides a feature, the fit is repeated in float64, and its results are rounded to
+        float32. With ``dtype="float32"``, or on a device without float64, it warns instead.
     verbose : bool
         Whether to show a progress bar.
 
@@ -400,6 +413,14 @@ class FoBaRegressor(
     support_ : boolean ndarray of shape (p,)
     path_ : `jaxsel.foba.Path`
     stop_reason_ : str
+        Why the run ended.
+
+    Notes
+    -----
+    Under a ``budget``, a feature whose score is below ``tol`` is not bought, and ``backward=False``
+    leaves out the exchanges. ``predict(X, size=k)`` then uses the best subset of at most k features
+    that the search met. That subset is within the budget, but may hold features that the chosen one
+    lacks, and X must then have those.
 
     Examples
     --------
@@ -418,15 +439,19 @@ class FoBaClassifier(ClassifierMixin, LinearFoBa, FoBaClassPredictor):
     """Select a few features for a logistic model, removing those that later ones make needless.
 
     More than two classes get a multinomial model, which chooses each feature for all classes at
-    once. The parameters and attributes are those of `FoBaRegressor`, but for these and ``loss``.
+    once. The parameters and attributes are those of `FoBaRegressor`, except that there is no
+    ``loss``, and that those below differ.
 
     Parameters
     ----------
     ridge : float, optional
-        By default 1e-4, so that separable classes have a best model, less for rare classes and
-        heavy-tailed columns, and more for wide tables.
+        By default about 1e-4, so that separable classes have a best model. It is less for rare
+        classes and heavy-tailed columns, and more for wide tables: see `jaxsel.losses.Family`. On a
+        wide table it shrinks a large effect on a few rows a good deal; to estimate such an effect,
+        give a number.
     class_weight : mapping or "balanced", optional
-        Multiplies the weights of each class's rows, as in scikit-learn.
+        Multiplies the weights of each class's rows, as in scikit-learn. It does not change the
+        means that fill gaps.
 
     Attributes
     ----------

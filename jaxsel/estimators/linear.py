@@ -63,11 +63,17 @@ class LinearSelector(LinearPredictor, Selector):
             A whole weight equals repeating the row; see the estimator's ``weighting``.
         offset : array of shape (n,), or (n, t) for several targets or over two classes, optional
             Added to the linear predictor, as the logarithm of an exposure is under a log link.
-            The model then needs an offset for every prediction.
+            The model then needs an offset to predict or score. Any other model refuses one.
 
         Returns
         -------
         self
+
+        Notes
+        -----
+        With scikit-learn's metadata routing on, `fit`, `predict` and `score` ask for ``offset`` by
+        themselves. ``GridSearchCV.predict`` cannot pass one on, so predict with its
+        ``best_estimator_``.
         """
         return self.fit_read(self.read_training(X, y, sample_weight, offset))
 

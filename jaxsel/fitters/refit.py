@@ -1,4 +1,10 @@
-"""The minimiser of a smooth objective on some columns, started from that on earlier ones."""
+"""The minimiser of a smooth objective on some columns, started from that on earlier ones.
+
+A refit takes Newton steps if the largest model that the run has room for is within the objective's
+`SolverTuning.newton_limit`, and uses L-BFGS beyond that. `Restriction.resumed` may replace both
+with a solver that reuses more of the last refit than its weights. Under signs, an active set
+repeats the solve.
+"""
 
 import functools
 from typing import Any, Self

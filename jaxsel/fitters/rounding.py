@@ -2,6 +2,12 @@
 
 Least squares works on the Gram matrix, where the residual is ``1 - explained``. Once nearly all of
 y is explained, that difference has few digits left, and a column that matters shows no gain.
+
+A gain under 10 epsilons of the residual counts as nothing. Once the residual is under 1000 epsilons
+of y's variance, so does a gain under 10 epsilons of that variance. A criterion sees no residual
+under 100 epsilons, and takes a column of noise to gain at least a quarter of one.
+
+Other losses have a floor too, at 10 epsilons of the loss without features; large counts reach it.
 """
 
 import jax

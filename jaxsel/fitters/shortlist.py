@@ -1,4 +1,10 @@
-"""The few candidates whose estimated gains are replaced by exact ones, a refit at a time."""
+"""The few candidates whose estimated gains are replaced by exact ones, a refit at a time.
+
+A step refits at most four doubtful groups whose merit is near the best. FoBa doubts only the
+heavy-tailed groups. An anytime order also doubts close rivals, and then goes on to the groups that
+the gradient underrates, up to eight refits in all: those with heavy tails, and those that cost more
+than the leader. Neither refits a group whose gain looks like noise.
+"""
 
 from typing import Self
 

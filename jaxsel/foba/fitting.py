@@ -112,14 +112,17 @@ def fit(
     ----------
     X : array of shape (n, p)
         Also a sparse matrix or, for least squares, `jaxsel.linalg.Moments`. For a CRF, see
-        `jaxsel.losses.ChainCRF`.
+        `jaxsel.losses.ChainCRF`. A dense X in half precision gives results in float32, and a
+        gradient in its own dtype. The columns that a fit uses are copied as float32.
     y : array of shape (n,) or (n, t)
+        Least squares centres a NumPy y before rounding it to the dtype of X, so a huge mean blurs
+        only the intercept and the predictions. Any other y is rounded as it is.
     loss : str or loss, static
-        A name from ``docs/losses.md``, such as "logistic", "log_det" or "crf", or an instance of a
-        class of `jaxsel.losses`.
+        "squared", "huber", "logistic", "multinomial", "poisson", "gamma", "tweedie", "cox",
+        "log_det" or "crf", or an instance of a class of `jaxsel.losses`.
     max_features : int, static, optional
-        The run goes on to twice this size, and returns the last model of at most this size. Beyond
-        least squares, the rule "auto" ends sooner, once going on has ceased to bring anything.
+        The most groups in the model, beside those in ``always``. The run looks past this size, as
+        the notes say, and returns the last model of at most this size.
     start : {"empty", "full"}, static
         "full" is backward elimination: from all features, remove the one whose loss costs least,
         and take one back whenever that gives a better model than any so far of its size. One run
@@ -132,8 +135,9 @@ def fit(
         The paper's rules add the feature with the largest gradient, or the one that lowers the loss
         most when it alone is moved, and judge a removal with no refit.
     criterion : {"auto", "ebic", "fdr", None}, static
-        What chooses the model: see `jaxsel.selection.criteria`. None is the least training loss.
-        "auto" is "ebic" if there is no ``max_features``, ``tol`` or ``budget``, and else None.
+        What chooses the model. "ebic", the extended BIC, seeks the true features, "fdr" the best
+        prediction, and None the least training loss. "auto" is "ebic" if there is no
+        ``max_features``, ``tol`` or ``budget``, and else None.
     backward : bool, static
         Whether to undo mistakes. False gives forward selection, or from "full" plain elimination.
     tol : float, optional
@@ -141,25 +145,30 @@ def fit(
         "auto" that score is the gradient.
     ridge : float, optional
         Adds ``ridge / 2`` times the squared standardised weights to the mean loss. By default 0
-        for least squares and the log-determinant, and 1e-4 for a CRF. A GLM's default is 1e-4
-        adapted to the unit of y, the rarity of events, the tails of the columns and their number
-        beside the rows.
+        for least squares and the log-determinant, and 1e-4 for a CRF. For another loss it is about
+        1e-4, adapted to the data as `jaxsel.losses.Family` describes.
     groups : array of shape (p,), static, optional
         Labels of columns that come and go together.
     categories : integer array of shape (p,), static, optional
         For an indicator of a level, a label of its category, which must lie within one group; -1
         for any other column. A category's gain is charged for its degrees of freedom.
     costs : float or array of shape (g,), optional
-        The price of each group. Forward steps then go by gain per marginal cost.
+        The price of each group. Forward steps then go by gain per marginal cost; under a criterion,
+        among the groups that the evidence supports.
     setups : boolean array of shape (g, s), optional
-        Which groups need each set-up. The first to need one pays for it.
+        Which groups need each set-up. The first to need one pays for it, and the groups behind a
+        set-up are also weighed as a bundle.
     setup_costs : array of shape (s,), optional
+        The price of each set-up.
     budget : float, optional
         A bound on the bill; without ``costs``, on the number of groups. Then
         ``max_features`` is a second bound, and ``max_steps`` caps the refits. The path holds the
-        best subset found of each size, and its moves are the adds that build the chosen one.
+        best subset found of each size, and its moves are the adds that build the chosen one. The
+        log-determinant takes no budget.
     fit_intercept : bool, static
+        Whether the model has an intercept.
     weights : array of shape (n,), optional
+        The weight of each row.
     weighting : {"auto", "counts", "relative"}, static, or array of shape (n,)
         Whether a weight is a number of rows, or a relative factor whose scale is no evidence.
         "auto" takes whole weights for counts, and others, or the exposures of rates, for relative.
@@ -173,12 +182,14 @@ def fit(
     always, exclude : masks of shape (p,), or static indices, optional
         Features that are always in, uncounted, and those that never enter.
     removal_share : float
-        In [0, 1). From "full" it only matters whether it is 0, which undoes nothing.
+        The share of a gain that a removal may cost, in [0, 1). From "full" it only matters whether
+        it is 0, which undoes nothing.
     max_steps : int, static, optional
         A cap on adds and removals; by default ten for each feature of the largest model.
     buffer_size : int, static, optional
-        Without ``max_features``, the largest model that there is room for. By default 48 under a
-        transformation, and as large as needed outside one.
+        Without ``max_features``, the largest model that there is room for. By default it is 48, or
+        two edges for each node of a graph in rounds if that is more. A run that needs more compiles
+        again with four times the room; under ``jit`` or ``vmap`` it reports ``BUFFER_FULL``.
     route : {"auto", "gram", "blocks"}, static
         Whether least squares forms the whole Gram matrix or fetches its columns.
     progress : callable, optional
@@ -187,6 +198,31 @@ def fit(
     Returns
     -------
     Path
+
+    Notes
+    -----
+    **How far a run looks.** A later removal can improve a smaller model, so a run goes on to twice
+    ``max_features``, unless ``backward`` is False. Beyond least squares, the rule "auto" may end it
+    three past that size, if the last three adds gained no more than the best of as many useless
+    columns would. Under a criterion, a run ends at twice the best size or ten past it, whichever is
+    later. A graph in rounds ends one round past its answer.
+
+    **From the full model.** A feature comes back at most three times, and one that adds nothing is
+    left out of the answer. With ``tol``, the answer is the least model outside which no score
+    reaches it. With over half as many columns as rows, some large subset fits by chance. Under the
+    extended BIC each feature must then gain 2 in deviance beyond its charge, and only the sizes
+    that a forward run would reach are considered. With ``costs``, the least loss per cost leaves
+    first; under a criterion, among the features that the evidence supports least. Under a
+    ``budget``, only the first trial starts from all features.
+
+    Under least squares and the rule "auto", a step of elimination takes about p (p + t) operations.
+    Dependent columns get the shortest weights that fit, so what others can replace leaves first.
+    Any other loss or rule refits at each step, and of dependent columns, the one that is weaker
+    alone gets no weight.
+
+    **Rounding.** The status ``ROUNDING`` says that the dtype has too few digits to show a feature
+    that matters. Least squares does not check this on moments, nor in float64 under ``jit`` or
+    ``vmap``. In float32 it cannot notice an effect of under about 2e-6 of y's spread.
 
     Examples
     --------
@@ -303,7 +339,8 @@ def minimize(
     """Minimise a smooth function over parameters of which few are not zero.
 
     The result is differentiable in ``args``, and in what ``fun`` closes over, with the choices held
-    fixed. If the function is not convex, each refit finds a local minimum.
+    fixed. ``fun`` may also close over the values of a ``vmap`` or a ``shard_map``. If the function
+    is not convex, each refit finds a local minimum.
 
     Parameters
     ----------
@@ -324,7 +361,8 @@ def minimize(
         The gradient rule depends on the units of the parameters; the objective rule does not.
     groups, always, exclude : as in `fit`, or pytrees, optional
         Labels and boolean masks in the structure of the parameters. An entry is broadcast over
-        its array or subtree. Equal labels make one group, also across arrays.
+        its array or subtree. Equal labels make one group, also across arrays. Indices may stand for
+        a mask only if the parameters are one vector.
     backward, removal_share, max_steps, buffer_size, progress : as in `fit`
 
     Returns
@@ -332,6 +370,18 @@ def minimize(
     Path
         With ``params`` and ``support`` in the structure of the parameters, ``value`` and
         ``status``. Its moves and models begin where pruning ends; smaller sizes are empty.
+
+    Notes
+    -----
+    A function that is NaN at its start gives the status ``NON_FINITE``, and one with no reachable
+    minimum gives ``NOT_CONVERGED``. Either ends the run at once.
+
+    Each round of pruning refits, evaluates ``fun`` once for every group, and removes the groups
+    whose zeroing costs least: a tenth of the excess, and the last 20 one by one. With ``tol``
+    alone, a start is first pruned to ``buffer_size``.
+
+    For a network, zero is no place to start. Pass its trained arrays as ``n_params``, and the rest
+    of an Equinox or Flax module through ``args``.
 
     Examples
     --------

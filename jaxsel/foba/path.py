@@ -79,6 +79,8 @@ class Path(Record):
     def model(self, size: ArrayLike | None = None) -> Model:
         """Return the model of at most that size; by default the chosen one.
 
+        It has the fields that `jaxsel.anytime.Path.model` describes.
+
         For least squares after an elimination, or with millions of weights over all sizes, the path
         holds the Gram matrix instead, and any other model takes a linear solve.
         """
@@ -91,7 +93,7 @@ class Path(Record):
     @over_batch
     @full_precision
     def intercept(self) -> jax.Array:
-        """The (t,) intercept of a linear model."""
+        """The (t,) intercept of the chosen model, if that is a linear one."""
         model = self.model()
         return model.free - model.centre @ model.coef
 

@@ -1,8 +1,8 @@
 """FoBa on a graph, in rounds: each adds or removes many edges, and refits once.
 
 Most edges of a large graph have nothing to do with one another, so their order cannot matter. As in
-Boruvka's algorithm, every node proposes its best move. Those are made together that are about as
-good as the best of all, and that the better ones would leave as they are.
+Boruvka's algorithm, every node proposes its best move. A round adds those that have at least a
+quarter of the best gain, and whose gains the better ones would hardly change.
 
 Backward rounds follow each forward one for as long as some edge is cheap. Once the graph is full,
 or no edge pays the criterion's charge, a round goes past that point. The search ends when this, and

@@ -34,14 +34,20 @@ Triple = tuple[jax.Array, jax.Array, PyTree]
 def log_partition(
     emissions: jax.Array, transitions: jax.Array, lengths: ArrayLike | None = None
 ) -> jax.Array:
-    """Return the log of the sum of ``exp(score)`` over all label sequences. Differentiable.
+    """Return the log of the sum of ``exp(score)`` over all label sequences.
+
+    A sequence's score is the sum of its labels' emissions and of the transitions between them. The
+    result is differentiable, and stays finite however large the scores are. Transitions that span
+    more than 21, or 170 in float64, are summed in logarithms, which is slower.
 
     Parameters
     ----------
     emissions : array of shape (n, T, L)
+        The score of each of L labels at each of T steps, in n sequences.
     transitions : array of shape (L, L)
+        The score of going from the row's label to the column's.
     lengths : integer array of shape (n,), optional
-        Later steps are padding.
+        The number of steps in each sequence. Later steps are padding.
 
     Returns
     -------
@@ -260,7 +266,7 @@ def marginals(
     Returns
     -------
     Array of shape (n, T, L)
-        Zero in the padding.
+        Differentiable, and zero in the padding.
     """
     emissions, inside = _time_major(emissions, transitions, lengths)
     ones = jnp.ones_like(emissions[0, 0])

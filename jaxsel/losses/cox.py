@@ -38,6 +38,16 @@ class Cox(Family):
     y is a structured array of (event, time), as in scikit-survival, or two such columns. The event
     is false for a row that was censored at its time. The linear predictor is a log hazard ratio
     against the mean row, so there is no intercept. A criterion counts events, not rows.
+
+    Notes
+    -----
+    A weight that is a count stands for so many tied rows. Risk sets span all rows, so devices that
+    share the rows exchange the linear predictor at every step of a refit.
+
+    An estimator's survival curves also treat ties by Efron's method. They are steps at its
+    ``event_times_``, and end at the longest time in training. If those times and the models of the
+    path would make over about 4 million hazards, it keeps evenly spaced ranks of the times, and at
+    least 4096.
     """
 
     valid_targets = "an event of 0 or 1, and then a time of at least 0"

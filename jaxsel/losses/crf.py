@@ -52,9 +52,14 @@ class ChainCRF(Loss):
     To spare padding, X and y may be tuples of such arrays, each with its own n and T. The weights
     are then those of all their sequences, in order.
 
+    In long sequences most of whose steps have one and the same input, as when no sensor fires, a
+    fit sums over the runs of such steps at once. That changes results by rounding alone. The runs
+    are found on the host, so none is skipped if X or y is traced.
+
     Parameters
     ----------
     n_labels : int, static
+        The number of labels, L.
     select : {"weight", "input"}, static
         Whether a step adds one weight, or all the weights of an input.
     """

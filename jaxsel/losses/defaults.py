@@ -86,7 +86,8 @@ def with_default_ridge(
     adapted = objective.replace(ridge=ridge, tails=tails, ridge_is_default=True)
     # Standardised, a word of two documents in thousands could move those two by fifty, and so
     # explain away any rows that are classed badly. So the prior is on its effect in those rows
-    # (Gelman, Jakulin, Pittau and Su, 2008). Large counts leave no such doubt about an effect.
+    # (Gelman, Jakulin, Pittau and Su, 2008): for equal classes and the whole prior, that effect has
+    # a standard deviation near 2. Large counts leave no such doubt about an effect.
     return adapted.replace(rarity=rarity, prior=prior) if objective.loss.has_classes else adapted
 
 

@@ -29,12 +29,42 @@ class Family(Loss):
     """A loss of the whole linear predictor, in which the rows may depend on one another.
 
     Subclass it and write `weighted_loss` and `curvatures`. If the loss is a sum over rows, subclass
-    `GLM` instead, which needs only the loss of one row. Annotated class attributes become keyword
-    arguments, and may be traced.
+    `GLM` instead, which needs only the loss of one row. Both work in anytime ordering and in FoBa.
+    Annotated class attributes become keyword arguments, and may be traced.
 
     Rows run along the last axis. The predictors z have shape (t, n), where t is 1 unless
     `predictor_shape` says otherwise. The targets y have shape (c, n), with a row for each of the
     user's columns. The weights w have shape (n,) and sum to 1; a row of no weight must not count.
+
+    Notes
+    -----
+    All other methods are optional, and so are these class attributes, which are set without an
+    annotation:
+
+    ``link``
+        How predictors become means: "identity" (the default), "log", "logit" or "softmax".
+    ``valid_targets``
+        What `accepts` tests, in words for the error.
+    ``takes_rates``
+        True if targets that are not whole are counts per unit of weight. Their weights are then
+        read as exposures.
+    ``flattens``
+        True if the loss may have no minimum. With `separates`, this lets a fit report
+        ``SEPARABLE``.
+    ``is_likelihood``
+        True if there is no dispersion to estimate, and False if there always is one. By default
+        there is none just when the targets are yes or no.
+
+    **The default ridge** is 1e-4 for equal classes, or for counts with a mean of 1. Otherwise it
+    follows the curvature of the model without features. With under ten rows for each column it
+    grows by a prior, which reaches ``0.5 / n`` at five rows, for n effective rows. For a loss that
+    has `separates`, that prior is tighter on a column that is one value in over 88% of the rows, be
+    it a word, a level or a flag in ``always``. On a heavy-tailed column, the default ridge acts on
+    a robust standard deviation in place of the plain one. Derivatives hold that deviation and n
+    fixed. A subclass that overrides `default_ridge` gets just that number.
+
+    **Refits** of a loss that is not a `GLM`, or of one with room for over 512 parameters, may use
+    L-BFGS. Their coefficients then have about half the digits of the dtype.
 
     Examples
     --------
@@ -205,7 +235,11 @@ class GLM(Family):
     """A loss that depends on a row only through its linear predictor.
 
     Subclass it and write `row_loss`; derivatives come from JAX. Annotated class attributes
-    become keyword arguments, and may be traced.
+    become keyword arguments, and may be traced. No link is needed, since the first intercept is
+    found by minimising the loss. `Family` lists what else a subclass may set.
+
+    A subclass without `row_loss` raises a ``TypeError`` when it is fitted. One that overrides the
+    `row_loss` of another loss inherits none of that loss's closed forms, such as `slopes`.
 
     Examples
     --------

@@ -41,6 +41,8 @@ class Huber(Family):
     has the unit of y, and leaves out the constant that a target adds by lying over a thousand
     spreads from the median.
 
+    If most of y is 0, this loss takes all other targets for outliers; use `Tweedie` instead.
+
     Parameters
     ----------
     threshold : float, static

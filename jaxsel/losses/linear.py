@@ -77,6 +77,11 @@ class LinearObjective(Objective, SharedData):
         return self.intercept
 
     def for_batch(self, batched: Self) -> tuple[Self, Self]:
+        """Let the fits of a ``vmap`` share one shifted copy of a dense X.
+
+        If X takes over an eighth of the memory, or is in half precision, there is no copy, and each
+        step shifts X as it reads.
+        """
         X, shift, flags = self.rows.matrix, self.rows.scaling.shift, batched.rows
         is_shared = not any(jax.tree.leaves((flags.matrix, flags.scaling.shift)))
         if type(X) is not Dense or X.values.dtype != X.dtype or not is_shared:

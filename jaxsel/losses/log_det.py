@@ -49,6 +49,9 @@ class LogDet(Loss):
     repeats an earlier one, in any unit, gets no edge: the two together have no density. Nor
     does a constant column, whatever ``always`` says. If the edges in ``always`` make the covariance
     singular, a fit reports ``SINGULAR`` with the empty graph.
+
+    A column that several others determine, as a total beside its parts, can also end a fit with
+    ``SINGULAR``. `jaxsel.FoBaCovariance` finds such columns first, and leaves them out.
     """
 
     takes_budget = False

@@ -2,6 +2,18 @@
 
 A `Loss` bound to data is an `Objective`, which needs only ``shape`` and ``value``. On a few
 columns it is a `Restriction`, whose methods all follow from ``value`` unless overridden.
+
+A loss that is not a function of a linear predictor takes up to three classes:
+
+- The `Loss` holds the user's options. Write ``bind``, which checks the data and returns the
+  objective, and ``row_losses``, for held-out rows. Override ``default_ridge``, and ``arrange`` for
+  the shape of a path's ``params``, where they apply.
+- The `Objective` is the loss on data. Override ``start`` if some parameters are in every model,
+  ``model`` to undo any scaling, and ``on`` to return a restriction of your own. ``limits``,
+  ``default_groups`` and ``tuning`` are optional too.
+- The `Restriction` needs ``evidence`` if a criterion is to choose a size. It may give closed forms,
+  such as ``hessian``, ``gradient``, ``column_gains`` and ``removal_costs``; tests of its own, in
+  ``independent`` and ``status_of``; and a solver of its own, in ``resumed``.
 """
 
 from __future__ import annotations

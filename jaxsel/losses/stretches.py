@@ -3,6 +3,9 @@
 An accelerator pays for each step's launches, however little they do. So the chain is cut into
 about sqrt(T) stretches. All of them find their transfer matrices at once, a short scan across these
 gives the state at which each begins, and all are then filled in at once: 3 sqrt(T) steps for T.
+
+A chain is cut only on an accelerator, past 64 steps, and if a few arrays of T n L^2 numbers fit the
+working memory. A recursion in logarithms is never cut.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 Standardising such a column squeezes most of its rows into a sliver. A ridge then crushes the large
 weight that they need, and the gradient says little of what that weight would gain.
+
+A column is heavy-tailed if its standard deviation is over three times a robust one. Rare indicators
+and sparse counts are not heavy-tailed for their zeros.
 """
 
 import functools

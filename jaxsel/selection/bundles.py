@@ -1,6 +1,10 @@
 """Bundles of features that overlap, whose joint gains come from a small forward regression.
 
 `jaxsel._models.bundles` says what a bundle is, and weighs those whose gains are given.
+
+Here the joint gain is an estimate that needs no refit. One column stands for each group, and what
+those columns share is counted once, so near-copies add little. A bundle is drawn from the 16
+groups of best gain per own cost, among those that the rule may choose.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,10 @@
 
 A category of d + 1 levels explains about d / n of any residual by chance, so uncharged, the widest
 one wins. Its gain is therefore weighed as an information criterion would weigh it.
+
+The price of a degree of freedom is AIC's 2, but log n where FoBa is judged by the extended BIC.
+That criterion's own charge follows the same formula, `category_penalty`. The basis of a curve pays
+as a category does. A group of numeric columns gives up nothing here.
 """
 
 import jax

@@ -4,9 +4,11 @@ For k of g groups with d parameters in all, both criteria charge for the paramet
 choice among ``C(g, k)`` subsets:
 
 - "ebic" charges ``d log n + 2 log C(g, k)``, and seeks the true features.
-- "fdr" charges ``2 d + 2 log C(g, k)``, and seeks the best prediction. The k-th group so pays
-  ``2 log((g - k + 1) / k)`` for being chosen. That falls as discoveries grow, as a test at a fixed
-  false discovery rate does, and lets many weak effects in where most candidates prove real.
+- "fdr" charges ``2 d + 2 log C(g + 2, k)``, and seeks the best prediction. The k-th group so pays
+  ``2 log((g - k + 3) / k)`` for being chosen. That falls as discoveries grow, as a test at a fixed
+  false discovery rate does, and lets many weak effects in where most candidates prove real. No
+  group pays under 1 in all. In an anytime order, a ridge lowers d to the effective degrees of
+  freedom, so a smooth curve pays for fewer than its splines.
 
 References
 ----------
@@ -82,7 +84,7 @@ def discoveries(surplus: jax.Array) -> jax.Array:
 
 
 def clear_deviance(n_parameters: jax.Array | int, n_groups: jax.Array) -> jax.Array:
-    """Return the gain in deviance that luck seldom gives even the best of some groups."""
+    """Return ``2 d + 2 log(g + 1) + 2``: a deviance that luck seldom gives the best of g groups."""
     return AIC_PRICE * n_parameters + 2 * jnp.log(n_groups + 1) + MARGIN
 
 

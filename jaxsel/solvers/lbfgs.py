@@ -38,6 +38,9 @@ def lbfgs(
 
     ``pairs`` holds earlier steps s and the changes of gradient y along them, oldest first, in
     those coordinates. Handing them from one solution to the next solve halves its iterations.
+
+    It stops once the value is settled to 13 digits, or 7 in float32. The parameters then have about
+    half as many.
     """
     origin = jnp.zeros_like(start)
 
