@@ -21,13 +21,6 @@ every_kernel = over(KERNELS)
 every_differentiable_kernel = over([k for k in KERNELS if k.differentiable])
 
 
-@pytest.fixture(params=["float64", "float32"])
-def tolerance(request):
-    """Run under x64 and under JAX's default, and give the error to allow in each."""
-    with jax.enable_x64(request.param == "float64"):
-        yield 1e-7 if request.param == "float64" else 5e-3
-
-
 @functools.cache
 def jitted(kernel):
     return jax.jit(kernel)
@@ -43,14 +36,27 @@ def gradient(kernel):
     return jax.jit(jax.value_and_grad(score, moving)), moving
 
 
-@every_kernel
-def test_vmap_over_weights_equals_separate_fits(kernel, tolerance):
+def check_batch(kernel, alone, tolerance):
+    """Two fits of a batch equal `alone`, beside a third whose weights are bad."""
     X, y, weights = problem(kernel.targets)
-    batch = np.stack([weights, np.where(np.arange(48) % 5 == 1, 0, weights[::-1])])
-    batched, _ = jax.jit(jax.vmap(kernel, (None, None, 0)))(X, y, batch)
-    for found, weights in zip(batched, batch, strict=True):
-        expected = jitted(kernel)(X, y, weights)[0]
-        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=tolerance)
+    others, bad = np.where(np.arange(48) % 5 == 1, 0, weights[::-1]), np.append(-1.0, weights[1:])
+    found, statuses = jax.jit(jax.vmap(kernel, (None, None, 0)))(
+        X, y, np.stack([weights, others, bad])
+    )
+    expected = [alone(X, y, own)[0] for own in (weights, others)]
+    np.testing.assert_allclose(found[:2], expected, rtol=1e-5, atol=tolerance)
+    assert statuses[2] == Status.INVALID_INPUT or not kernel.checks_weights
+
+
+@every_kernel
+def test_vmap_over_weights_equals_separate_fits(kernel):
+    check_batch(kernel, jitted(kernel), 1e-7)
+
+
+@every_kernel
+def test_vmap_in_float32_equals_separate_fits_without_jit(kernel):
+    with jax.enable_x64(False):
+        check_batch(kernel, kernel, 5e-3)
 
 
 @every_kernel
@@ -77,15 +83,17 @@ def test_float32_without_jit_agrees_with_float64_under_jit(kernel):
 
 
 @every_kernel
-def test_infinity_is_reported(kernel, tolerance):
+def test_infinity_is_reported(kernel):
     X, y, weights = problem(kernel.targets)
     X = X.copy()
     X[3, 2] = np.inf
     assert Status(int(jitted(kernel)(X, y, weights)[1])).is_error
+    with jax.enable_x64(False):
+        assert Status(int(kernel(X, y, weights)[1])).is_error
 
 
 @over([k for k in KERNELS if k.checks_weights])
-def test_negative_traced_weight_is_reported(kernel, tolerance):
+def test_negative_traced_weight_is_reported(kernel):
     X, y, weights = problem(kernel.targets)
     assert jitted(kernel)(X, y, np.append(-1.0, weights[1:]))[1] == Status.INVALID_INPUT
 
