@@ -1,21 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-all lint docs bench
 
 demo: .venv/.core
 	$(BIN)/python -m jaxsel
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist loadgroup -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
 test-slow: .venv/.test
-	$(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist loadgroup -m slow tests notebooks
+	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
+
+test-all: .venv/.test
+	$(PYTEST) $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.docs
+	rm -rf build/site docs/reference/generated
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees --fresh-env . build/site
+	cp build/site/README.html build/site/index.html
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,21 +1,23 @@
-"""The README and the docs: examples run, links and names lead somewhere, and none is left out."""
+"""The manual's examples run, and its names exist. `make docs` checks links, and runs notebooks."""
 
+import doctest
 import importlib
 import inspect
 import pathlib
 import pkgutil
 import re
+import runpy
 
 import jax
 import matplotlib
 import pytest
 
-import jaxsel
 from jaxsel.__main__ import main
 
 matplotlib.use("agg")
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES += sorted(ROOT.glob("benchmarks/results/*.md"))
 MODULES = ["anytime", "boosting", "etana", "foba", "linalg", "losses", "plot", "serving"]
 # Names from scikit-learn, JAX and the environment.
 OF_OTHERS = {"Pipeline", "cross_val_score", "cross_val_predict", "CI"}
@@ -38,21 +40,22 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
 
 
+@pytest.mark.slow
+def test_the_readme_shows_what_its_example_prints():
+    with jax.enable_x64(False):
+        failed, tried = doctest.testfile(str(ROOT / "README.md"), module_relative=False)
+    assert tried and not failed
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
+@pytest.mark.slow
+def test_the_scripts_that_extend_jaxsel_pass_their_own_checks(script):
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+        runpy.run_path(str(script))
+
+
 def prose(page):
     return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
-
-
-def anchors(page):
-    titles = re.findall(r"(?m)^#+ (.*)", prose(page))
-    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
-
-
-def test_links_lead_to_pages_and_to_their_headings():
-    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
-            target = page.parent / file if file else page
-            assert target.exists(), f"{page.name} links to {file}"
-            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
 
 
 def test_the_names_and_files_that_the_pages_mention_exist():
@@ -81,11 +84,12 @@ def resolves(name):
         return False
 
 
-def test_every_public_name_is_documented():
-    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
-    for module in (jaxsel, *(importlib.import_module(f"jaxsel.{name}") for name in MODULES)):
-        assert set(module.__all__) - listed == set()
-        assert all(getattr(module, name).__doc__ for name in module.__all__)
+@pytest.mark.parametrize("module", ["jaxsel", *(f"jaxsel.{name}" for name in MODULES)])
+def test_signatures_name_their_types_and_do_not_spell_them_out(module):
+    module = importlib.import_module(module)
+    for name in module.__all__:
+        signature = str(inspect.signature(getattr(module, name)))
+        assert not re.search(r"collections\.abc|jaxsel\._|numpy\._", signature), name
 
 
 @pytest.mark.parametrize("module", ["anytime", "boosting", "etana", "foba"])
