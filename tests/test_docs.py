@@ -21,7 +21,7 @@ PAGES += sorted(ROOT.glob("benchmarks/results/*.md"))
 MODULES = ["anytime", "boosting", "etana", "foba", "linalg", "losses", "plot", "serving"]
 # Names from scikit-learn, JAX and the environment.
 OF_OTHERS = {"Pipeline", "cross_val_score", "cross_val_predict", "CI"}
-OF_OTHERS |= {"num_processes", "process_id", "coordinator_bind_address"}
+OF_OTHERS |= {"num_processes", "process_id", "coordinator_address", "coordinator_bind_address"}
 
 
 def examples(page):

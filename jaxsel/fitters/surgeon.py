@@ -146,7 +146,7 @@ class SurgeonFitter(GramFitter[State]):
 
         value = self._value(state)
         least_gain = rounding.least_gain(2 * value) / 2
-        magnification = masked_rsqrt(jnp.maximum(pivots, least_pivot(pivots)), pivots < jnp.inf)
+        magnification = masked_rsqrt(jnp.maximum(pivots, least_pivot(pivots)), pivots > 0)
         score = assured_score(changes, magnification, 2 * value)
         useful = (changes > 2 * least_gain) & ~candidates.mask(chosen)
         scores = Scores.of(score, rounding_error(score, magnification), useful, changes / 2)

@@ -138,9 +138,9 @@ class Span(Record):
                 bare_block = self.bare_blocks[bucket]
                 assert bare_block is not None
                 keep = whiten(bare_block, r[..., :0], keep=keep)[1] > 0
-            gain, pivots = whitened_squares(block, r, keep)
+            gain, pivot = whitened_squares(block, r, keep)
             gains.append(gain)
-            magnifications.append(masked_rsqrt(pivots, pivots > 0).max(axis=1))
+            magnifications.append(masked_rsqrt(pivot, pivot > 0))
         return groups.merge(gains), groups.merge(magnifications)
 
 

@@ -176,17 +176,17 @@ class Tableau(Record):
         return self.replace(base=base, has_moved=has_moved, signs=signs, n_pending=n)
 
     def changes(self, groups: Groups, counted: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return twice the change in the value were each group to move, and its least pivot.
+        """Return twice the change in the value were each group to move, and its mean pivot.
 
         Only the ``counted`` columns move, and those of a group are all in or all out.
         """
         signs, squares = jnp.where(self.kept, -1, 1), column_squares(self.B)
         parts = map(groups.split, (self.B.T, squares, signs, self.diagonal, counted))
-        changes, least = [], []
+        changes, pivots = [], []
         for block, B, own, sign, entry, keep in zip(self.blocks, *parts, strict=True):
             if block is None:
                 block, B = entry[:, :, None], lax.sqrt(own)[:, :, None]
-            change, pivots = whitened_squares(block * sign[:, :, None], B, keep)
+            change, pivot = whitened_squares(block * sign[:, :, None], B, keep)
             changes.append(change)
-            least.append(jnp.where(keep, pivots, jnp.inf).min(axis=1))
-        return groups.merge(changes), groups.merge(least)
+            pivots.append(pivot)
+        return groups.merge(changes), groups.merge(pivots)

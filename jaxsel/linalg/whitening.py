@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsel._core.compiling import compiled
-from jaxsel._core.numerics import dependence_tolerance, masked_rsqrt
+from jaxsel._core.numerics import dependence_tolerance, masked_rsqrt, safe_divide
 
 _Whitened = tuple[jax.Array, jax.Array]  # the whitened vectors, and the pivots
 _PANEL = 32
@@ -55,14 +55,23 @@ def whiten(
 def whitened_squares(
     gram: jax.Array, vectors: jax.Array, keep: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Return ``trace(r' pinv(G) r)`` for (g, s, s) blocks and (g, s, t) vectors, and the pivots."""
+    """Return ``trace(r' pinv(G) r)`` for (g, s, s) blocks and (g, s, t) vectors, and a pivot.
+
+    A pivot's rounding error spoils only its own part of the sum. So the pivot that is returned,
+    which tells how far to trust the sum, is the harmonic mean of all, weighted by those parts.
+    The least would not do: of indicators that add up to 1, the last has a pivot of pure rounding.
+    """
     if vectors.shape[-1] <= gram.shape[-1]:
         whitened, pivots = whiten(gram, vectors, keep=keep)
     else:  # many vectors are quicker in one product than in a pass for each pivot
         identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
         whitener, pivots = whiten(gram, identity, keep=keep)
         whitened = whitener @ vectors
-    return jnp.square(whitened).sum(axis=(1, 2)), pivots
+    parts = jnp.square(whitened).sum(axis=2)
+    total = parts.sum(axis=1)
+    if gram.shape[-1] == 1:
+        return total, pivots[:, 0]
+    return total, safe_divide(total, safe_divide(parts, pivots).sum(axis=1))
 
 
 def _by_rows(gram: jax.Array, vectors: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -71,6 +71,17 @@ def test_a_classifier_tells_a_real_category_from_noise():
     assert chosen(FoBaClassifier().fit(X, Y + 3 * (-1) ** real > 0)) == ["a", "b", "real"]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_full_set_of_indicators_is_not_doubted_for_its_redundant_one(dtype):
+    for seed in range(40):  # which round that one's pivot to either side of the tolerance
+        own = np.random.default_rng(seed)
+        code, b = np.r_[np.arange(100), own.integers(100, size=500)], own.normal(size=600)
+        X = np.column_stack([b, np.eye(100)[code]]).astype(dtype)
+        y = b + 2 * own.normal(size=100)[code] + own.normal(size=600)
+        path = anytime.fit(X, y.astype(dtype), groups=np.minimum(np.arange(101), 1))
+        assert path.order.tolist() == [1, 0]
+
+
 def test_numeric_groups_keep_the_papers_scores():
     X = np.column_stack([NUMBERS["b"], np.eye(200)[np.arange(400) % 200]])
     groups, categories = np.minimum(np.arange(201), 1), np.minimum(np.arange(201), 1) - 1
