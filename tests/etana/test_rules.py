@@ -242,3 +242,8 @@ def test_spsa_ends_at_the_first_small_gradient():
 
     # In one dimension the gradient is exact: 2, 1, 0.5, 0.25, and each step halves x.
     assert search(0.3) == 2.0**-4 and search(None) == 2.0**-20
+
+
+def test_rounding_does_not_decide_between_two_grid_points():
+    beliefs = np.array([119, 382.5, 144.5]) + np.outer([0, 2e-13, -2e-13], [0, 1, -1])
+    assert len(set(nearest_point(list(beliefs.T), 646))) == 1

@@ -78,7 +78,10 @@ def nearest_point(mass: Sequence[AnyArray], resolution: int) -> AnyArray:
     total: AnyArray = sum(mass[1:], mass[0])
     scaled = [part * (resolution / xp.where(total > 0, total, 1)) for part in mass]
     floors = [xp.floor(part) for part in scaled]
-    remainders = [part - floor for part, floor in zip(scaled, floors, strict=True)]
+    # Beliefs are ratios of counts, so remainders often tie. They are compared to half their digits,
+    # or NumPy and XLA, which round differently, would break a tie differently.
+    steps = 2 ** round(-math.log2(epsilon(total)) / 2)
+    remainders = [xp.round((own - low) * steps) for own, low in zip(scaled, floors, strict=True)]
     rank = [xp.zeros_like(total) for _ in mass]
     for i, j in itertools.combinations(range(len(mass)), 2):
         later_wins = (remainders[j] > remainders[i]).astype(total.dtype)
