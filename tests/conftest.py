@@ -43,9 +43,14 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Give a file's quick tests to one worker, which then traces what they share only once."""
+    """Apply `sweep`, and give a file's tests to one worker, which traces what they share once."""
+    swept = set()
     for item in items:
-        if not (item.get_closest_marker("xdist_group") or item.get_closest_marker("slow")):
+        if item.get_closest_marker("sweep"):
+            if (name := (item.path, item.originalname)) in swept:
+                item.add_marker(pytest.mark.exhaustive)
+            swept.add(name)
+        if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
 
 

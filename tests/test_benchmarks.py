@@ -89,7 +89,6 @@ def test_runs_side_by_side_show_ratios_dtypes_and_kernels():
     assert "| c | float32 | 1 | - | 1 | - |" in text
 
 
-@pytest.mark.slow
 def test_a_small_run_checks_its_answers_and_becomes_a_table(tmp_path, capsys):
     file, picture = tmp_path / "run.json", tmp_path / "run.png"
     assert main(["omp-tall", "--size", "small", "--dtype", "float32", "--out", str(file)]) == 0

@@ -84,6 +84,14 @@ RESAMPLERS = [
 ]
 
 
+# Every row compiles programs of its own. Those not named here are left to `make test-all`.
+_QUICK = {"AnytimeRegressor", "AnytimeRegressor-float32", "FoBaRegressor", "FoBaClassifier"}
+_QUICK |= {"SparseBoostRegressor", "ETANAClassifier-naive_bayes"}
+_SLOW = {"AnytimeClassifier", "AnytimeRegressor-additive", "AnytimeRegressor-UnitFree()"}
+_SLOW |= {"FoBaClassifier-float32", "SparseBoostClassifier", "ETANAClassifier", "FETANAClassifier"}
+_SLOW |= {"PathCV-AnytimeRegressor", "StabilitySelection-FoBaRegressor"}
+
+
 def in_both_dtypes(rows):
     return [*rows, *(dataclasses.replace(row, dtype=np.float32) for row in rows)]
 
@@ -91,6 +99,8 @@ def in_both_dtypes(rows):
 def over(rows):
     def marks(row):
         yield pytest.mark.xdist_group(row.id)
+        if row.id not in _QUICK:
+            yield pytest.mark.slow if row.id in _SLOW else pytest.mark.exhaustive
         if row.warns:
             category = "sklearn.exceptions.ConvergenceWarning"
             yield pytest.mark.filterwarnings(f"ignore:.*{row.warns}:{category}")

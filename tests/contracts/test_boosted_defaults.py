@@ -97,7 +97,6 @@ SPREADS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("spread", SPREADS)
 def test_curves_follow_a_wave_and_splines_hold_a_line_on_any_spread(spread):
     rng = np.random.default_rng(0)

@@ -47,7 +47,6 @@ def assert_same(found, expected, tolerance=None):
 
 
 @over(ESTIMATORS)  # model selection has these checks in its own tests
-@pytest.mark.slow
 def test_scikit_learn_conventions(make):
     excused = {
         f"check_sample_weight_equivalence_on_{kind}_data": "rows are drawn at random"
@@ -188,7 +187,6 @@ def test_a_constant_target_is_predicted(make):
 
 
 @in_float64
-@pytest.mark.slow
 def test_very_wide(make):
     X = np.random.default_rng(0).normal(size=(40, 100_000))
     X[:, 7] += 4 * np.sign(X[:, 7])

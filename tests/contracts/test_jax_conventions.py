@@ -16,25 +16,14 @@ from benchmarks.kernels import KERNELS, problem
 from jaxsel import anytime, linalg
 from jaxsel._core.pytree import Record, static
 from tests.contracts.estimators import ESTIMATORS, UnitFree, over
-
-every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
-
+from tests.contracts.test_kernels import every_kernel
+from tests.contracts.test_kernels import over as over_kernels
 
 HALVES = [jnp.bfloat16, np.float16]
-# With each of these, every way in which a kernel reads X is met; the others are left to a slow run.
-_QUICK = ("anytime-gram", "foba-blocks", "boosting-stump", "etana-grid")
-
-
-def quick_first(kernels):
-    marked = [
-        pytest.param(k, id=k.name, marks=[] if k.name in _QUICK else pytest.mark.slow)
-        for k in kernels
-    ]
-    return pytest.mark.parametrize("kernel", marked)
 
 
 # `minimize` hands X to the user's function as it is.
-@quick_first([k for k in KERNELS if k.name != "foba-minimize"])
+@over_kernels([k for k in KERNELS if k.name != "foba-minimize"])
 def test_half_precision_gives_the_answer_of_float32(kernel):
     X, y, weights = problem(kernel.targets)
     X, weights = X.astype(jnp.bfloat16), weights.astype(np.float32)  # some rows multiply the two
@@ -93,7 +82,7 @@ _READ_IN_TILES = {
 }
 
 
-@quick_first([k for k in KERNELS if k.name in _READ_IN_TILES])
+@over_kernels([k for k in KERNELS if k.name in _READ_IN_TILES])
 def test_no_program_holds_a_float32_copy_of_half_precision(kernel):
     n, p = 50_000, 1024
     X = jax.ShapeDtypeStruct((n, p), jnp.bfloat16)  # which, unlike float16, XLA likes to widen
@@ -353,7 +342,6 @@ for mesh in (jax.make_mesh((2,), ("rows",)), jax.sharding.Mesh(jax.devices(), ("
 """
 
 
-@pytest.mark.slow
 def test_kernels_and_estimators_take_half_precision_on_a_mesh():
     subprocess.run([sys.executable, "-c", _ON_A_MESH], check=True, timeout=300)
 

@@ -57,7 +57,6 @@ def test_sparse_rows(name):
     )
 
 
-@pytest.mark.slow
 def test_four_devices_with_either_kind_of_mesh(four_devices):
     for label in COMPILED + [f"{name}-explicit" for name in FAMILIES]:
         answer = expected(label.partition("-")[0])
@@ -76,7 +75,6 @@ def test_four_devices_with_either_kind_of_mesh(four_devices):
         assert 0 < max(each.n_bytes for each in exchanges(text)) <= most, label
 
 
-@pytest.mark.slow
 def test_two_processes_with_unequal_shares_of_the_rows(tmp_path):
     if {found[4][0] for found in socket.getaddrinfo(socket.gethostname(), None)} != {"127.0.0.1"}:
         pytest.skip("Gloo listens on the host name's address, which here is not 127.0.0.1")

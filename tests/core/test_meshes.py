@@ -22,13 +22,11 @@ def run(*arguments, seconds=900):
     subprocess.run(command, cwd=ROOT, timeout=seconds, check=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["anytime", "foba", "boosting", "etana"])
 def test_each_device_fits_its_own_part_of_a_batch(family):
     run("every_kernel", family)
 
 
-@pytest.mark.slow
 def test_many_signals_and_their_gradients_on_four_devices():
     run("signals")
 

@@ -149,6 +149,5 @@ fit(first)
 """
 
 
-@pytest.mark.slow
 def test_a_fit_follows_the_device_that_holds_x():
     subprocess.run([sys.executable, "-c", ON_THE_SECOND_DEVICE], check=True, timeout=300)

@@ -111,14 +111,12 @@ def test_bad_arguments():
         PathCV(AnytimeRegressor(), cv=[([], [1])]).fit(X, y)
 
 
-@pytest.mark.slow
 def test_scikit_learn_conventions():
     with warnings.catch_warnings(), jax.enable_x64(False):
         warnings.simplefilter("ignore")
         check_estimator(PathCV(AnytimeRegressor(), cv=3))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"), [("ETANAClassifier", {}), ("FETANAClassifier", {"random_state": 0})]
 )

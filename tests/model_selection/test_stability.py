@@ -96,7 +96,6 @@ def test_a_thousand_bootstraps_of_ten_megabytes_need_under_two_gigabytes(shape):
     )
 
 
-@pytest.mark.slow
 def test_scikit_learn_conventions():
     excused = {
         f"check_sample_weight_equivalence_on_{kind}_data": "rows are drawn at random"
