@@ -18,10 +18,14 @@ _CONTROL = {"while", "conditional", "call"}
 @dataclasses.dataclass(frozen=True)
 class Instruction:
     kind: str
-    n_bytes: int  # of its result, on one device
+    sizes: tuple[int, ...]  # the bytes of each array of its result, on one device
     line: str
     loops: tuple["Instruction", ...]  # those around it, outermost first
     times: float  # that it runs in one call of the program
+
+    @property
+    def n_bytes(self):
+        return sum(self.sizes)
 
     @property
     def depth(self):
@@ -62,7 +66,7 @@ def instructions(text, share=_once):
 
     def walk(name, loops, times):
         for found in filter(None, map(_INSTRUCTION.match, bodies[name])):
-            own = Instruction(found["kind"], _bytes(found["shape"]), found.string, loops, times)
+            own = Instruction(found["kind"], _sizes(found["shape"]), found.string, loops, times)
             callees = re.findall(r"%[\w.-]+", " ".join(_CALLEES.findall(own.line)))
             yield own
             if own.kind == "while":
@@ -78,9 +82,9 @@ def instructions(text, share=_once):
     return walk("ENTRY", (), 1)
 
 
-def _bytes(shape):
+def _sizes(shape):
     arrays = re.findall(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]", shape)
-    return sum(
+    return tuple(
         int(bits or 8) // 8 * math.prod(int(size) for size in sizes.split(",") if size)
         for bits, sizes in arrays
     )

@@ -16,6 +16,7 @@ from benchmarks.verdicts import failures, judge
 from jaxsel import Status
 
 
+@pytest.mark.slow
 def test_a_run_out_of_time_fails_and_says_so_in_its_file(tmp_path):
     file = tmp_path / "run.json"
     assert main(["omp-tall", "--size", "small", "--minutes", "1e-6", "--out", str(file)]) == 1
@@ -49,11 +50,13 @@ def test_a_tpu_gets_one_process_and_float32():
             parse(["--device", "tpu", *refused], [])
 
 
+@pytest.mark.exhaustive
 def test_a_random_kernel_is_checked_in_the_dtype_asked_for():
     record = checks.check("etana-thresholds", "float32")
     assert record["dtype"] == "float32" and "failed" not in record
 
 
+@pytest.mark.exhaustive
 def test_the_process_that_starts_the_jobs_takes_no_device_and_needs_no_tests():
     script = """
 import sys, jax
@@ -67,6 +70,7 @@ assert "tests" not in sys.modules
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["omp-wide", "cv"])
 def test_wrong_coefficients_on_the_right_features_show_in_the_loss(name):
     workload = all_workloads()[name]
@@ -89,6 +93,7 @@ def test_runs_side_by_side_show_ratios_dtypes_and_kernels():
     assert "| c | float32 | 1 | - | 1 | - |" in text
 
 
+@pytest.mark.exhaustive
 def test_a_small_run_checks_its_answers_and_becomes_a_table(tmp_path, capsys):
     file, picture = tmp_path / "run.json", tmp_path / "run.png"
     assert main(["omp-tall", "--size", "small", "--dtype", "float32", "--out", str(file)]) == 0

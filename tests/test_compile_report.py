@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from jax import lax
 
 from benchmarks.datasets import synthetic
@@ -31,6 +32,7 @@ def test_open_loops_and_branches_count_as_waits_but_scans_do_not():
     assert host_waits(text, lambda site, part: 3) == 5 * (3 + 1) + 1
 
 
+@pytest.mark.exhaustive
 def test_the_turns_of_an_open_loop_are_those_of_a_real_run():
     @compiled()
     def halve(x):
@@ -41,6 +43,7 @@ def test_the_turns_of_an_open_loop_are_those_of_a_real_run():
     assert program.calls * host_waits(text, run.share) == (7 + 1) + (11 + 1)
 
 
+@pytest.mark.exhaustive
 def test_a_logistic_step_on_an_accelerator_has_no_branch_and_two_open_loops():
     X, y = synthetic(60, 40, 3, logistic=True)
     with device_settings(like="accelerator"):

@@ -31,7 +31,6 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page)], ids=lambda p: str(p.relative_to(ROOT))
 )
-@pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
@@ -40,7 +39,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
 
 
-@pytest.mark.slow
 def test_the_readme_shows_what_its_example_prints():
     with jax.enable_x64(False):
         failed, tried = doctest.testfile(str(ROOT / "README.md"), module_relative=False)
@@ -48,7 +46,6 @@ def test_the_readme_shows_what_its_example_prints():
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
-@pytest.mark.slow
 def test_the_scripts_that_extend_jaxsel_pass_their_own_checks(script):
     with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
         runpy.run_path(str(script))
@@ -100,6 +97,7 @@ def test_a_kernels_docstring_names_every_parameter(module):
         assert set(inspect.signature(function).parameters) - words == set(), function.__name__
 
 
+@pytest.mark.slow
 def test_the_demo_shows_four_models_that_have_learnt(capsys):
     main()
     shown = capsys.readouterr().out

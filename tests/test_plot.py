@@ -22,6 +22,7 @@ def labelled(ax):
     return {line.get_label(): line.get_xydata() for line in ax.lines}
 
 
+@pytest.mark.exhaustive
 def test_score_against_cost(ax):
     names = ("AnytimeClassifier", "ETANAClassifier", "SparseBoostClassifier")
     models = {name: fitted(name) for name in names}
@@ -33,24 +34,28 @@ def test_score_against_cost(ax):
         plot.score_against_cost(models | {"other": fitted("FoBaRegressor")}, X, REAL, ax=ax)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["AnytimeRegressor", "FoBaRegressor", "SparseBoostRegressor"])
 def test_coefficient_path_passes_through_the_model(ax, name):
     curve = labelled(plot.coefficient_path(fitted(name), ax=ax))["a"][:, 1]
     assert curve[0] == 0 and np.abs(curve - fitted(name).coef_[0]).min() < 1e-2
 
 
+@pytest.mark.exhaustive
 def test_foba_history(ax):
     model = fitted("FoBaRegressor")
     plot.foba_history(model, ax=ax)
     assert sum(len(dots.get_offsets()) for dots in ax.collections) == len(model.history_)
 
 
+@pytest.mark.exhaustive
 def test_criterion_path(ax):
     for name in ("FoBaRegressor", "SparseBoostRegressor"):
         line = plot.criterion_path(fitted(name), ax=ax).lines[-1]
         assert line.get_markevery() == [np.argmin(line.get_ydata())]
 
 
+@pytest.mark.slow
 def test_term_effects(ax):
     model = fitted("SparseBoostRegressor")
     x, effect = plot.term_effects(model, X, term="a", ax=ax).lines[0].get_data()
@@ -60,6 +65,7 @@ def test_term_effects(ax):
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "c")
 
 
+@pytest.mark.exhaustive
 def test_stopping_regions_answer_at_the_corners(ax):
     two = plot.stopping_regions(fitted("ETANAClassifier"), ax=ax).images[0].get_array()
     assert (two[0, 0], two[150, 0], two[-1, 0]) == (1, 0, 2) and two[:, -1].all()
@@ -67,11 +73,13 @@ def test_stopping_regions_answer_at_the_corners(ax):
     assert (three[0, 0], three[0, -1], three[-1, 150]) == (1, 2, 3)
 
 
+@pytest.mark.exhaustive
 def test_features_read_counts_every_row(ax):
     plot.features_read(fitted("ETANAClassifier-points"), MIXED, ax=ax)
     assert sum(bar.get_height() for bar in ax.patches) == 60
 
 
+@pytest.mark.exhaustive
 def test_model_selection(ax):
     curve = plot.cross_validation(fitted("PathCV"), ax=ax).lines[0].get_ydata()
     np.testing.assert_allclose(curve, fitted("PathCV").losses_.mean(axis=0))
@@ -86,6 +94,7 @@ def test_searches_and_other_selectors_are_drawn_too(ax):
     assert len(lines["search"]) == 6 and lines["peer"].tolist() == [[2, peer.score(X, REAL)]]
 
 
+@pytest.mark.exhaustive
 def test_terms_and_targets_by_number(ax):
     model = fitted("SparseBoostRegressor-knots")
     assert plot.term_effects(
@@ -95,6 +104,7 @@ def test_terms_and_targets_by_number(ax):
         plot.coefficient_path(fitted("FoBaClassifier"), target=7, ax=ax)
 
 
+@pytest.mark.exhaustive
 def test_the_wrong_family_is_named(ax):
     with pytest.raises(TypeError, match="needs a FoBa estimator"):
         plot.foba_history(fitted("AnytimeRegressor"), ax=ax)

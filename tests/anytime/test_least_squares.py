@@ -42,6 +42,8 @@ def assert_equals_oracle(path, problem, picks, prefixes, X):
         np.testing.assert_allclose(found, problem.predict(columns, X), atol=1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("rule", ["fr", "omp", "doubling", "no_whiten", "single"])
 @given(seed=seeds, exponent=st.sampled_from([0.0, 1.0]))
 def test_every_rule_equals_the_oracle(rule, seed, exponent):
@@ -56,6 +58,8 @@ def test_every_rule_equals_the_oracle(rule, seed, exponent):
     assert path.status == Status.COMPLETE and np.all(np.diff(path.loss) <= 0)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("rule", "route", "centre"), [("fr", "blocks", True), ("omp", "gram", False)]
 )
@@ -69,6 +73,7 @@ def test_ridge_targets_and_fixed_columns_equal_the_oracle(rule, route, centre, s
     assert_equals_oracle(path, problem, *reference.order(problem, GROUPS, costs, rule, **fixed), X)
 
 
+@pytest.mark.exhaustive
 def test_drafting_on_wide_data_equals_scikit_learn():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(150, 2500))
@@ -80,6 +85,7 @@ def test_drafting_on_wide_data_equals_scikit_learn():
         np.testing.assert_allclose(path.coefficients(), expected, atol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_a_wide_group_among_single_columns_on_both_routes():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 220))
@@ -95,6 +101,7 @@ def test_a_wide_group_among_single_columns_on_both_routes():
     np.testing.assert_allclose(anytime.predict(blocks, X), problem.predict(columns, X)[:, 0])
 
 
+@pytest.mark.exhaustive
 def test_a_wide_group_does_not_pad_the_others():
     groups = np.append(np.zeros(500, int), np.arange(1, 2001))
     shapes = [jax.ShapeDtypeStruct(shape, float) for shape in ((600, 2500), (600,))]
@@ -102,6 +109,7 @@ def test_a_wide_group_does_not_pad_the_others():
     assert fit.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 100e6
 
 
+@pytest.mark.slow
 def test_vmap_gives_each_target_its_own_order():
     X, _, costs, rng = draw(0)
     Y = rng.normal(size=(3, 40))
@@ -110,6 +118,7 @@ def test_vmap_gives_each_target_its_own_order():
     assert orders.tolist() == expected
 
 
+@pytest.mark.slow
 @given(seed=seeds)
 def test_rules_coincide_where_theory_says(seed):
     X, y, costs, rng = draw(seed)
@@ -125,6 +134,7 @@ def test_rules_coincide_where_theory_says(seed):
         assert order_of(mixed, y, costs * 1e9, rule) == order_of(X, y, costs, rule)
 
 
+@pytest.mark.slow
 def test_copies_fool_only_the_unwhitened_score():
     X, y = toy()
     X, groups = X[:, [0, 2, 2, 2]], np.array([0, 1, 1, 1])  # gains 9 and 4; three copies make 12
@@ -132,6 +142,7 @@ def test_copies_fool_only_the_unwhitened_score():
     assert anytime.fit(X, y, groups=groups, rule="no_whiten").order.tolist() == [1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["fr", "omp"])
 @given(seed=seeds)
 def test_greedy_bounds_against_enumeration(rule, seed):
@@ -148,6 +159,7 @@ def test_greedy_bounds_against_enumeration(rule, seed):
     assert np.all(F >= (1 - np.exp(-gamma * spent / K)) * rivals - 1e-9)
 
 
+@pytest.mark.slow
 @given(seed=seeds)
 def test_doubling_bound_against_enumeration(seed):
     X, y, _, rng = draw(seed)
@@ -161,6 +173,7 @@ def test_doubling_bound_against_enumeration(seed):
         assert explained >= (1 - np.exp(-1 / 2)) * rivals[K <= budget / 4].max() - 1e-9
 
 
+@pytest.mark.exhaustive
 def test_exponential_example():
     X, price = orthogonal(draw(0, p=8)[0]), np.arange(1.0, 9)
     y = X @ np.exp(price)
@@ -171,6 +184,7 @@ def test_exponential_example():
     assert np.flatnonzero(path.forced).tolist() == [1]
 
 
+@pytest.mark.slow
 def test_each_row_reads_only_what_its_budget_pays_for():
     X, y = toy()
     path = anytime.fit(X, y, costs=np.array([0.1, 1, 0.2, 1]))
@@ -178,6 +192,7 @@ def test_each_row_reads_only_what_its_budget_pays_for():
     np.testing.assert_allclose(anytime.predict(path, rows, budget=[0.09, 0.1, 0.3]), [5, 8, 6])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", ["plain", "zero column", "exact fit"])
 def test_gradient_past_the_end(case):
     X, y = toy()

@@ -13,6 +13,8 @@ from jaxsel.losses import Logistic, Multinomial
 N, P, RIDGE = 60, 6, 0.01
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("n_classes", "tolerance"), [(2, 0.1), (3, 0.25)])
 @pytest.mark.parametrize("weighting", ["counts", "relative"])
 def test_optimism_is_what_leaving_out_each_observation_shows(n_classes, tolerance, weighting):

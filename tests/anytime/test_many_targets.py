@@ -24,6 +24,7 @@ def refits(path):
     return table[:, 0], table[:, 1:]
 
 
+@pytest.mark.exhaustive
 def test_the_documented_fields_and_predictions_are_those_of_a_refit():
     path = anytime.fit(X, Y, **OPTIONS)
     intercept, coef = refits(path)
@@ -43,6 +44,7 @@ def test_the_documented_fields_and_predictions_are_those_of_a_refit():
     np.testing.assert_allclose(found, expected[steps, np.arange(50)], atol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_a_table_that_memory_cannot_hold_is_read_by_prefix():
     path = anytime.fit(X, Y, **OPTIONS)
     both = jax.vmap(lambda Y: anytime.fit(X, Y, **OPTIONS))(np.stack([Y, 2 * Y]))
@@ -78,6 +80,7 @@ def floats(*shape):
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
+@pytest.mark.exhaustive
 def test_a_layer_and_a_vocabulary_are_planned_in_little_memory():
     with jax.enable_x64(False):
         layer = floats(8192, 4096), floats(8192, 1024)
@@ -90,6 +93,7 @@ def test_a_layer_and_a_vocabulary_are_planned_in_little_memory():
         assert used < 4 * coding[0].size / 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "fit",
     [
@@ -110,6 +114,7 @@ def test_the_last_direction_of_a_layer_of_low_rank_is_taken_from_a_sound_column(
         assert left.var() < 1e-5 * Y.var()  # the noise is 1e-6 of it
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("like", ["cpu", "accelerator"])
 def test_a_batch_of_default_probes_has_no_copy_of_x_for_each(like):
     def probes(X, Y):

@@ -17,6 +17,7 @@ def draw(seed, n=40):
     return X, X @ rng.normal(size=11) + rng.normal(size=n), rng.uniform(0.5, 4, 6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("rule", "n", "options"),
     [("fr", 40, {}), ("omp", 40, {"always": [0], "exclude": [5]}), ("fr", 10, {"ridge": 0.2})],
@@ -39,6 +40,7 @@ def test_a_cold_path_is_the_hard_path(rule, n, options, seed):
     )
 
 
+@pytest.mark.slow
 def test_a_warm_path_equals_its_definition():
     X, y, costs = draw(0)
     path = anytime.fit_relaxed(X, y, temperature=0.7, groups=GROUPS, costs=costs, rule="no_whiten")
@@ -54,6 +56,7 @@ def test_a_warm_path_equals_its_definition():
         np.testing.assert_allclose(path.gates[step], gates, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_gradients_reach_costs_and_unselected_columns():
     X, y, costs = draw(1)
 
@@ -71,6 +74,8 @@ def test_gradients_reach_costs_and_unselected_columns():
     assert not jax.grad(error, 1)(X, costs, anytime.fit).any()
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_copies_and_constants_are_not_bought(dtype):
     X, y, _ = draw(2)
@@ -79,6 +84,7 @@ def test_copies_and_constants_are_not_bought(dtype):
     assert sorted(path.order.tolist()) == [-1, -1, 0, 1] and path.cumulative_cost[-1] == 2
 
 
+@pytest.mark.slow
 def test_bad_arguments():
     X, y, _ = draw(0)
     with pytest.raises(ValueError, match="temperature must be finite and positive"):
@@ -94,6 +100,7 @@ def test_splitting_a_purchase_earns_nothing_extra():
     assert 2 * float(path.loss[0] - path.loss[1]) == pytest.approx(9 * 9 / 13 + 4 * 4 / 13)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(3))
 def test_float32_goes_on_through_gains_that_are_small_beside_y(seed):
     rng = np.random.default_rng(seed)
@@ -116,6 +123,7 @@ def classes(seed, n_classes):
 LOSSES = [("logistic", 2, "fr"), (losses.Multinomial(n_classes=3), 3, "fr"), ("logistic", 2, "omp")]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("loss", "n_classes", "rule"), LOSSES)
 def test_a_path_for_classes_becomes_the_hard_path_as_it_cools(loss, n_classes, rule):
     for seed in range(4):
@@ -131,6 +139,8 @@ def test_a_path_for_classes_becomes_the_hard_path_as_it_cools(loss, n_classes, r
         assert gaps[2] < 1e-4 < gaps[0] and gaps[2] <= gaps[1] + 1e-9
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("loss", "n_classes", "rule"), LOSSES[1:])
 def test_gradients_for_classes_equal_finite_differences(loss, n_classes, rule):
     X, y, costs = classes(0, n_classes)

@@ -84,6 +84,8 @@ def order_of(path):
     return path.order[: path.n_steps].tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"rule": "omp", "route": "blocks"}])
 def test_additive_gains_give_the_order_of_enumeration(options):
     for seed in range(8):
@@ -93,6 +95,7 @@ def test_additive_gains_give_the_order_of_enumeration(options):
         np.testing.assert_allclose(path.cumulative_cost, bills(order_of(path), prices), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_bundles_beat_list_prices_and_marginal_prices():
     listed = PRICES["costs"] + NEEDS @ PRICES["setup_costs"]
     for seed in range(5):
@@ -102,6 +105,7 @@ def test_bundles_beat_list_prices_and_marginal_prices():
         assert ours > max(area(X, y, order, PRICES) for order in rivals)
 
 
+@pytest.mark.exhaustive
 def test_a_classifier_looks_past_a_set_up_but_not_for_near_copies():
     X, y = table(0)
     path = anytime.fit(X, y > 0, loss="logistic", rule="auto", **PRICES)
@@ -121,6 +125,7 @@ def test_near_copies_count_once():
     assert set(order_of(anytime.fit(*near_copies(), **PRICES))[:2]) == {0, 1}
 
 
+@pytest.mark.slow
 def test_free_set_ups_and_a_blind_rule_change_no_order():
     X, y = table(2)
     free = anytime.fit(X, y, **PRICES | {"setup_costs": [0.0, 0]})
@@ -139,6 +144,7 @@ def test_doubling_at_most_doubles_the_true_bill():
             assert spent[step + 1] <= max(2 * spent[step], cheapest) + 1e-9
 
 
+@pytest.mark.slow
 def test_a_group_that_is_partly_always_in_has_paid_and_an_excluded_one_has_not():
     prices = {"costs": np.ones(4), "setups": NEEDS[[0, 2, 5, 7]], "setup_costs": [10.0, 2]}
     X, y = table(3)
@@ -146,6 +152,7 @@ def test_a_group_that_is_partly_always_in_has_paid_and_an_excluded_one_has_not()
     assert path.cumulative_cost[-1] == 3 + 2
 
 
+@pytest.mark.exhaustive
 def test_prices_may_be_traced_and_a_wrong_one_is_flagged():
     X, y = table(0)
 
@@ -158,6 +165,7 @@ def test_prices_may_be_traced_and_a_wrong_one_is_flagged():
     assert status.tolist() == [Status.COMPLETE, Status.INVALID_INPUT]
 
 
+@pytest.mark.slow
 def test_a_cold_relaxed_path_is_the_hard_one():
     for seed in range(4):
         (X, y), prices = table(seed), random_prices(seed)
@@ -167,6 +175,7 @@ def test_a_cold_relaxed_path_is_the_hard_one():
         np.testing.assert_allclose(soft.cumulative_cost, hard.cumulative_cost, rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_the_relaxed_bill_is_that_of_the_draws_and_has_their_gradient():
     X, y = table(0)
     path = anytime.fit_relaxed(X, y, temperature=1.0, **PRICES)
@@ -185,6 +194,7 @@ def test_the_relaxed_bill_is_that_of_the_draws_and_has_their_gradient():
     np.testing.assert_allclose(jax.grad(loss)(at), differences, rtol=0.03)
 
 
+@pytest.mark.exhaustive
 def test_estimators_chunks_and_searches_report_the_true_bill():
     X, y = clinic.X, clinic.REAL
     whole = AnytimeRegressor(**clinic.PRICES).fit(X, y)

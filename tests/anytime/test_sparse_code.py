@@ -20,6 +20,8 @@ def problem(n=24, p=60, batch=40, seed=0):
     return D / np.linalg.norm(D, axis=0), rng.normal(size=(batch, n))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @both_routes
 def test_equals_scikit_learn_whatever_the_units(route):
     D, Y = problem()
@@ -32,6 +34,8 @@ def test_equals_scikit_learn_whatever_the_units(route):
     np.testing.assert_allclose(np.asarray(scaled.dense()) * norms * 1e30, expected, atol=1e-11)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @both_routes
 def test_each_signal_stops_at_its_own_tolerance(route):
     (D, Y), tol = problem(), np.linspace(1, 8, 40)
@@ -44,6 +48,8 @@ def test_each_signal_stops_at_its_own_tolerance(route):
     ) > 4
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @both_routes
 def test_positive_values_are_the_non_negative_fit(route):
     rng = np.random.default_rng(0)
@@ -59,6 +65,7 @@ def test_positive_values_are_the_non_negative_fit(route):
     assert ((few.atoms >= 0).sum(axis=1) == (whole.atoms >= 0).sum(axis=1).clip(max=4)).all()
 
 
+@pytest.mark.exhaustive
 @both_routes
 @pytest.mark.parametrize("positive", [False, True])
 def test_float32_finds_faint_atoms_and_keeps_the_residuals_digits(route, positive):
@@ -74,6 +81,8 @@ def test_float32_finds_faint_atoms_and_keeps_the_residuals_digits(route, positiv
     np.testing.assert_allclose(np.square(left).sum(axis=1), exact, rtol=2e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @both_routes
 def test_useless_atoms_and_bad_signals_spoil_nothing(route):
     D, Y = problem()
@@ -86,6 +95,7 @@ def test_useless_atoms_and_bad_signals_spoil_nothing(route):
     np.testing.assert_allclose(codes.residual[2:], Y[2:] - fit, atol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_gradients_are_those_of_least_squares_on_the_atoms():
     D, Y = problem()
     codes = sparse_code(D, Y, max_atoms=8)
@@ -100,6 +110,8 @@ def coherent_problem():
     return np.float32(1 + 0.01 * rng.normal(size=(12, 40))), np.float32(rng.normal(size=(300, 12)))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @both_routes
 def test_no_more_atoms_than_a_signal_has_entries(route):
     image = load_sample_image("china.jpg").mean(axis=2, dtype=np.float32)
@@ -109,6 +121,7 @@ def test_no_more_atoms_than_a_signal_has_entries(route):
     assert (codes.atoms >= 0).sum(axis=1).max() == 64 and (codes.status == Status.NO_GAIN).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 1e20, 1e-25])
 def test_float32_gradients_on_coherent_atoms_whatever_their_units(unit):
     D, Y = coherent_problem()
@@ -125,6 +138,7 @@ def test_float32_gradients_on_coherent_atoms_whatever_their_units(unit):
         np.testing.assert_allclose(own, inverse.sum(axis=0), atol=1e-5 * abs(inverse).max())
 
 
+@pytest.mark.slow
 def test_many_tiles_of_signals():
     D, Y = problem(batch=1500)
     expected = orthogonal_mp(D, Y[-200:].T, n_nonzero_coefs=8).T
@@ -161,6 +175,8 @@ def test_mistakes_are_named():
             sparse_code(*arguments, **{"max_atoms": 2} | options)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ["gram", "residuals"])
 def test_leading_axes_and_exclusions_equal_coding_each_signal_on_the_rest(route, monkeypatch):
     monkeypatch.setattr(pursuit, "_SMALL_DICTIONARY", 0)  # read in place, as a vocabulary is

@@ -21,6 +21,7 @@ def test_oracle_sorts_steps_by_gain_per_cost():
     np.testing.assert_allclose([costs, losses], [[0, 1, 3], [1, 0.5, 0.4]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "expected"), [(0.1, 1), (0.98, 1), (1, 3)])
 def test_stopping_cost(share, expected):
     path = anytime.fit(*toy(), costs=np.array([1.0, 1, 2, 1]))

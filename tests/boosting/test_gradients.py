@@ -9,6 +9,8 @@ from jaxsel import boosting
 from tests.boosting.test_paths import problem
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "options"),
     [

@@ -15,6 +15,7 @@ def table(levels, n=400):
     return frame.assign(code=[f"c{i}" for i in level]), y.to_numpy(), level
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("learner", "method", "levels"),
     [
@@ -36,6 +37,7 @@ def test_a_category_is_kept_only_if_it_matters(learner, method, levels):
     assert model.fit(frame, y + effect).support_.all()
 
 
+@pytest.mark.exhaustive
 def test_a_noise_category_changes_no_prediction():
     frame, y, _ = table(100)
     for model, target in [(SparseBoostRegressor(), y), (SparseBoostClassifier(), y > 2)]:
@@ -44,6 +46,7 @@ def test_a_noise_category_changes_no_prediction():
         np.testing.assert_allclose(found, np.pad(expected, (0, 100)), atol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_a_wide_category_is_fitted_as_well_as_by_least_squares():
     frame, y, level = table(100)
     effect = 2 * np.random.default_rng(1).normal(size=100)[level]
@@ -54,6 +57,7 @@ def test_a_wide_category_is_fitted_as_well_as_by_least_squares():
     assert np.mean((found - truth) ** 2) < 1.5 * np.mean((oracle - truth) ** 2)
 
 
+@pytest.mark.exhaustive
 def test_one_level_can_speak_for_its_category_and_weights_repeat_rows():
     frame, y, level = table(40)
     X, y = pd.get_dummies(frame).to_numpy(float), y + 2 * (level == 0)
@@ -68,6 +72,7 @@ def test_one_level_can_speak_for_its_category_and_weights_repeat_rows():
     np.testing.assert_allclose(found[0], repeated, atol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_a_wild_value_does_not_hide_its_column_from_the_classifier():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400, 2))

@@ -15,6 +15,7 @@ def hat_matrix(learner, X):
     return (1 + basis.vectors[0].T @ basis.vectors[0]) / len(X)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("learner", [boosting.Spline(), boosting.ThinPlate()])
 def test_hat_matrices(learner):
     X, _ = problem()
@@ -26,6 +27,7 @@ def test_hat_matrices(learner):
     np.testing.assert_allclose(hat @ line, line)
 
 
+@pytest.mark.slow
 def test_the_spline_is_scipys_smoothing_spline():
     X, y = problem()
     x, order = X[:, 0], np.argsort(X[:, 0])
@@ -37,6 +39,7 @@ def test_the_spline_is_scipys_smoothing_spline():
     np.testing.assert_allclose(found, expected(new[:, 0]), atol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_thin_plate_on_new_rows():
     (X, y), (new, _) = problem(), problem(seed=1)
     path = fit(X, y, learner="thin_plate", route="blocks", exclude=[0, 3], learning_rate=1.0)
@@ -45,6 +48,7 @@ def test_thin_plate_on_new_rows():
     np.testing.assert_allclose(found, smoother(Z, 5)[2](y, Z_new), atol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_stumps_cut_at_midpoints():
     X = np.tile(np.repeat([0.0, 1, 3], 10)[:, None], 4)
     path = fit(X, 1.0 * (X[:, 0] == 3), learner="stump", learning_rate=1.0)
@@ -53,6 +57,8 @@ def test_stumps_cut_at_midpoints():
     np.testing.assert_allclose(found, [0, 0, 1, 1], atol=1e-12)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("learner", "route"), [("spline", "auto"), ("thin_plate", "blocks"), ("stump", "auto")]
 )
@@ -67,6 +73,7 @@ def test_few_distinct_values_and_useless_columns(learner, route):
     assert learner == "thin_plate" or 2 not in picked
 
 
+@pytest.mark.exhaustive
 def test_low_rank_splines_are_close_to_exact():
     X, y = problem(n=200)
     path, exact = fit(X, y, learner="spline"), boost(X, y, learner="spline", n_steps=STEPS)
@@ -76,12 +83,14 @@ def test_low_rank_splines_are_close_to_exact():
     np.testing.assert_allclose(path.rss, exact.rss, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_stumps_past_max_bins_cut_at_quantiles():
     X, y = problem(n=200)
     cuts = boosting.Stump(max_bins=4).prepare(linalg.gram_view(X, y), np.zeros(4, bool)).cuts
     np.testing.assert_allclose(cuts, np.quantile(X, [0.25, 0.5, 0.75], axis=0, method="midpoint").T)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("learner", [boosting.Spline(), boosting.ThinPlate()])
 def test_a_far_value_costs_a_smoother_neither_its_curves_nor_its_line(learner):
     X, _ = problem()

@@ -35,6 +35,8 @@ def assert_follows_the_oracle(X, y, route="auto", **options):
     return path
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("learner", "route", "trace"),
     [
@@ -50,6 +52,7 @@ def test_sparse_boosting_with_every_learner(learner, route, trace):
     assert path.df[1] == pytest.approx(0.1 * trace)
 
 
+@pytest.mark.exhaustive
 def test_bernoulli_scores_screened_in_float32_pick_as_exact_ones_do():
     X, _ = problem(300, 70)
     labels = (X[:, :25].sum(axis=1) > 25) * 1.0
@@ -57,6 +60,7 @@ def test_bernoulli_scores_screened_in_float32_pick_as_exact_ones_do():
     assert len(set(path.order.tolist())) > 16
 
 
+@pytest.mark.exhaustive
 def test_more_near_copies_than_the_screen_keeps_are_scored_exactly():
     rng = np.random.default_rng(2)
     X = rng.normal(size=(300, 70))
@@ -65,12 +69,15 @@ def test_more_near_copies_than_the_screen_keeps_are_scored_exactly():
     assert_follows_the_oracle(X, labels, binary=True, criterion="aic", n_steps=20)
 
 
+@pytest.mark.slow
 def test_traces_summed_over_tiles_of_a_few_slots():
     with device_settings(tile_elements=2**10):
         path = assert_follows_the_oracle(*problem(30, 40), "gram", criterion="aic", n_steps=80)
     assert len(set(path.order.tolist())) > 8
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [
@@ -86,6 +93,7 @@ def test_criteria_and_options(options):
     assert_follows_the_oracle(*problem(), **options)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("route", ["blocks", "rows"])
 def test_exact_when_hundreds_of_columns_become_active(route):
     rng = np.random.default_rng(0)
@@ -104,6 +112,7 @@ def test_exact_when_hundreds_of_columns_become_active(route):
     assert len(set(path.order)) > 150
 
 
+@pytest.mark.slow
 def test_bernoulli_bic_and_swapped_labels():
     X, y = problem()
     labels, options = 1.0 * (y > np.median(y)), {"binary": True, "criterion": "bic"}
@@ -113,6 +122,7 @@ def test_bernoulli_bic_and_swapped_labels():
     np.testing.assert_allclose(swapped.criterion, path.criterion)
 
 
+@pytest.mark.slow
 def test_best_is_the_better_of_the_two():
     winners = set()
     for seed in range(6):
@@ -124,6 +134,7 @@ def test_best_is_the_better_of_the_two():
     assert winners == {True, False}
 
 
+@pytest.mark.slow
 def test_units_change_no_choice():
     X, y = problem()
     plain, scaled = fit(X, y), fit(X * np.array([[1e-9, 3, 1e7, -1]]), -1e5 * y)
@@ -132,6 +143,7 @@ def test_units_change_no_choice():
     assert scaled.best_step == plain.best_step
 
 
+@pytest.mark.slow
 def test_always_is_least_squares_at_step_zero_and_moments_give_the_same_path():
     X, y = problem()
     design = np.column_stack([np.ones(30), X[:, 3]])
@@ -144,6 +156,7 @@ def test_always_is_least_squares_at_step_zero_and_moments_give_the_same_path():
         np.testing.assert_allclose(fits, offset + expected.fits)
 
 
+@pytest.mark.exhaustive
 def test_sparse_matrix_on_the_rows_route():
     X, y = problem()
     X[X < 1] = 0
@@ -151,6 +164,7 @@ def test_sparse_matrix_on_the_rows_route():
     np.testing.assert_allclose(path.criterion, boost(X, y, n_steps=STEPS).criterion)
 
 
+@pytest.mark.slow
 def test_held_out_losses_and_first_columns():
     (X, y), (X_new, y_new) = problem(), problem(seed=1)
     path, weights = fit(X, y), np.arange(30.0)
@@ -173,6 +187,7 @@ class TestOrthonormalDesign:
     def count(self, x):
         return np.maximum(0, np.ceil(np.log(x) / np.log(1 - self.rate))).astype(int)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("threshold", [0.11, 0.5, 1.3])
     def test_l2_boosting_is_soft_thresholding(self, threshold):
         counts = self.count(threshold / np.abs(self.Z))
@@ -183,6 +198,7 @@ class TestOrthonormalDesign:
         soft = np.sign(self.Z) * np.maximum(np.abs(self.Z) - threshold, 0)
         assert np.abs(coef - soft).max() <= threshold * self.rate / (1 - self.rate)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("gamma", [0.1, 0.6, 2.0])
     def test_small_step_fpe_is_the_garrote(self, gamma):
         counts = self.count(gamma / ((2 - self.rate) * self.Z**2))
@@ -194,12 +210,14 @@ class TestOrthonormalDesign:
         assert np.all(np.abs((coef - garrote) * self.Z) <= gamma / 2 * self.rate / (1 - self.rate))
 
 
+@pytest.mark.slow
 def test_fpe_without_a_penalty_is_l2_boosting():
     X, y = problem()
     free = fit(X, y, criterion="fpe", gamma=0.0)
     np.testing.assert_array_equal(free.order, fit(X, y, method="l2").order)
 
 
+@pytest.mark.slow
 def test_l2_boosting_ends_at_least_squares_and_says_so():
     X, y = problem()
     path = fit(X, y, method="l2", learning_rate=1.0)
@@ -210,18 +228,21 @@ def test_l2_boosting_ends_at_least_squares_and_says_so():
     assert path.n_steps < STEPS and path.order[-1] == -1 and path.df[-1] == path.df[path.n_steps]
 
 
+@pytest.mark.slow
 def test_a_weak_column_is_not_preferred_under_gmdl():
     X, y = toy()
     path = fit(X, y + 0.01 * X[:, 1])
     assert path.order[0] == 0 and np.flatnonzero(path.support()).tolist() == [0, 2]
 
 
+@pytest.mark.slow
 def test_ones_come_first_without_an_intercept():
     X, y = toy()
     X[:, 3] = 1
     assert fit(X, y, fit_intercept=False, method="l2").order[0] == 3
 
 
+@pytest.mark.slow
 def test_statuses():
     X, y = problem()
     assert fit(X, y, learning_rate=0.01).status == Status.STEP_CAP
@@ -249,6 +270,7 @@ def test_bad_options_are_named(options, message):
         fit(*problem(), **options)
 
 
+@pytest.mark.slow
 def test_bad_steps_are_refused():
     X, y = problem()
     for step in (-1, STEPS + 1, 2.5):

@@ -6,6 +6,7 @@ from benchmarks.studies.boosting_real import ozone_design
 from jaxsel import boosting
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("method", "gmdl", "mean_square"), [("sparse", 2.853, 15.56), ("l2", 2.862, 15.24)]
 )
@@ -16,6 +17,7 @@ def test_ozone(shared_data, method, gmdl, mean_square):
     assert path.rss[path.best_step] / 330 == pytest.approx(mean_square, abs=0.01)
 
 
+@pytest.mark.exhaustive
 def test_breast_tumour(shared_data):
     data = shared_data("west_breast")
     options = {"binary": True, "criterion": "bic", "fit_intercept": False, "n_steps": 300}

@@ -20,6 +20,8 @@ def assert_begins(whole, part):
     assert part.best_step == whole.best_step
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [SparseBoostRegressor, SparseBoostClassifier])
 def test_a_run_that_ends_early_has_the_best_step_of_a_whole_one(kind):
     X, y = curves(200, 6)
@@ -31,6 +33,7 @@ def test_a_run_that_ends_early_has_the_best_step_of_a_whole_one(kind):
     assert_array_equal(early.predict(X, step=1000), early.predict(X, step=int(early.path_.n_steps)))
 
 
+@pytest.mark.slow
 def test_going_on_from_the_first_run_equals_starting_again():
     X, y = curves(150, 3, noise=0.2)
     options = {"learner": boosting.Spline(n_knots=12), "n_steps": None, "learning_rate": 0.02}
@@ -39,6 +42,7 @@ def test_going_on_from_the_first_run_equals_starting_again():
     assert_begins(boosting.fit(X, y, **options), early)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_signals", [1, 30])
 def test_too_little_room_at_first_changes_no_step(n_signals):
     X = np.random.default_rng(0).normal(size=(150, 30))
@@ -50,6 +54,7 @@ def test_too_little_room_at_first_changes_no_step(n_signals):
     assert_begins(boosting.fit(X, y, route="rows", **options), path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("frequency", [2, 8])
 def test_fewer_knots_at_first_predict_as_well(frequency):
     rng = np.random.default_rng(1)
@@ -62,6 +67,7 @@ def test_fewer_knots_at_first_predict_as_well(frequency):
     assert scores[0] > scores[1] - 0.005 > 0.7
 
 
+@pytest.mark.exhaustive
 def test_a_longer_run_goes_on_in_the_room_of_the_first():
     X, y = curves(600, 6, noise=0.3)
     options = {"learner": "stump", "n_steps": None, "learning_rate": 0.02}

@@ -15,6 +15,7 @@ CARD = {"like": "accelerator", "memory_bytes": 80e9}
 SHRUNK = CARD | {"longest_chain": 10, "longest_scan": 2}
 
 
+@pytest.mark.sweep
 @every_kernel
 def test_the_answer_is_that_of_the_cpus_sizes(kernel):
     with device_settings(like="cpu"):
@@ -25,6 +26,7 @@ def test_the_answer_is_that_of_the_cpus_sizes(kernel):
     assert_allclose(found, expected, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.exhaustive
 @over([k for k in KERNELS if k.name == "anytime-blocks"])
 def test_so_is_the_gradient(kernel):
     point = *problem(kernel.targets), np.float64(0.02)
@@ -75,6 +77,7 @@ def decisions():  # of more rows than a CPU gathers
     return etana.predict(etana.fit(X, (y > 0).astype(np.int32), n_classes=2), X).proba
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("run", [wide, sparse, signals, chains, boosted, decisions])
 def test_float32_at_the_true_sizes_agrees_with_float64_at_the_cpus(run):
     with device_settings(like="cpu"):

@@ -38,6 +38,7 @@ def assert_same_decisions(models, X):
         np.testing.assert_allclose(other.proba, first.proba, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 @over(POLICIES)
 def test_no_scale_of_weights_changes_a_decision(make):
     for seed in SEEDS:
@@ -49,6 +50,7 @@ def test_no_scale_of_weights_changes_a_decision(make):
         assert_same_decisions(by_class, X)
 
 
+@pytest.mark.exhaustive
 def test_no_scale_of_weights_changes_the_model_that_is_chosen():
     rng, X, y = table(0)
     w = rng.lognormal(size=N)
@@ -57,6 +59,7 @@ def test_no_scale_of_weights_changes_the_model_that_is_chosen():
     assert_same_decisions([small, large], X[:N])
 
 
+@pytest.mark.exhaustive
 def test_relative_weights_are_worth_their_effective_size_in_kernels_and_chunks():
     rng, X, y = table(0)
     X, y, w = 1.0 * (X[:N] > 0), y[:N], rng.lognormal(-9, 1, N)
@@ -84,6 +87,8 @@ def test_relative_weights_are_worth_their_effective_size_in_kernels_and_chunks()
     assert fit(large, weighting="relative").order[0] == 0
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @over([*POLICIES, Row("ETANAClassifier", {"order": "adaptive"})])
 def test_gaps_that_tell_are_evidence_in_a_batch_and_for_one_case(make):
     for seed in SEEDS:
@@ -97,6 +102,7 @@ def test_gaps_that_tell_are_evidence_in_a_batch_and_for_one_case(make):
         assert model.next_decision({4: 0.0}).proba[1] > 0.7
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("order", ["greedy", "variance", "error"])
 def test_the_gaps_of_a_category_tell_but_a_new_level_does_not(order):
     X, y = with_a_test_for_the_ill(0)
@@ -108,6 +114,7 @@ def test_the_gaps_of_a_category_tell_but_a_new_level_does_not(order):
     np.testing.assert_allclose(model.predict_proba(new)[:, 1], [y[:N].mean(), 0.07], atol=0.03)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("groups", [None, [0, 1, 2, 2, 2, 2]])
 def test_a_panel_that_is_missing_as_a_whole_counts_once(groups):
     X, y = with_a_test_for_the_ill(0, columns=(2, 3, 4, 5))
@@ -118,6 +125,8 @@ def test_a_panel_that_is_missing_as_a_whole_counts_once(groups):
     assert model.predict_proba(X[:N][gap])[:, 1] == pytest.approx(y[:N][gap].mean(), abs=0.005)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @over(POLICIES)
 def test_other_gaps_change_no_belief(make):
     for seed in SEEDS:
@@ -127,6 +136,7 @@ def test_other_gaps_change_no_belief(make):
         np.testing.assert_allclose(proba[0, 1], y[:N].mean())
 
 
+@pytest.mark.exhaustive
 @over(NAIVE_BAYES)
 def test_a_class_in_a_tail_is_found_on_any_spread(make):
     for seed, spread in enumerate([np.positive, lambda x: np.exp(-2 * x), lambda x: x.clip(1.5)]):
@@ -138,6 +148,7 @@ def test_a_class_in_a_tail_is_found_on_any_spread(make):
         assert all(np.mean(label[y[N:] == i] == i) > 0.8 for i in range(3))
 
 
+@pytest.mark.exhaustive
 def test_sparse_rows_get_the_same_edges_and_columns_without_a_sharp_change_keep_quantiles():
     _, X, _ = table(0)
     X, y = X[:N].clip(0), X[:N, 0] > 2
@@ -152,6 +163,7 @@ def test_sparse_rows_get_the_same_edges_and_columns_without_a_sharp_change_keep_
     assert (X[~y, 0].max() + X[y, 0].min()) / 2 in dense[0]
 
 
+@pytest.mark.exhaustive
 @over(NAIVE_BAYES)
 @pytest.mark.parametrize("class_weight", [None, "balanced"])
 def test_noise_columns_cost_little(make, class_weight):
@@ -177,6 +189,7 @@ def test_the_p_values_of_screening_are_near_scipys():
     assert p_of(counts, True) == pytest.approx(2 * scipy.stats.f_oneway(*ranks)[1], rel=0.05)
 
 
+@pytest.mark.exhaustive
 @over(POLICIES)
 @pytest.mark.parametrize("target", [1.5, 4])
 def test_a_bound_on_the_mean_number_of_features_holds_on_new_rows(make, target):
@@ -189,6 +202,7 @@ def test_a_bound_on_the_mean_number_of_features_holds_on_new_rows(make, target):
     assert min(reads) >= 1 and 0.6 * target < np.mean(reads) < 1.05 * target
 
 
+@pytest.mark.exhaustive
 @over(NAIVE_BAYES)
 def test_no_unit_of_cost_changes_the_point_that_cross_validation_picks(make):
     _, X, y = table(0)

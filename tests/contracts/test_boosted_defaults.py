@@ -30,6 +30,7 @@ def test_no_scale_of_the_weights_or_of_y_changes_the_model(seed, are_precisions)
     np.testing.assert_allclose(other.coef_, 1e3 * model.coef_, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_effective_size_is_the_rows_for_precisions_and_kishs_for_a_survey():
     rng, X, z = table(0)
     w, noise = rng.lognormal(0, 1, 1000), rng.normal(size=1000)
@@ -42,6 +43,7 @@ def test_the_effective_size_is_the_rows_for_precisions_and_kishs_for_a_survey():
         boosting.fit(X, y, weights=rounded, criterion="aic", n_steps=200)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("class_weight", [None, "balanced"])
 def test_rare_events_let_no_noise_in(class_weight):
     true, false = [], []
@@ -56,6 +58,7 @@ def test_rare_events_let_no_noise_in(class_weight):
     assert min(true) == 3 and sum(false) <= 2
 
 
+@pytest.mark.exhaustive
 def test_no_scale_of_the_class_weights_changes_the_probabilities():
     rng, X, z = table(0)
     y = z + rng.logistic(size=1000) > 0
@@ -64,6 +67,7 @@ def test_no_scale_of_the_class_weights_changes_the_probabilities():
     np.testing.assert_allclose(found[1:], found[:-1], rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("cuts", [[0], [3.5], [-1.5, 1.5]], ids=str)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_probabilities_are_about_as_good_as_a_logistic_regressions(seed, cuts):
@@ -76,6 +80,7 @@ def test_probabilities_are_about_as_good_as_a_logistic_regressions(seed, cuts):
     assert own < 1.05 * peer
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(2))
 def test_a_run_on_spectra_goes_on_until_the_criterion_turns(seed):
     rng = np.random.default_rng(seed)
@@ -97,6 +102,7 @@ SPREADS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("spread", SPREADS)
 def test_curves_follow_a_wave_and_splines_hold_a_line_on_any_spread(spread):
     rng = np.random.default_rng(0)

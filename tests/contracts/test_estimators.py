@@ -46,6 +46,8 @@ def assert_same(found, expected, tolerance=None):
     np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @over(ESTIMATORS)  # model selection has these checks in its own tests
 def test_scikit_learn_conventions(make):
     excused = {
@@ -58,6 +60,8 @@ def test_scikit_learn_conventions(make):
         check_estimator(make(), expected_failed_checks=excused)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @every_exact_estimator
 @settings(max_examples=6)
 @given(seed=st.integers(0, 2**16))
@@ -75,6 +79,8 @@ def test_units_shifts_and_column_order_change_nothing(make, seed):
         assert_same(answer(other, changed) / factor, answer(plain, X))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @over([row for row in WIDE if row.predicts])
 def test_float32_with_large_means(make):
     X, y = problem(make)
@@ -86,6 +92,7 @@ def test_float32_with_large_means(make):
         assert_same(answer(model, shifted), answer(make().fit(exact, y), exact), 5e-3)
 
 
+@pytest.mark.sweep
 @every_estimator
 def test_constant_and_duplicate_columns_get_no_weight(make):
     X, y = problem(make)
@@ -95,6 +102,7 @@ def test_constant_and_duplicate_columns_get_no_weight(make):
     assert np.isfinite(answer(model, X)).all()
 
 
+@pytest.mark.sweep
 @over([row for row in ROWS if not (row.random or row.around)])  # a resample draws rows
 def test_integer_weights_repeat_rows(make):
     X, y = problem(make)
@@ -108,6 +116,7 @@ def test_integer_weights_repeat_rows(make):
         make().fit(X, y, sample_weight=weights - 1)
 
 
+@pytest.mark.sweep
 @every_estimator
 def test_a_failed_fit_names_the_column_and_changes_nothing(make):
     X, y = problem(make)
@@ -123,6 +132,7 @@ def test_a_failed_fit_names_the_column_and_changes_nothing(make):
         fresh.transform(frame)
 
 
+@pytest.mark.sweep
 @every_estimator
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_frames_keep_their_names(make, library):
@@ -136,6 +146,8 @@ def test_frames_keep_their_names(make, library):
         answer(model, frame[NAMES[::-1]])
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @every_estimator
 def test_a_category_is_one_feature(make):
     X, _ = problem(make)
@@ -148,6 +160,7 @@ def test_a_category_is_one_feature(make):
         assert_same(model.predict(frame), y, 0.1)
 
 
+@pytest.mark.sweep
 @every_estimator
 def test_always_and_exclude(make):
     X, y = problem(make)
@@ -159,6 +172,7 @@ def test_always_and_exclude(make):
         make(always=[1], exclude=[1]).fit(X, y)
 
 
+@pytest.mark.sweep
 @every_estimator
 def test_one_column_and_one_row(make):
     X, y = problem(make)
@@ -168,6 +182,7 @@ def test_one_column_and_one_row(make):
     assert not make.predicts or model.predict(X[:1, :1]).shape == (1,)
 
 
+@pytest.mark.exhaustive
 @every_classifier
 @pytest.mark.parametrize("labels", [("ham", "spam and eggs"), (-1, 1), (False, True)])
 def test_predictions_are_the_users_labels(make, labels):
@@ -179,6 +194,7 @@ def test_predictions_are_the_users_labels(make, labels):
         make().fit(X, np.full(60, labels[0]))
 
 
+@pytest.mark.sweep
 @over([row for row in ROWS if row.predicts and not row.classifies])
 def test_a_constant_target_is_predicted(make):
     X, _ = problem(make)
@@ -186,6 +202,8 @@ def test_a_constant_target_is_predicted(make):
     assert not model.support_.any() and model.predict(X).tolist() == [2.5] * 60
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @in_float64
 def test_very_wide(make):
     X = np.random.default_rng(0).normal(size=(40, 100_000))
@@ -201,6 +219,8 @@ def test_sparse_input_is_refused_with_a_remedy(make):
         make().fit(scipy.sparse.csr_array(X), y)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @over([row for row in ROWS if row.takes_sparse and not row.random])
 def test_sparse_input_gives_the_dense_answer(make):
     X, y = problem(make)
@@ -212,6 +232,7 @@ def test_sparse_input_gives_the_dense_answer(make):
         np.testing.assert_array_equal(model.transform(kind(X)).toarray(), dense.transform(X))
 
 
+@pytest.mark.sweep
 @in_float64
 def test_float64_survives_pickling_without_the_global_flag(make):
     X, y = problem(make)
@@ -222,6 +243,7 @@ def test_float64_survives_pickling_without_the_global_flag(make):
         np.testing.assert_array_equal(found, answer(clone(model).fit(X, y), X))
 
 
+@pytest.mark.sweep
 @every_estimator
 def test_nearby_shapes_compile_nothing(make):
     answer(make().fit(*problem(make)), problem(make)[0])
@@ -230,6 +252,8 @@ def test_nearby_shapes_compile_nothing(make):
         answer(make().fit(X[:55], y[:55]), X[:9])
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @every_estimator
 def test_verbose_changes_nothing_and_the_path_is_a_table(make, capsys):
     X, y = problem(make)
@@ -241,6 +265,7 @@ def test_verbose_changes_nothing_and_the_path_is_a_table(make, capsys):
     assert isinstance(model.stop_reason_, str)
 
 
+@pytest.mark.sweep
 @over([row for row in WIDE if row.predicts])
 def test_every_family_names_its_path_its_order_and_its_choice_alike(make):
     X, y = problem(make)
@@ -267,6 +292,7 @@ def test_an_excused_warning_is_given_and_is_the_stop_reason(make):
     assert make.warns in model.stop_reason_
 
 
+@pytest.mark.exhaustive
 def test_warnings_are_convergence_warnings():
     from jaxsel import AnytimeClassifier
 

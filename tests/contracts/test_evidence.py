@@ -28,6 +28,7 @@ def extra(model):
     return int(model.get_support()[3:].sum())
 
 
+@pytest.mark.sweep
 @over(SELECTING)
 def test_relative_weights_have_no_scale_and_let_no_noise_in(make):
     extras = []
@@ -43,6 +44,7 @@ def test_relative_weights_have_no_scale_and_let_no_noise_in(make):
     assert np.mean(extras) <= 1.5
 
 
+@pytest.mark.exhaustive
 @over(CLASSIFIERS)
 def test_class_weights_have_no_scale(make):
     for seed in range(2):
@@ -51,6 +53,7 @@ def test_class_weights_have_no_scale(make):
         assert len({tuple(fit.order_) for fit in fits}) == 1 and fits[0].get_support()[:3].all()
 
 
+@pytest.mark.exhaustive
 @over(CLASSIFIERS)
 def test_balancing_a_rare_class_finds_nothing_in_noise(make):
     sizes = []
@@ -60,6 +63,7 @@ def test_balancing_a_rare_class_finds_nothing_in_noise(make):
     assert np.mean(sizes) <= 0.75
 
 
+@pytest.mark.sweep
 @over([row for row in SELECTING if "model" not in row.options])
 def test_weights_of_a_case_control_study_lose_no_evidence(make):
     for seed in range(3):
@@ -68,6 +72,7 @@ def test_weights_of_a_case_control_study_lose_no_evidence(make):
         assert model.get_support()[:3].all() and extra(model) <= 3
 
 
+@pytest.mark.sweep
 @over(SELECTING)
 def test_whole_weights_that_are_all_large_must_be_explained(make):
     rng, X, y = table(0, make.classifies)
@@ -81,6 +86,7 @@ def test_whole_weights_that_are_all_large_must_be_explained(make):
         assert extra(make(weighting="counts").fit(X, y, weights)) > 2
 
 
+@pytest.mark.exhaustive
 def test_precision_weights_lose_no_evidence():
     for seed in range(4):
         rng, X, _ = table(seed)
@@ -90,6 +96,7 @@ def test_precision_weights_lose_no_evidence():
         assert model.get_support(indices=True).tolist() == [0, 1, 2]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(4))
 def test_rates_choose_alike_in_any_unit_of_exposure(seed):
     rng = np.random.default_rng(seed)
@@ -102,6 +109,7 @@ def test_rates_choose_alike_in_any_unit_of_exposure(seed):
         assert model.get_support(indices=True).tolist() == [0, 1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
 def test_kernels_read_traced_weights_by_the_same_rule(loss):
     rng, X, y = table(0, loss == "logistic")
@@ -116,6 +124,7 @@ def test_kernels_read_traced_weights_by_the_same_rule(loss):
         assert paths.status.tolist() == [Status.CRITERION] * 3 + [Status.AMBIGUOUS_WEIGHTS]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", [jaxsel.FoBaRegressor(), jaxsel.AnytimeRegressor()], ids=repr)
 def test_chunks_are_weighed_together(model):
     rng, X, y = table(1)
@@ -132,6 +141,7 @@ def test_chunks_are_weighed_together(model):
     assert fitted(counts).order_.tolist() == clone(model).fit(X, y, counts).order_.tolist()
 
 
+@pytest.mark.exhaustive
 def test_the_weights_of_sequences_have_no_scale():
     rng = np.random.default_rng(0)
     labels = [np.cumsum(rng.random(32) < 0.2) % 2 for _ in range(12)]

@@ -23,6 +23,8 @@ def selection(model):
     return model.get_feature_names_out().tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @over(ESTIMATORS)
 @pytest.mark.parametrize("width", [4, 60, 240])
 @settings(max_examples=3)
@@ -37,6 +39,7 @@ def test_a_noise_category_of_any_width(make, width, seed):
     assert found == selection(make().fit(X, y)) == ["a", "b"]
 
 
+@pytest.mark.sweep
 @over(ESTIMATORS + RESAMPLERS)
 @settings(max_examples=4)
 @given(seed=seeds, kind=st.sampled_from(["id", "date", "gaps", "y"]))
@@ -57,6 +60,7 @@ def test_an_excluded_column_of_any_kind(make, seed, kind):
         np.testing.assert_allclose(model.predict(wide) * 1.0, plain.predict(X) * 1.0, atol=1e-8)
 
 
+@pytest.mark.sweep
 @over(ESTIMATORS + RESAMPLERS)
 @settings(max_examples=4)
 @given(seed=seeds, offset=st.sampled_from([293, -1e4, 1.7e9]), unit=st.sampled_from([1e-6, 1e5]))

@@ -23,6 +23,8 @@ HALVES = [jnp.bfloat16, np.float16]
 
 
 # `minimize` hands X to the user's function as it is.
+@pytest.mark.slow
+@pytest.mark.sweep
 @over_kernels([k for k in KERNELS if k.name != "foba-minimize"])
 def test_half_precision_gives_the_answer_of_float32(kernel):
     X, y, weights = problem(kernel.targets)
@@ -34,6 +36,7 @@ def test_half_precision_gives_the_answer_of_float32(kernel):
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("dtype", "shape"), [(jnp.bfloat16, (3001, 40)), (np.float16, (70, 9001))], ids=["tall", "wide"]
 )
@@ -54,6 +57,7 @@ def test_half_precision_over_several_tiles_has_the_value_and_gradient_of_float32
     np.testing.assert_allclose(slope.astype(np.float32), expected_slope, atol=room)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", HALVES)
 def test_half_precision_is_kept_on_the_way_to_the_device(dtype):
     X, y, _ = problem("real")
@@ -82,6 +86,8 @@ _READ_IN_TILES = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @over_kernels([k for k in KERNELS if k.name in _READ_IN_TILES])
 def test_no_program_holds_a_float32_copy_of_half_precision(kernel):
     n, p = 50_000, 1024
@@ -94,6 +100,7 @@ def test_no_program_holds_a_float32_copy_of_half_precision(kernel):
     assert temporaries - bins < 2 * n * p  # so that there is no copy in bfloat16 either
 
 
+@pytest.mark.slow
 def test_a_model_of_all_columns_predicts_by_tiles():
     rng = np.random.default_rng(0)
     X = jnp.asarray(rng.normal(size=(100_000, 32)), jnp.bfloat16)
@@ -118,6 +125,7 @@ def test_every_result_keeps_its_structure_through_serialisation(kernel):
     assert restored.in_tree == jax.tree.structure(((result,), {}))
 
 
+@pytest.mark.slow
 def test_a_serialised_fit_gives_a_path_that_predicts():
     X, y, _ = problem("real")
 
@@ -151,6 +159,7 @@ def precisions_in(function, *arguments):
     return {match[1] if match else "DEFAULT" for match in found}
 
 
+@pytest.mark.exhaustive
 def test_faster_products_are_had_only_by_asking_jaxsel():
     X, y, _ = problem("real")
 
@@ -246,12 +255,14 @@ def assert_fits_alike(rows_stay, make, X, y, **more):
     return found_warnings
 
 
+@pytest.mark.sweep
 @over([row for row in ESTIMATORS if row.options.get("model", "naive_bayes") == "naive_bayes"])
 def test_estimators_leave_a_device_array_on_the_device(make, rows_stay):
     X, y = table(make.classifies)
     assert_fits_alike(rows_stay, make, X, y, sample_weight=np.arange(700) % 3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "make",
     [
@@ -265,6 +276,7 @@ def test_other_selectors_leave_it_there_too(make, rows_stay):
     assert_fits_alike(rows_stay, make, *table())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["additive", UnitFree()], ids=["additive", "own"])
 def test_models_that_need_the_host_get_a_copy_which_the_watch_sees(model, rows_stay):
     (X, y), make = table(), jaxsel.AnytimeRegressor(model=model, max_steps=2).fit
@@ -274,17 +286,20 @@ def test_models_that_need_the_host_get_a_copy_which_the_watch_sees(model, rows_s
     np.testing.assert_array_equal(found.predict(X), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.int32, np.float16, jnp.bfloat16])
 def test_a_device_array_of_any_dtype_is_read_as_numpy_is(dtype, rows_stay):
     assert_fits_alike(rows_stay, jaxsel.AnytimeRegressor, *table(dtype=dtype))
 
 
+@pytest.mark.slow
 def test_gaps_and_excluded_columns_are_mended_on_the_device(rows_stay):
     X, y = table(dtype=np.float32)
     X[:, 7], X[::5, [0, 7]], X[9, 2] = 0.1, np.nan, np.inf
     assert_fits_alike(rows_stay, lambda: jaxsel.AnytimeRegressor(missing="mean", exclude=2), X, y)
 
 
+@pytest.mark.exhaustive
 def test_wild_cells_and_dependent_columns_are_noticed_on_the_device(rows_stay):
     X, y = table()
     X[5, 0], X[:, 2] = 1e6, X[:, 1]
@@ -296,6 +311,7 @@ def test_wild_cells_and_dependent_columns_are_noticed_on_the_device(rows_stay):
     assert_fits_alike(rows_stay, lambda: jaxsel.SparseBoostClassifier(n_steps=200), X, labels)
 
 
+@pytest.mark.slow
 def test_a_feature_under_rounding_is_found_on_the_device(rows_stay):
     X, noise = table(dtype=np.float32)
     y = 3000 * X[:, 0] + X[:, 1] + 0.01 * noise
@@ -304,6 +320,7 @@ def test_a_feature_under_rounding_is_found_on_the_device(rows_stay):
         assert jaxsel.AnytimeRegressor().fit(resident, y).order_[:2].tolist() == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("value", "options", "message"),
     [
@@ -321,6 +338,7 @@ def test_a_bad_cell_on_the_device_is_named(value, options, message, rows_stay):
             jaxsel.AnytimeRegressor(**options).fit(given, y)
 
 
+@pytest.mark.exhaustive
 def test_chunks_on_the_device_stay_there_but_for_a_sample(rows_stay):
     X, y = (np.concatenate([part] * 13) for part in table())
     resident = jnp.asarray(X)
@@ -342,10 +360,12 @@ for mesh in (jax.make_mesh((2,), ("rows",)), jax.sharding.Mesh(jax.devices(), ("
 """
 
 
+@pytest.mark.exhaustive
 def test_kernels_and_estimators_take_half_precision_on_a_mesh():
     subprocess.run([sys.executable, "-c", _ON_A_MESH], check=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_an_estimator_under_jit_points_to_the_kernels():
     X = np.random.default_rng(0).normal(size=(20, 3))
     model = jaxsel.FoBaRegressor(max_features=1)

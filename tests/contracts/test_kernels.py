@@ -62,6 +62,8 @@ def test_vmap_over_weights_equals_separate_fits(kernel):
     check_batch(kernel, jitted(kernel), 1e-7)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @every_kernel
 def test_vmap_in_float32_equals_separate_fits_without_jit(kernel):
     with jax.enable_x64(False):

@@ -49,6 +49,7 @@ def four_devices(tmp_path_factory):
     return folder
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FAMILIES)
 def test_sparse_rows(name):
     X, y, weights = problem()
@@ -57,6 +58,7 @@ def test_sparse_rows(name):
     )
 
 
+@pytest.mark.exhaustive
 def test_four_devices_with_either_kind_of_mesh(four_devices):
     for label in COMPILED + [f"{name}-explicit" for name in FAMILIES]:
         answer = expected(label.partition("-")[0])
@@ -69,12 +71,16 @@ def test_four_devices_with_either_kind_of_mesh(four_devices):
         assert "[1126,22]" in text, "each device should hold a quarter of the padded rows"
         assert "[4504,22]" not in text, label
         assert "[22,4504]" not in text, label
-        # ETANA trades columns, to bin them whole, and a loss that sorts the rows a few vectors at
-        # a time; the others exchange at most one vector.
-        most = X.nbytes / 3 if label.startswith(("etana", "cox", "huber")) else 8 * 4504
-        assert 0 < max(each.n_bytes for each in exchanges(text)) <= most, label
+        sent = exchanges(text)
+        if label.startswith(("cox", "huber")):
+            # A loss that sorts the rows sends vectors, which XLA bundles as it sees fit.
+            assert 0 < max(max(each.sizes) for each in sent) <= 4 * 8 * 4504, label
+        else:  # ETANA trades columns, to bin them whole; the others send at most one vector
+            most = X.nbytes / 3 if label.startswith("etana") else 8 * 4504
+            assert 0 < max(each.n_bytes for each in sent) <= most, label
 
 
+@pytest.mark.slow
 def test_two_processes_with_unequal_shares_of_the_rows(tmp_path):
     if {found[4][0] for found in socket.getaddrinfo(socket.gethostname(), None)} != {"127.0.0.1"}:
         pytest.skip("Gloo listens on the host name's address, which here is not 127.0.0.1")

@@ -50,6 +50,7 @@ def test_a_misspelt_name_gets_the_nearest(kind, options):
         kind(**options).fit(NAMED, BINARY)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("wrap", [lambda model: model, jaxsel.PathCV, jaxsel.StabilitySelection])
 def test_a_fit_gives_each_warning_once_at_the_users_line(wrap):
     model = jaxsel.FoBaRegressor(max_features=9, costs=dict.fromkeys(range(5), 1.0))
@@ -75,6 +76,8 @@ def test_a_warning_names_only_parameters_that_the_estimator_has(model, status):
     assert named or status != Status.STEP_CAP
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model", "y"),
     [

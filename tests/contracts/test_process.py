@@ -40,6 +40,7 @@ def test_the_limit_outlasts_an_inner_fit_and_is_lifted_after_an_error():
         assert blas_threads() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [(0, 1), (1, 0)])
 def test_overlapping_fits_restore_blas_whichever_ends_first(ending):
     script = f"""
@@ -62,6 +63,7 @@ show()
     assert after == before
 
 
+@pytest.mark.exhaustive
 def test_threads_leave_the_warning_filters_as_they_were():
     def work(number):
         model = jaxsel.FoBaClassifier(max_features=1).fit(X, BINARY)
@@ -79,6 +81,7 @@ def test_threads_leave_the_warning_filters_as_they_were():
     assert warnings.filters == before
 
 
+@pytest.mark.exhaustive
 def test_the_users_folds_may_wait_for_a_thread_that_predicts():
     other = AnytimeRegressor().fit(X, REAL)
 
@@ -92,6 +95,7 @@ def test_the_users_folds_may_wait_for_a_thread_that_predicts():
             assert len(jaxsel.PathCV(other, cv=cv).fit(X, REAL).losses_) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model", "data"),
     [
@@ -123,6 +127,7 @@ def test_a_copy_at_a_budget_is_fitted_like_any_other():
     assert vars(fresh._at_budget(0.01).fit(X, BINARY)).keys() == vars(fresh).keys()
 
 
+@pytest.mark.slow
 def test_importing_gives_jax_no_rule():
     script = """
 import jax, jax.extend, optax
@@ -149,6 +154,7 @@ def test_the_cache_refuses_a_folder_that_others_control(tmp_path, monkeypatch):
         jaxsel.enable_cache(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_of_the_cache_is_replaced(tmp_path):
     script = f"""
 import jax, numpy as np, jaxsel

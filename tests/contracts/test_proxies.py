@@ -32,6 +32,7 @@ def proxies_of(seed, y):
     return X
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("n_classes", [2, 3])
 @over([row for row in PREDICTORS if row.classifies])
 def test_many_proxies_tell_classes_apart_nearly_as_well_as_knowing_them(make, n_classes):
@@ -46,6 +47,7 @@ def test_many_proxies_tell_classes_apart_nearly_as_well_as_knowing_them(make, n_
     assert np.mean(gaps) < 0.05
 
 
+@pytest.mark.exhaustive
 @over([row for row in PREDICTORS if not row.classifies])
 def test_many_proxies_of_an_amount_predict_about_as_well_as_the_lasso(make):
     gaps = []
@@ -57,6 +59,7 @@ def test_many_proxies_of_an_amount_predict_about_as_well_as_the_lasso(make):
     assert np.mean(gaps) < 0.04
 
 
+@pytest.mark.exhaustive
 @over(PREDICTORS[:2])
 def test_echoes_of_a_cause_are_not_bought(make):
     sizes = []
@@ -69,6 +72,7 @@ def test_echoes_of_a_cause_are_not_bought(make):
     assert np.median(sizes) == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("class_weight", [None, "balanced"])
 def test_a_sparse_truth_among_equally_correlated_columns_stays_sparse(class_weight):
     sizes = []
@@ -80,6 +84,7 @@ def test_a_sparse_truth_among_equally_correlated_columns_stays_sparse(class_weig
     assert np.sum(np.greater(sizes, 4)) <= (2 if class_weight else 0)  # few cases mislead at times
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("is_skewed", [False, True])
 @pytest.mark.parametrize("counts", [(52, 9, 9, 4, 6), (34, 34, 4, 4, 4)], ids=str)
 def test_noise_does_not_pass_for_proxies_of_uneven_classes(counts, is_skewed):
@@ -91,6 +96,7 @@ def test_noise_does_not_pass_for_proxies_of_uneven_classes(counts, is_skewed):
     assert np.mean(sizes) <= 0.5
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("loss", ["squared", "logistic"])
 def test_the_second_pass_keeps_to_the_limit_and_fits_each_prefix_exactly(loss):
     y = np.arange(N) % 2.0
@@ -108,6 +114,7 @@ def test_the_second_pass_keeps_to_the_limit_and_fits_each_prefix_exactly(loss):
         )
 
 
+@pytest.mark.exhaustive
 def test_a_cheap_proxy_comes_before_a_dear_one():
     y = np.arange(N) % 2
     X, costs = proxies_of(0, y), np.where(np.arange(P) % 2, 1000.0, 1.0)
@@ -126,6 +133,7 @@ def test_discoveries_are_many_and_few_of_them_false():
     assert not discoveries(jnp.asarray(deviance[real:]) - clear).any()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("loss", "width"), [("squared", 1), ("logistic", 2), ("multinomial", 1)])
 def test_an_order_takes_only_the_room_that_it_needs_and_is_the_same_in_any(
     loss, width, monkeypatch
@@ -145,6 +153,7 @@ def test_an_order_takes_only_the_room_that_it_needs_and_is_the_same_in_any(
     assert grown.criterion.argmin() == grown.n_steps
 
 
+@pytest.mark.exhaustive
 def test_a_short_order_among_many_candidates_is_stored_short():
     X = np.random.default_rng(0).normal(size=(600, 600))
     model = jaxsel.AnytimeClassifier().fit(X, X[:, :3].argmax(axis=1))
@@ -152,6 +161,7 @@ def test_a_short_order_among_many_candidates_is_stored_short():
     assert model.path_.coef.size < 600 * 600 * 3 / 20
 
 
+@pytest.mark.exhaustive
 def test_an_order_that_outgrows_the_memory_names_a_length_that_fits():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1200, 600))

@@ -31,6 +31,8 @@ def targets(rng, make, signal):
     return signal + rng.normal(size=len(signal))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @over(ANYTIME + BUDGETED)
 def test_noise_does_not_spoil_the_prediction(make):
     sizes = []
@@ -43,6 +45,7 @@ def test_noise_does_not_spoil_the_prediction(make):
     assert np.mean(sizes) <= 4.5
 
 
+@pytest.mark.sweep
 @over(LINEAR)
 def test_cheap_noise_does_not_outbid_a_dear_signal(make):
     for seed in range(4):
@@ -51,6 +54,7 @@ def test_cheap_noise_does_not_outbid_a_dear_signal(make):
         assert model.get_support(indices=True).tolist() == [0, 1, 2]
 
 
+@pytest.mark.sweep
 @over(LINEAR)
 def test_a_cheap_signal_still_comes_before_a_dear_one(make):
     _, X, y = table(0, make, 300)
@@ -58,6 +62,7 @@ def test_a_cheap_signal_still_comes_before_a_dear_one(make):
     assert model.get_support(indices=True).tolist() == [2]
 
 
+@pytest.mark.sweep
 @over(LINEAR)
 def test_a_pair_that_matters_only_together_is_found_without_the_noise_before_it(make):
     for seed in range(4):
@@ -67,6 +72,7 @@ def test_a_pair_that_matters_only_together_is_found_without_the_noise_before_it(
         assert model.support_[[0, 20, 21]].all() and model.support_.sum() <= 7
 
 
+@pytest.mark.sweep
 @over(LINEAR)
 def test_without_a_criterion_everything_is_bought(make):
     _, X, y = table(0, make, 300)
@@ -75,6 +81,8 @@ def test_without_a_criterion_everything_is_bought(make):
         make(criterion="aic").fit(X, y)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("n_real", "explained"), [(3, 0.8), (15, 0.7), (P, 0.8)])
 @pytest.mark.parametrize("model", [jaxsel.AnytimeRegressor(), jaxsel.FoBaRegressor(budget=P)])
 def test_the_default_predicts_about_as_well_as_the_lasso(model, n_real, explained):
@@ -89,6 +97,7 @@ def test_the_default_predicts_about_as_well_as_the_lasso(model, n_real, explaine
     assert np.mean(gaps) < 0.02
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(3))
 def test_an_order_ends_at_the_least_extended_bic_of_the_papers_order(seed):
     rng = np.random.default_rng(seed)
@@ -101,6 +110,7 @@ def test_an_order_ends_at_the_least_extended_bic_of_the_papers_order(seed):
     np.testing.assert_allclose(cut.loss, whole.loss[k.clip(max=size)])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", [jaxsel.AnytimeClassifier(), jaxsel.FoBaClassifier()], ids=repr)
 def test_classes_that_a_wide_table_separates_give_no_wild_probabilities(model):
     losses = []
@@ -112,6 +122,7 @@ def test_classes_that_a_wide_table_separates_give_no_wild_probabilities(model):
     assert max(losses) < np.log(2) + 0.05 and np.mean(losses) < 0.45
 
 
+@pytest.mark.exhaustive
 @over([Row("FoBaRegressor"), Row("FoBaClassifier")])
 def test_the_true_terms_of_a_correlated_library_are_found(make):
     terms = [t for d in (1, 2, 3) for t in itertools.combinations_with_replacement(range(3), d)]
@@ -125,6 +136,7 @@ def test_the_true_terms_of_a_correlated_library_are_found(make):
             assert model.fit(X, y).get_support(indices=True).tolist() == sorted(true)
 
 
+@pytest.mark.exhaustive
 def test_counts_select_in_float32_what_they_do_in_float64():
     for seed in range(3):
         rng = np.random.default_rng(seed)
@@ -135,6 +147,7 @@ def test_counts_select_in_float32_what_they_do_in_float64():
         assert model.coef_.dtype == np.float32
 
 
+@pytest.mark.exhaustive
 def test_a_users_model_keeps_features_that_matter_only_as_a_product():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2000, 6))

@@ -66,6 +66,7 @@ def test_boosting_counts_its_classes_against_the_memory():
         jaxsel.SparseBoostClassifier().fit(X, np.arange(300) % 60)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", [jaxsel.anytime, foba])
 def test_a_multinomial_fit_keeps_no_matrix_for_each_row(family):
     n, classes = 2000, 200
@@ -78,6 +79,7 @@ def test_a_multinomial_fit_keeps_no_matrix_for_each_row(family):
     assert program_bytes(fit, *shapes) < 8 * n * classes**2 / 4
 
 
+@pytest.mark.exhaustive
 def test_forty_classes_reach_the_minimum_without_newton():
     from sklearn.linear_model import LogisticRegression
 
@@ -94,12 +96,14 @@ def sequences(lengths):
     return inputs, [(own[:, 1] + rng.normal(size=len(own)) > 0) * 1 for own in inputs]
 
 
+@pytest.mark.exhaustive
 def test_one_long_sequence_among_many_short_ones_fits_in_little_memory():
     with device_settings(memory_bytes=1e8):  # padded to the longest, the inputs alone take 72 MB
         model = jaxsel.FoBaCRF(max_features=1).fit(*sequences([5] * 1000 + [3000] + [5] * 20))
     assert model.support_.tolist() == [False, True, False]
 
 
+@pytest.mark.exhaustive
 def test_batches_by_length_change_no_answer(monkeypatch):
     data, weights = sequences([3, 200, 0, 5, 1] * 4 + [4] * 9), RNG.uniform(0.5, 2, 29)
     together = jaxsel.FoBaCRF(max_features=2).fit(*data, weights)
@@ -136,6 +140,7 @@ def stored(change_header=lambda header: header, **replaced):
 LARGE = np.zeros(2**25, np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"format": "other"}, {"version": 99}])
 def test_load_checks_the_header_before_any_array(change):
     file = stored(lambda header: header | change, a0=LARGE)
@@ -147,11 +152,13 @@ def test_load_checks_the_header_before_any_array(change):
     assert peak_bytes(load) < LARGE.nbytes / 8
 
 
+@pytest.mark.slow
 def test_load_leaves_an_entry_that_the_model_does_not_name():
     file = stored(ballast=LARGE)
     assert peak_bytes(lambda: jaxsel.load(file)) < LARGE.nbytes / 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["a0", "header"])
 def test_load_refuses_what_memory_cannot_hold(entry):
     file = stored(**{entry: LARGE})
@@ -164,6 +171,7 @@ def test_load_refuses_what_memory_cannot_hold(entry):
         assert peak_bytes(load) < LARGE.nbytes / 8
 
 
+@pytest.mark.slow
 def test_an_array_that_claims_a_vast_shape_is_damaged():
     fields = {"descr": "<f8", "fortran_order": False, "shape": (10**15,)}
     np.lib.format.write_array_header_1_0(claim := io.BytesIO(), fields)
@@ -171,6 +179,7 @@ def test_an_array_that_claims_a_vast_shape_is_damaged():
         jaxsel.load(stored(a0=claim.getvalue()))
 
 
+@pytest.mark.slow
 def test_an_entry_that_claims_a_vast_size_is_damaged():
     data = bytearray(stored().getvalue())
     data[data.index(b"PK\x01\x02") + 27] = 0x7F  # the top byte of the first entry's stated size
@@ -187,6 +196,7 @@ def test_a_sweep_over_a_vocabulary_needs_no_matrix():
     assert program_bytes(stages, proba, jax.ShapeDtypeStruct((16,), np.int32)) < 40 * proba.size
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_that_sweep_equals_the_one_with_the_matrix(dtype, monkeypatch):
     monkeypatch.setattr(sweep, "_LARGEST_MATRIX", 2)
@@ -201,6 +211,7 @@ def test_that_sweep_equals_the_one_with_the_matrix(dtype, monkeypatch):
     assert_allclose(plain.loss, spelt_out.loss, rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_a_graph_that_would_take_hours_is_refused():
     wide = np.random.default_rng(0).normal(size=(300, 4000))
     with pytest.raises(ValueError, match=r"4000 columns needs about .* operations.*max_features"):
@@ -211,6 +222,7 @@ def test_a_graph_that_would_take_hours_is_refused():
             jaxsel.FoBaCovariance().fit(X)
 
 
+@pytest.mark.slow
 def test_refits_without_end_are_refused():
     model, fold = jaxsel.AnytimeRegressor(), (np.arange(200), np.arange(200, 300))
     for outer in (
@@ -222,6 +234,7 @@ def test_refits_without_end_are_refused():
             outer.fit(X, Y)
 
 
+@pytest.mark.exhaustive
 def test_folds_whose_moments_do_not_fit_use_the_rows():
     wide = np.random.default_rng(0).normal(size=(500, 400))
     search = jaxsel.PathCV(jaxsel.AnytimeRegressor(max_steps=4), cv=3)

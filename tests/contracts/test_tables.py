@@ -44,6 +44,7 @@ def through_a_file(model):
     return jaxsel.load(io.BytesIO(file.getvalue()))
 
 
+@pytest.mark.sweep
 @over(ESTIMATORS)
 @pytest.mark.parametrize(
     ("codes", "count"), [([99999], 1), ([-999], 20), ([-99], 120), ([997, 998, 999], 30)]
@@ -60,6 +61,7 @@ def test_a_code_for_unknown_is_read_as_a_gap(make, codes, count):
     assert make(outliers="keep").fit(coded[:N], y[:N]).outliers_ == {}
 
 
+@pytest.mark.sweep
 @over(ESTIMATORS)
 def test_a_code_at_prediction_is_a_gap_in_every_way_of_asking(make):
     X, y, _ = problem(make, 0)
@@ -111,6 +113,7 @@ def test_a_far_value_that_y_follows_is_kept_and_a_tail_that_it_does_not_is_clipp
     assert models[0].score(X[N:], y[N:]) > 0.6 > 0.3 > models[1].score(X[N:], y[N:])
 
 
+@pytest.mark.sweep
 @over(REGRESSORS)
 @pytest.mark.parametrize(("code", "count"), [(99999, 1), (-999, 20)])
 def test_a_wild_target_loses_its_row(make, code, count):
@@ -124,6 +127,7 @@ def test_a_wild_target_loses_its_row(make, code, count):
         np.testing.assert_allclose(model.predict(X), expected.predict(X), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_small_level_or_far_row_vouches_for_one_wild_target(seed):
     X, y, rng = problem(REGRESSORS[0], seed)
@@ -133,6 +137,7 @@ def test_no_small_level_or_far_row_vouches_for_one_wild_target(seed):
     assert jaxsel.FoBaRegressor().fit(frame, y).dropped_rows_.tolist() == [row]
 
 
+@pytest.mark.sweep
 @over(REGRESSORS)
 def test_a_repeated_far_target_is_kept_dropped_or_refused_by_what_sets_it_apart(make):
     X, y, rng = problem(make, 0)
@@ -146,6 +151,7 @@ def test_a_repeated_far_target_is_kept_dropped_or_refused_by_what_sets_it_apart(
             make().fit(X, doubtful)
 
 
+@pytest.mark.slow
 def test_zeros_and_fixed_amounts_are_real_targets():
     X, y, rng = problem(REGRESSORS[0], 0)
     tiers = rng.choice([0, 100, 250, 5000], 2 * N, p=[0.8, 0.1, 0.07, 0.03])
@@ -153,6 +159,7 @@ def test_zeros_and_fixed_amounts_are_real_targets():
         assert not len(jaxsel.FoBaRegressor().fit(X, real).dropped_rows_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["AnytimeRegressor", "FoBaRegressor", "SparseBoostRegressor"])
 @pytest.mark.parametrize(("n_values", "code"), [(2, 9), (2, -7), (5, 9)])
 def test_a_code_just_off_a_short_scale_is_found(kind, n_values, code):
@@ -163,6 +170,7 @@ def test_a_code_just_off_a_short_scale_is_found(kind, n_values, code):
     assert getattr(jaxsel, kind)().fit(X[:N], y[:N]).outliers_[2]["gaps"] == N / 20
 
 
+@pytest.mark.exhaustive
 @over(CLASSIFIERS)
 def test_a_code_in_a_row_of_a_rare_class_spoils_nothing(make):
     X, _, rng = problem(make, 0)
@@ -173,6 +181,7 @@ def test_a_code_in_a_row_of_a_rare_class_spoils_nothing(make):
     assert log_loss(y, found) < log_loss(y, clean) + 0.01
 
 
+@pytest.mark.slow
 def test_a_trend_is_followed_far_beyond_its_training_range():
     X, y, _ = problem(REGRESSORS[0], 0)
     X[:, 2] = np.arange(2 * N)
@@ -180,6 +189,7 @@ def test_a_trend_is_followed_far_beyond_its_training_range():
     np.testing.assert_allclose(model.predict([[0, 0, 1e4], [0, 0, -99999]]), [1e4, N], rtol=0.01)
 
 
+@pytest.mark.exhaustive
 @over(CLASSIFIERS)
 def test_a_score_reads_labels_in_any_case(make):
     X, y, _ = problem(make, 0)
@@ -187,6 +197,7 @@ def test_a_score_reads_labels_in_any_case(make):
     assert model.score(X, np.where(y, "YES ", "No")) == model.score(X, np.where(y, "yes", "no"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "is_amount"),
     [
@@ -204,6 +215,7 @@ def test_amounts_are_told_from_dates_and_names(form, is_amount):
         assert jaxsel.FoBaRegressor().fit(frame, y).support_.tolist() == [True, False]
 
 
+@pytest.mark.slow
 def test_a_rare_large_target_that_a_level_explains_is_kept():
     X, y, _ = problem(REGRESSORS[0], 0)
     frame = pd.DataFrame({"x": X[:, 0], "plan": np.where(np.arange(2 * N) < 3, "gold", "plain")})
@@ -211,6 +223,7 @@ def test_a_rare_large_target_that_a_level_explains_is_kept():
     assert model.predict(frame[:1]) > 900
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("form", ["sparse", "float32", "chunks", "many rows", "graph"])
 def test_codes_are_found_in_any_form_of_table(form):
     rng = np.random.default_rng(0)
@@ -229,12 +242,14 @@ def test_codes_are_found_in_any_form_of_table(form):
     assert form == "graph" or model.score(X, y) > 0.95
 
 
+@pytest.mark.exhaustive
 def test_a_column_may_drift_from_chunk_to_chunk():
     time = np.arange(4000.0)[:, None]
     model = jaxsel.FoBaRegressor().fit_chunks((own, own[:, 0]) for own in np.split(time, 40))
     np.testing.assert_allclose(model.predict([[10.0], [1e5], [-1e9]]), [10, 1e5, 1999.5])
 
 
+@pytest.mark.sweep
 @over(ESTIMATORS)
 def test_case_and_spaces_make_no_level_unless_they_predict(make):
     X, _, rng = problem(make, 0)
@@ -249,6 +264,7 @@ def test_case_and_spaces_make_no_level_unless_they_predict(make):
     assert model.fit(frame, y).score(frame, y) > 0.9
 
 
+@pytest.mark.exhaustive
 @over(CLASSIFIERS)
 def test_labels_in_several_spellings_are_refused_unless_they_differ(make):
     X, y, rng = problem(make, 0)
@@ -266,6 +282,7 @@ def test_a_number_with_its_unit_is_refused_by_column(make, form):
         make().fit(pd.DataFrame({"size": [form.format(70 + 10 * x) for x in X[:, 0]]}), y)
 
 
+@pytest.mark.exhaustive
 @over([row for row in ESTIMATORS if hasattr(row(), "fit_chunks") and row.takes_sparse])
 def test_levels_of_later_chunks_are_learnt_if_declared_and_else_refused(make):
     region = np.repeat(["a", "b", "c"], 100)
@@ -280,6 +297,7 @@ def test_levels_of_later_chunks_are_learnt_if_declared_and_else_refused(make):
         with_gaps(make).fit_chunks(chunks(frame))
 
 
+@pytest.mark.sweep
 @over([row for row in ESTIMATORS if not row.takes_gaps])
 @pytest.mark.parametrize("kind", ["number", "level", "code"])
 def test_a_gap_has_an_effect_of_its_own(make, kind):
@@ -299,6 +317,8 @@ def test_a_gap_has_an_effect_of_its_own(make, kind):
         assert case.prediction == pytest.approx(model.predict(frame[is_gap][:1], budget=1)[0])
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("form", ["dense", "sparse", "chunks"])
 def test_the_indicator_is_a_column_of_the_least_squares_fit(form):
     X, y, rng = problem(REGRESSORS[0], 1)
@@ -314,6 +334,7 @@ def test_the_indicator_is_a_column_of_the_least_squares_fit(form):
     np.testing.assert_allclose(through_a_file(model).predict(X), expected, atol=1e-8)
 
 
+@pytest.mark.sweep
 @over(ESTIMATORS)
 def test_a_gap_beside_a_skewed_column_is_refused_or_fitted_but_never_hangs(make):
     X, y, rng = problem(make, 0)
@@ -324,6 +345,7 @@ def test_a_gap_beside_a_skewed_column_is_refused_or_fitted_but_never_hangs(make)
     assert with_gaps(make).fit(X, y).support_[0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_code_in_a_sequence_is_read_as_its_inputs_mean(seed):
     X, y, _ = problem(CLASSIFIERS[0], seed)
@@ -335,6 +357,7 @@ def test_a_code_in_a_sequence_is_read_as_its_inputs_mean(seed):
     np.testing.assert_allclose(*(model.predict_marginals([own[N:]])[0] for own in (wild, mean)))
 
 
+@pytest.mark.exhaustive
 def test_a_score_of_sequences_reads_labels_in_any_case():
     X, y, _ = problem(CLASSIFIERS[0], 0)
     inputs = np.split(X[:N], 8)

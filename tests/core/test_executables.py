@@ -33,6 +33,7 @@ def run(job, folder, root=ROOT):
     return json.loads(subprocess.check_output(command, cwd=root))
 
 
+@pytest.mark.slow
 def test_a_second_process_neither_traces_nor_compiles_and_damage_is_a_miss(tmp_path):
     folder = tmp_path / "new" / "folder"
     (made, first), second = run(LINE, folder), run(LINE, folder)
@@ -45,6 +46,7 @@ def test_a_second_process_neither_traces_nor_compiles_and_damage_is_a_miss(tmp_p
     assert made and again == first and run(LINE, folder) == [0, first]
 
 
+@pytest.mark.exhaustive
 def test_other_source_gets_its_own_programs(tmp_path):
     shutil.copytree(ROOT / "jaxsel", tmp_path / "jaxsel")
     first = run(LINE, tmp_path / "cache", tmp_path)[1]
@@ -55,6 +57,7 @@ def test_other_source_gets_its_own_programs(tmp_path):
     np.testing.assert_allclose(run(LINE, tmp_path / "cache", tmp_path)[1], 2 * np.array(first))
 
 
+@pytest.mark.exhaustive
 def test_a_loss_of_the_user_may_change_between_processes(tmp_path):
     job = """
 class Own(losses.GLM):
@@ -67,6 +70,7 @@ answer = foba.fit(X, y, loss=Own(), max_features=2, ridge=0.0).params
         np.testing.assert_allclose(answer, [factor, 0, -factor, 0], atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_settings_and_dtypes_keep_their_programs_apart(tmp_path):
     job = """
 answer = []

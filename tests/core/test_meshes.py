@@ -22,19 +22,24 @@ def run(*arguments, seconds=900):
     subprocess.run(command, cwd=ROOT, timeout=seconds, check=True)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["anytime", "foba", "boosting", "etana"])
 def test_each_device_fits_its_own_part_of_a_batch(family):
     run("every_kernel", family)
 
 
+@pytest.mark.exhaustive
 def test_many_signals_and_their_gradients_on_four_devices():
     run("signals")
 
 
+@pytest.mark.exhaustive
 def test_a_function_may_close_over_values_within_shard_map():
     run("closures")
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_of_many_fits_comes_to_an_end():
     run("gradient_of_many_fits", seconds=200)
 
@@ -61,6 +66,7 @@ def test_a_cpu_takes_one_matrix_at_a_time_and_a_gpu_all():
     assert "stablehlo.while" not in on_gpu
 
 
+@pytest.mark.exhaustive
 def test_solves_and_their_derivatives():
     rng = np.random.default_rng(0)
     A, b = rng.normal(size=(3, 5, 5)) + 3 * np.eye(5), rng.normal(size=5)

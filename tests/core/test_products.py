@@ -14,6 +14,7 @@ from jaxsel.linalg import gram_view
 EPSILON = np.finfo(np.float32).eps
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("n", [100_000, 100_003])  # the second is prime, so its chains are padded
 def test_float32_gram_entries_stay_well_within_the_dependence_tolerance(n):
     rng = np.random.default_rng(0)

@@ -31,6 +31,7 @@ def test_the_least_used_program_goes_and_the_users_stay(compilations, monkeypatc
     assert compilations == ["jit(raised)"]
 
 
+@pytest.mark.exhaustive
 def test_a_program_that_was_let_go_is_freed(monkeypatch):
     monkeypatch.setattr(compiling, "PROGRAMS", Store(capacity=2))
 

@@ -47,6 +47,7 @@ def test_a_bad_setting_is_named(bad):
         pass
 
 
+@pytest.mark.slow
 def test_the_memory_limit_refuses_a_job():
     with device_settings(memory_bytes=1e5), pytest.raises(MemoryError, match=r"0\.0001 GB"):
         anytime.fit(np.eye(200), np.ones(200), max_steps=1, route="gram")
@@ -107,6 +108,7 @@ def test_the_host_holds_only_a_few_blocks_of_the_rows():
     assert peak < X.nbytes / 4
 
 
+@pytest.mark.slow
 def test_a_device_without_float64_warns_once(monkeypatch):
     monkeypatch.setattr(device, "has_float64", lambda: False)
     device._warn_of_no_float64.cache_clear()
@@ -149,5 +151,6 @@ fit(first)
 """
 
 
+@pytest.mark.exhaustive
 def test_a_fit_follows_the_device_that_holds_x():
     subprocess.run([sys.executable, "-c", ON_THE_SECOND_DEVICE], check=True, timeout=300)

@@ -54,6 +54,7 @@ def test_chunks_may_be_sparse_or_without_weight():
     assert gram_view(nothing).scaling.status == Status.INVALID_INPUT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_anytime_on_moments_is_least_squares_on_the_rows(fit_intercept):
     path = anytime.fit(streamed(), max_steps=4, fit_intercept=fit_intercept)
@@ -64,6 +65,7 @@ def test_anytime_on_moments_is_least_squares_on_the_rows(fit_intercept):
     assert_allclose([*np.asarray(path.coef)[-1], path.intercept[-1]], expected, atol=1e-10)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "options"), [(foba, {"max_features": 3}), (boosting, {"n_steps": 30})]
 )
@@ -72,6 +74,7 @@ def test_other_families_predict_as_from_the_rows(family, options):
     assert_allclose(family.predict(family.fit(streamed(), **options), X), family.predict(whole, X))
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_passes_through_a_column_that_is_constant_in_every_chunk():
     def slope(X, y):
         first, second = moments(X[:50], y[:50]), moments(X[50:100], y[50:100])
@@ -86,6 +89,7 @@ def test_the_gradient_passes_through_a_column_that_is_constant_in_every_chunk():
     assert_allclose(np.column_stack(got), np.column_stack(expected), atol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_float32_errors_do_not_grow_with_twenty_million_rows_of_large_means_or_odd_units():
     scale, level = np.array([1, 1, 1e-25, 1e25, 1, 1]), np.array([1e4, -1e5, 0, 0, 0, 0])
     rows = (X * scale + level).astype(np.float32)
@@ -130,6 +134,7 @@ def test_a_bad_chunk_is_named_and_leaves_the_moments_usable(chunk, message):
     assert_summarises_all_rows(summary)
 
 
+@pytest.mark.slow
 def test_a_bad_traced_chunk_becomes_a_status():
     summary = jax.jit(type(streamed()).add)(streamed(), spoilt(X, (0, 0), np.nan), y[:9])
     assert_array_equal(anytime.fit(summary, max_steps=4).status, Status.NON_FINITE)

@@ -15,6 +15,7 @@ X, y = (toy()[0] + 1) / 2, toy()[1]
 to_dense = compiled()(lambda matrix: matrix.take(np.arange(matrix.shape[1], dtype=np.int32)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["array", "matrix"])
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo", "lil", "dok", "bsr", "dia"])
 def test_every_format_is_centred_implicitly(layout, kind):
@@ -43,6 +44,7 @@ def test_dtypes_follow_the_dense_rules_and_an_empty_matrix_is_zeros():
         as_matrix(scipy.sparse.coo_array(y))
 
 
+@pytest.mark.slow
 def test_a_matrix_passes_through_jit_vmap_and_grad():
     def first_slope(y, matrix):
         return anytime.fit(matrix, y, max_steps=2).coefficients()[0]
@@ -54,6 +56,7 @@ def test_a_matrix_passes_through_jit_vmap_and_grad():
     assert_allclose(gradients, [toy()[0][:, 0] / 4] * 2, atol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_a_matrix_whose_dense_copy_would_take_320_gb_is_fitted():
     rng, n = np.random.default_rng(0), 200_000
     rows, columns = rng.integers(n, size=2 * n), np.arange(2 * n) // 2

@@ -39,6 +39,8 @@ def standardised(X, w, centre):
     return C / np.where(scale > 1e-9, scale, np.inf)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("store", "n", "p", "centre"),
     [
@@ -82,6 +84,7 @@ def test_views_equal_products_of_the_standardised_matrix(store, n, p, centre):
         assert_allclose(got[name], value, atol=1e-8, err_msg=name)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("store", [np.asarray, scipy.sparse.csc_array])
 def test_mapping_over_columns_sees_the_mass_of_every_value(store):
     X, _, weights = problem(601, 501)
@@ -99,6 +102,8 @@ def test_mapping_over_columns_sees_the_mass_of_every_value(store):
     assert_array_equal(got["zero"] > 0, (X == 0).T @ mass > 0)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("store", [np.asarray, scipy.sparse.csr_array])
 def test_float32_keeps_its_digits_in_any_unit_and_with_large_means(store):
     rng = np.random.default_rng(0)
@@ -127,6 +132,7 @@ def test_a_vmap_over_targets_forms_one_gram_matrix():
     assert jax.eval_shape(shared, np.ones((30, 6)), np.ones((4, 30))).shape == (6, 6)
 
 
+@pytest.mark.slow
 def test_only_the_wanted_columns_are_updated():
     X = np.random.default_rng(0).normal(size=(10, 50))
     wanted, mass = np.arange(50) % 7 == 3, jnp.ones((10, 1))

@@ -28,6 +28,7 @@ def test_toy():
     assert model.predict(X, budget=0).tolist() == [5] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "x_unit", "y_unit", "shift"),
     [("f8", 1e-13, 1, 0), ("f4", 1, 1e-6, 0), ("f4", 1, 1, 1e4), ("f4", 1e25, 1e10, 0)],
@@ -38,6 +39,7 @@ def test_units(dtype, x_unit, y_unit, shift):
     np.testing.assert_allclose(model.coef_ * x_unit / y_unit, [3, 0, -2, 0], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_small_column_is_not_passed_over():
     model = AnytimeRegressor(max_steps=2).fit(X * [1e-3, 1, 1, 1], y + 0.1 * X[:, 1])
     assert model.order_.tolist() == [0, 2] and model.coef_[0] == pytest.approx(3000)
@@ -49,17 +51,21 @@ def test_ones_come_first_without_an_intercept():
     assert model.coef_[0] == pytest.approx(5)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("costs", "ridge"), [(1, 0), ([1, 1, 100], 0), ([1, 1, 100], 0.1)])
 def test_a_duplicate_is_never_bought(costs, ridge):
     model = AnytimeRegressor(costs=costs, ridge=ridge).fit(X[:, [0, 0, 2]], y)
     assert model.order_.tolist() == [0, 2]
 
 
+@pytest.mark.slow
 def test_column_order():
     for order in itertools.permutations(range(4)):
         assert np.take(order, AnytimeRegressor().fit(X[:, order], y).order_).tolist() == [0, 2]
 
 
+@pytest.mark.exhaustive
 def test_more_steps_than_rank_or_columns():
     rng = np.random.default_rng(0)
     wide, target = rng.normal(size=(5, 50)), rng.normal(size=5)
@@ -69,6 +75,7 @@ def test_more_steps_than_rank_or_columns():
         AnytimeRegressor(max_steps=9).fit(X, y)
 
 
+@pytest.mark.slow
 def test_a_singular_group_is_charged_once():
     levels, target = np.eye(4)[[0, 0, 1, 1, 2, 2]], [1, 1, 2, 2, 3, 3]
     model = AnytimeRegressor(groups=["g"] * 4, costs=7).fit(levels, target)
@@ -76,6 +83,7 @@ def test_a_singular_group_is_charged_once():
     np.testing.assert_allclose(model.predict(levels), target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("groups", "costs", "first"),
     [
@@ -116,12 +124,14 @@ def test_bad_parameters(options, message):
         AnytimeRegressor(**options).fit(FRAME, y)
 
 
+@pytest.mark.slow
 def test_fixed_columns_need_no_group_or_price():
     model = AnytimeRegressor(groups={"g": ["c", "d"]}, costs={"g": 3}, always="a", exclude=["b"])
     assert model.fit(FRAME, y).order_.tolist() == ["g"]
     np.testing.assert_allclose(rss(model, FRAME, y), [34, 2])
 
 
+@pytest.mark.slow
 def test_the_constructors_budget_fixes_the_model():
     model, gappy = AnytimeRegressor(budget=1).fit(X, y), X * [1, np.nan, np.nan, np.nan]
     assert model.support_.tolist() == [True, False, False, False] and model.coef_[2] == 0
@@ -132,6 +142,7 @@ def test_the_constructors_budget_fixes_the_model():
         model.predict(gappy, budget=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_categories_and_gaps_equal_a_model_encoded_by_hand(library):
     library = importlib.import_module(library)
@@ -155,6 +166,7 @@ def test_categories_and_gaps_equal_a_model_encoded_by_hand(library):
         AnytimeRegressor().fit(frame[3:], y[3:]).predict(unseen)
 
 
+@pytest.mark.exhaustive
 def test_sparse_gaps_are_filled_with_the_mean():
     gappy = (X + 1) / 2
     gappy[0, 0] = np.nan
@@ -165,6 +177,7 @@ def test_sparse_gaps_are_filled_with_the_mean():
     np.testing.assert_allclose(sparse.coef_, dense.coef_, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_chunks_equal_one_fit_and_a_bad_chunk_is_named():
     chunks = [(X[:3], y[:3]), (X[3:], y[3:], np.ones(5))]
     model = AnytimeRegressor().fit_chunks(iter(chunks))
@@ -175,6 +188,7 @@ def test_chunks_equal_one_fit_and_a_bad_chunk_is_named():
         assert anytime.fit(caught.value.moments).order.tolist() == [0, 2, -1, -1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_the_last_classifier_equals_scikit_learn(n_classes):
     rng = np.random.default_rng(0)
@@ -191,6 +205,7 @@ def test_the_last_classifier_equals_scikit_learn(n_classes):
     np.testing.assert_array_equal(on_demand, peer.predict(data))
 
 
+@pytest.mark.slow
 def test_heart_with_its_prices_and_gaps(shared_data):
     data = shared_data("heart")
     model = AnytimeRegressor(

@@ -38,6 +38,7 @@ def basis(model, rows):
     return model.table_.matrix(rows.to_numpy())
 
 
+@pytest.mark.slow
 def test_known_curves_are_found_in_order_of_size():
     model = additive().fit(X, Y)
     assert X.columns[model.order_].tolist() == ["bowl", "wave", "trend", "noise"]
@@ -70,6 +71,7 @@ SPREADS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("spread", "effect"),
     [
@@ -89,6 +91,8 @@ def test_a_wave_is_followed(spread, effect):
         assert np.std(model.predict(rows[2000:]) - wave[2000:]) < 0.08
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("spread", SPREADS)
 def test_straight_effects_are_held_exactly(spread):
     for seed in range(3):
@@ -98,6 +102,7 @@ def test_straight_effects_are_held_exactly(spread):
         np.testing.assert_allclose(found, y[N:], atol=1e-5 * y.std())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ridge", [None, 0.0, 0.2])
 def test_every_prefix_is_the_weighted_ridge_fit_of_its_bases(ridge):
     weights, costs = np.resize([1.0, 3, 0, 2], N), np.array([1.0, 1, 1, 30])
@@ -116,6 +121,7 @@ def test_every_prefix_is_the_weighted_ridge_fit_of_its_bases(ridge):
     assert model.coef_names_[model.table_.source == 3][:2].tolist() == ["bowl[0]", "bowl[1]"]
 
 
+@pytest.mark.exhaustive
 def test_the_classifier_is_the_logistic_fit_of_its_bases():
     model = additive(AnytimeClassifier).fit(X, LABELS)
     assert X.columns[model.order_[:2]].tolist() == ["bowl", "wave"]
@@ -127,6 +133,7 @@ def test_the_classifier_is_the_logistic_fit_of_its_bases():
     )
 
 
+@pytest.mark.exhaustive
 def test_skew_and_outliers_do_no_harm():
     skewed, new = np.exp(8 * X), np.exp(8 * NEW)
     skewed.loc[:2, "bowl"] = [1e30, -1e12, 9999999]
@@ -135,6 +142,7 @@ def test_skew_and_outliers_do_no_harm():
     assert model.score(new, NEW_Y) > plain.score(NEW, NEW_Y) - 0.01
 
 
+@pytest.mark.exhaustive
 def test_beyond_the_training_range_a_line_goes_on_and_splines_are_level():
     skewed = X.assign(bowl=np.exp(6 * X["bowl"]))
     model = additive().fit(skewed, Y)
@@ -148,6 +156,7 @@ def test_beyond_the_training_range_a_line_goes_on_and_splines_are_level():
         additive().fit(X.assign(bowl=X["bowl"].where(X.index > 0, np.inf)), Y)
 
 
+@pytest.mark.exhaustive
 def test_few_values_get_few_functions_and_a_common_one_leaves_room():
     rare = np.where(X["noise"] > 0.6, X["bowl"] + 2, 0)
     rows = pd.DataFrame({"flag": X["wave"] > 0, "grade": np.arange(N) % 3, "one": 1, "rare": rare})
@@ -158,12 +167,14 @@ def test_few_values_get_few_functions_and_a_common_one_leaves_room():
     assert model.score(rows, y, budget=2) > 0.99 and not model.support_[2]
 
 
+@pytest.mark.exhaustive
 def test_few_rows_get_few_functions_and_so_a_long_order():
     rows = np.random.default_rng(0).normal(size=(36, 10))
     model = additive().fit(rows, np.square(rows).sum(axis=1))
     assert np.bincount(model.table_.source).max() <= 3 and len(model.order_) == 10
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "rule"),
     [(AnytimeRegressor, "fr"), (AnytimeRegressor, "omp"), (AnytimeClassifier, "auto")],
@@ -179,6 +190,7 @@ def test_a_curve_pays_for_its_degrees_of_freedom(kind, rule):
     assert wins >= 15
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("kind", "rule"), [(AnytimeRegressor, "omp"), (AnytimeClassifier, "auto")])
 def test_a_wave_is_not_charged_more_than_a_trend(kind, rule):
     y = np.random.default_rng(2).random(N) < 0.5 + 0.17 * np.cos(10 * X["wave"])
@@ -186,6 +198,7 @@ def test_a_wave_is_not_charged_more_than_a_trend(kind, rule):
     assert additive(kind, rule=rule).fit(rows, y * 1).order_[0] == 1
 
 
+@pytest.mark.exhaustive
 def test_groups_prices_and_set_ups_are_those_of_the_users_features():
     model = additive(
         groups={"shape": ["bowl", "wave"], "slope": ["trend"], "junk": ["noise"]},
@@ -200,6 +213,7 @@ def test_groups_prices_and_set_ups_are_those_of_the_users_features():
     np.testing.assert_array_equal(model.predict(NEW[["bowl", "wave"]]), model.predict(NEW))
 
 
+@pytest.mark.exhaustive
 def test_a_gap_gets_the_mean_of_its_curve_beside_a_category():
     colour = np.resize(["red", "green", "blue"], N)
     rows = X.assign(noise=colour, bowl=X["bowl"].where(X.index % 7 > 0))
@@ -216,6 +230,7 @@ def test_a_gap_gets_the_mean_of_its_curve_beside_a_category():
     np.testing.assert_array_equal(copy.predict(rows), model.predict(rows))
 
 
+@pytest.mark.exhaustive
 def test_every_way_of_asking_gives_the_same_prefix():
     model, rows = additive(AnytimeClassifier, always=["trend"]).fit(X, LABELS), NEW[:40]
     stages, budgets = np.array([*model.staged_predict_proba(rows)]), np.arange(40) % 4
@@ -229,6 +244,7 @@ def test_every_way_of_asking_gives_the_same_prefix():
     np.testing.assert_allclose(decision.proba, stages[1, 0])
 
 
+@pytest.mark.exhaustive
 def test_cross_validation_and_stability_keep_the_true_curves():
     search = PathCV(additive(), cv=3, choose="one_se").fit(X, Y)
     assert search.get_feature_names_out().tolist() == ["wave", "trend", "bowl"]
@@ -239,6 +255,7 @@ def test_cross_validation_and_stability_keep_the_true_curves():
     assert stable.fit(X, Y).frequency_.tolist() == [0, 1, 0, 1]
 
 
+@pytest.mark.exhaustive
 def test_effects_are_plotted():
     from matplotlib.figure import Figure
 

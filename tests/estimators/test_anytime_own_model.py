@@ -34,6 +34,7 @@ def by_hand(model, columns, y, method="predict", **weights):
     return getattr(fitted, method)(NEW.to_numpy()[:, columns])
 
 
+@pytest.mark.exhaustive
 def test_each_prefix_of_the_additive_order_has_a_clone():
     options, weights = {"costs": [1, 1, 2, 30]}, np.resize([1.0, 2, 3], 300)
     model = AnytimeRegressor(model=TREE, **options).fit(X, Y, weights)
@@ -51,6 +52,7 @@ def test_each_prefix_of_the_additive_order_has_a_clone():
     assert not hasattr(TREE, "tree_") and not hasattr(model, "coef_")
 
 
+@pytest.mark.exhaustive
 def test_every_way_of_asking_gives_the_same_clone():
     model = AnytimeClassifier(model=CLASS_TREE, always=["c"], criterion=None).fit(X, LABELS)
     prefixes = [[2, *model.order_[:step]] for step in range(4)]
@@ -69,6 +71,7 @@ def test_every_way_of_asking_gives_the_same_clone():
     np.testing.assert_allclose(decision.proba, stages[1, 0])
 
 
+@pytest.mark.exhaustive
 def test_a_clone_sees_levels_as_indicators_and_gaps_as_means():
     rows = X.assign(a=np.resize(["red", "green", "blue"], 300), b=X["b"].where(X.index % 5 > 0))
     targets = np.column_stack([Y + 2 * (rows["a"] == "red"), -Y])
@@ -78,6 +81,7 @@ def test_a_clone_sees_levels_as_indicators_and_gaps_as_means():
     np.testing.assert_allclose(model.predict(rows), expected)
 
 
+@pytest.mark.exhaustive
 def test_the_methods_are_those_that_the_model_can_lend():
     model = AnytimeClassifier(model=RidgeClassifier(), budget=2).fit(X, LABELS)
     assert model.predict(NEW).tolist() == by_hand(RidgeClassifier(), [1, 3], LABELS).tolist()
@@ -89,6 +93,7 @@ def test_the_methods_are_those_that_the_model_can_lend():
             draw(model)
 
 
+@pytest.mark.exhaustive
 def test_the_methods_are_those_of_the_fit_until_the_next():
     own = AnytimeClassifier(model=CLASS_TREE).fit(X, LABELS).set_params(model="additive")
     assert not hasattr(own, "decision_function") and not hasattr(own, "effects")
@@ -96,6 +101,7 @@ def test_the_methods_are_those_of_the_fit_until_the_next():
     assert own.decision_function(NEW).shape == (len(NEW),)
 
 
+@pytest.mark.exhaustive
 def test_cross_validation_judges_the_clones():
     inner, cv = AnytimeClassifier(model=LogisticRegression(), max_steps=2), KFold(2)
     search = PathCV(inner, cv=cv, scoring="accuracy").fit(X, LABELS)
@@ -111,12 +117,14 @@ def test_cross_validation_judges_the_clones():
     np.testing.assert_allclose(search.predict(NEW), by_hand(TREE, [1, 3], Y))
 
 
+@pytest.mark.exhaustive
 def test_stability_counts_the_additive_order():
     inner = AnytimeRegressor(model=TREE)
     stable = StabilitySelection(inner, max_features=2, n_subsamples=6, random_state=0).fit(X, Y)
     assert stable.frequency_.tolist() == [0, 1, 0, 1]
 
 
+@pytest.mark.exhaustive
 def test_it_pickles_and_save_says_so(tmp_path):
     model = AnytimeRegressor(model=TREE).fit(X, Y)
     copy = pickle.loads(pickle.dumps(model))
@@ -129,6 +137,7 @@ def test_it_pickles_and_save_says_so(tmp_path):
     jaxsel.save(model.set_params(model="additive").fit(X, Y), tmp_path / "model.npz")
 
 
+@pytest.mark.exhaustive
 def test_the_progress_bar_counts_the_clones(capsys):
     AnytimeRegressor(model=TREE, verbose=True).fit(X, Y)
     assert "6/6" in capsys.readouterr().err  # one for each prefix, and one for no column at all
@@ -140,6 +149,7 @@ def test_a_wrong_model_is_named(wrong):
         AnytimeRegressor(model=wrong).fit(X, Y)
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_cannot_be_fitted_leaves_nothing():
     with pytest.raises(ValueError, match="KNeighborsRegressor takes no sample_weight"):
         AnytimeRegressor(model=KNeighborsRegressor()).fit(X, Y, np.resize([1, 2], 300))

@@ -27,6 +27,7 @@ def with_levels(n, n_levels):
     return pd.DataFrame(X, columns=list("abcd")).assign(kind=level.astype(str)), y + (level == 1)
 
 
+@pytest.mark.slow
 def test_twenty_shapes_need_few_programs(compilations):
     rng, counts = np.random.default_rng(0), []
     for n, p in zip(np.linspace(200, 540, 20, dtype=int), range(10, 30), strict=True):
@@ -38,6 +39,7 @@ def test_twenty_shapes_need_few_programs(compilations):
     assert counts[0] == counts[-1] <= 12
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("criterion", ["fdr", None])
 def test_classifiers_share_their_programs(criterion, compilations):
     for n, p, steps in [(200, 6, 2), (333, 9, None), (90, 30, 3)]:
@@ -50,6 +52,7 @@ def test_classifiers_share_their_programs(criterion, compilations):
     assert compilations == []
 
 
+@pytest.mark.exhaustive
 def test_more_rows_do_not_compile_the_loop_again(compilations):
     AnytimeRegressor().fit(*table(1500, 40))
     compilations.clear()
@@ -57,6 +60,7 @@ def test_more_rows_do_not_compile_the_loop_again(compilations):
     assert set(compilations) <= {"jit(_measure)", "jit(_sample)", "jit(gram)"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoded", [False, True])
 def test_folds_with_other_levels_share_their_programs(encoded, compilations):
     encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
@@ -69,6 +73,7 @@ def test_folds_with_other_levels_share_their_programs(encoded, compilations):
     assert compilations == []
 
 
+@pytest.mark.slow
 def test_path_cv_takes_its_options_as_data(compilations):
     PathCV(AnytimeRegressor(criterion=None, ridge=0.1)).fit(*table(200, 10))
     compilations.clear()
@@ -78,6 +83,7 @@ def test_path_cv_takes_its_options_as_data(compilations):
     assert compilations == []
 
 
+@pytest.mark.slow
 def test_stability_selection_serves_other_shapes(compilations):
     selector = StabilitySelection(AnytimeRegressor(), max_features=2, n_subsamples=4)
     selector.fit(*table(200, 10))
@@ -117,6 +123,7 @@ def assert_same_path(padded, direct):
 RAGGED = np.repeat(np.arange(8), [1, 1, 2, 3, 9, 1, 5, 11])[::-1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "n", "p", "options"),
     [
@@ -136,6 +143,7 @@ def test_padding_changes_no_path(kind, n, p, options, criterion):
         assert_same_path(kind(**options).fit(X, y).path_, anytime.fit(X, y, loss=loss, **options))
 
 
+@pytest.mark.exhaustive
 def test_padding_changes_no_path_with_a_category():
     X, y = with_levels(200, 5)
     # Levels of like size: after a rare one, rounding decides how they share their common constant.

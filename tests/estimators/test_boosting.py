@@ -21,6 +21,7 @@ def problem(n=60):
     return X, 1 + 3 * X[:, 0] - 2 * X[:, 2] + rng.normal(size=n)
 
 
+@pytest.mark.slow
 def test_attributes_and_stages_follow_the_oracle():
     X, y = problem()
     model = SparseBoostRegressor(criterion="gmdl", **QUICK).fit(X, y)
@@ -52,6 +53,7 @@ def test_warns_only_when_the_last_step_is_chosen():
     SparseBoostRegressor(step=60, **slow).fit(*problem())
 
 
+@pytest.mark.exhaustive
 def test_chunks_give_the_whole_fit():
     X, y = problem()
     chunks = [(X[:25], y[:25]), (X[25:], y[25:])]
@@ -61,6 +63,7 @@ def test_chunks_give_the_whole_fit():
         SparseBoostRegressor(learner="stump").fit_chunks(chunks)
 
 
+@pytest.mark.exhaustive
 def test_effects_of_an_interaction_add_up_to_the_prediction():
     X, y = problem()
     frame = pd.DataFrame(X, columns=list("abcde"))
@@ -71,6 +74,7 @@ def test_effects_of_an_interaction_add_up_to_the_prediction():
     assert not hasattr(model, "coef_")
 
 
+@pytest.mark.exhaustive
 def test_each_class_is_boosted_against_the_rest():
     X, y = problem()
     labels = np.array([3, 7, 9])[np.digitize(y, [0, 3])]
@@ -88,6 +92,7 @@ def test_each_class_is_boosted_against_the_rest():
     assert set(pd.DataFrame(model.path_table())["class"]) == {3, 7, 9}
 
 
+@pytest.mark.exhaustive
 def test_a_rare_class_is_found_among_many_columns():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(1000, 600)), np.arange(1000) < 30  # enough for a shortlist
@@ -98,6 +103,7 @@ def test_a_rare_class_is_found_among_many_columns():
     assert np.mean(model.predict(X) == y) > 0.99
 
 
+@pytest.mark.exhaustive
 def test_separable_classes_stay_finite():
     X, y = problem()
     X[:, 1] = np.sign(y)
@@ -105,6 +111,7 @@ def test_separable_classes_stay_finite():
     assert np.isfinite(model.criterion_path_).all() and model.score(X, y > 0) == 1
 
 
+@pytest.mark.exhaustive
 def test_the_default_criterion_is_gmdl_and_a_charge_for_the_choice():
     X, y = problem()
     X = np.linalg.qr(X - X.mean(axis=0))[0]  # so that each column is a whole new choice
@@ -123,6 +130,7 @@ def test_the_default_criterion_is_gmdl_and_a_charge_for_the_choice():
     np.testing.assert_allclose(model.criterion_path_, paper.criterion_path_ + charges)
 
 
+@pytest.mark.exhaustive
 def test_the_scores_are_a_logistic_regression_on_the_fit_at_any_step():
     X, y = problem()
     labels = y > 2
@@ -140,6 +148,7 @@ def test_the_scores_are_a_logistic_regression_on_the_fit_at_any_step():
         np.testing.assert_allclose(staged, model.at_point(step).predict_proba(X))
 
 
+@pytest.mark.slow
 def test_other_steps_keep_what_was_fitted_and_always_is_free():
     X, y = problem()
     model = SparseBoostRegressor(always=[4], **QUICK).fit(X, y)
@@ -149,6 +158,7 @@ def test_other_steps_keep_what_was_fitted_and_always_is_free():
     assert other.criterion_ == "auto" and other.mean_cost(X) == model.path_table()["cost"][2] == 2
 
 
+@pytest.mark.slow
 def test_the_order_and_the_choice_are_named():
     X, y = problem()
     frame = pd.DataFrame(X, columns=list("abcde"))
@@ -166,6 +176,7 @@ def test_the_order_and_the_choice_are_named():
     assert np.flatnonzero(early.path_table()["chosen"]).tolist() == [1]
 
 
+@pytest.mark.exhaustive
 def test_a_column_arrives_with_the_first_class_that_picks_it():
     X, _ = problem()
     labels = np.where(X[:, 3] > 0.5, 0, np.where(X[:, 1] > 0, 1, 2))
@@ -206,6 +217,7 @@ class Sine(Learner):
         )
 
 
+@pytest.mark.exhaustive
 def test_a_users_learner_predicts_in_float64_whatever_jaxs_setting():
     X, _ = problem()
     y = 1 + 3 * np.sin(2 * X[:, 1])
@@ -217,6 +229,7 @@ def test_a_users_learner_predicts_in_float64_whatever_jaxs_setting():
         assert np.mean(labels == (y > 1)) > 0.9
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("learner", ["linear", "thin_plate"])
 def test_rows_on_a_device_and_in_many_tiles_get_the_same_answers(learner):
     X, y = problem()

@@ -50,18 +50,21 @@ def test_small_tables_share_their_programs_and_predicting_needs_none(compiled_by
         assert not compiled_by(model.fit, X, y) and not compiled_by(model.predict, X[:20])
 
 
+@pytest.mark.exhaustive
 def test_other_rows_compile_only_the_passes_over_them(compiled_by):
     first = compiled_by(SparseBoostRegressor().fit, *table(2500, 40))
     again = compiled_by(SparseBoostRegressor().fit, *table(4000, 44))
     assert "jit(path_of)" in first and again == {"jit(_measure)", "jit(_sample)", "jit(gram)"}
 
 
+@pytest.mark.exhaustive
 def test_cross_validation_shares_its_programs(compiled_by):
     assert compiled_by(PathCV(SparseBoostRegressor(n_steps=40)).fit, *table(200, 10))
     other = PathCV(SparseBoostRegressor(n_steps=55, learning_rate=0.3))
     assert not compiled_by(other.fit, *table(330, 21))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("n", "p", "options"),
     [
@@ -82,6 +85,7 @@ def test_the_linear_path_is_the_kernels(n, p, options):
             np.testing.assert_allclose(model.predict(X), boosting.predict(own, X), atol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_categories_and_classes_are_the_kernels():
     X, y = table(150, 3)
     level = np.arange(150) % 4
@@ -96,6 +100,7 @@ def test_categories_and_classes_are_the_kernels():
         assert_same_path(model.path_, path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("learner", "n"), [("spline", 100), ("stump", 100), ("stump", 300)])
 def test_knots_and_cuts_are_those_of_the_real_size(learner, n):
     X, y = table(n, 5)

@@ -28,6 +28,7 @@ def test_a_chain_is_found_and_matches_the_sample_on_its_edges():
     assert model.score(X) == pytest.approx(expected.mean())
 
 
+@pytest.mark.slow
 def test_all_edges_give_the_inverse_of_the_weighted_sample():
     X, weights = walks(), np.arange(500) % 3
     model = FoBaCovariance(max_features=10, rule="objective").fit(X, sample_weight=weights)
@@ -74,6 +75,7 @@ def walks_with_gaps():
     return X
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [None, 2, 10])
 def test_with_gaps_the_fit_has_the_greatest_likelihood_of_what_was_observed(size):
     X, weights = walks_with_gaps(), 1 + np.arange(500) % 2
@@ -93,6 +95,7 @@ def test_with_gaps_the_fit_has_the_greatest_likelihood_of_what_was_observed(size
     assert loss(0 * best.x) - best.fun < 1e-9
 
 
+@pytest.mark.slow
 def test_cross_validation_scores_the_observed_cells():
     X = walks_with_gaps()
     search = PathCV(FoBaCovariance(missing="mean", max_features=7), cv=2, choose="one_se").fit(X)

@@ -29,6 +29,7 @@ def fitted():
     return FoBaCRF(max_features=3).fit(*days())
 
 
+@pytest.mark.exhaustive
 def test_the_optimum_equals_crfsuites(tmp_path):
     import pycrfsuite
 
@@ -58,6 +59,7 @@ def test_the_optimum_equals_crfsuites(tmp_path):
     assert found == pytest.approx(-log_likelihood / steps, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_telling_sensors_are_chosen_and_reported():
     (X, y), model = days(), fitted()
     assert model.get_feature_names_out().tolist() == ["a", "b", "c"]
@@ -70,12 +72,14 @@ def test_the_telling_sensors_are_chosen_and_reported():
     assert np.mean(np.concatenate(model.predict(X, size=0)) == np.concatenate(y)) < 0.5
 
 
+@pytest.mark.exhaustive
 def test_whole_inputs_can_be_selected():
     model = FoBaCRF(select="input", exclude=["a"]).fit(*days())
     assert set(model.history_[:2]) == {("add", "b"), ("add", "c")}
     assert (model.coef_ != 0).sum(axis=0).tolist() == [0, 4, 4, 0, 0]
 
 
+@pytest.mark.slow
 def test_any_labels_sparse_inputs_and_pickling():
     X, y = days()
     sparse = [scipy.sparse.csr_array(x.to_numpy(float)) for x in X]
@@ -85,6 +89,7 @@ def test_any_labels_sparse_inputs_and_pickling():
         assert own.tolist() == [(room, 1) for room in expected]
 
 
+@pytest.mark.slow
 def test_a_weight_repeats_a_sequence():
     X, y = days()
     weighted = FoBaCRF(max_features=3).fit(X, y, sample_weight=[2, 1, 0, 1, 1, 1, 1, 1])
@@ -92,6 +97,7 @@ def test_a_weight_repeats_a_sequence():
     np.testing.assert_allclose(weighted.coef_, repeated.coef_, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_sensors_that_give_the_labels_away_need_a_ridge():
     y = days()[1]
     X = [np.array(own, str)[:, None] == np.append(ROOMS, "attic") for own in y]
@@ -100,6 +106,7 @@ def test_sensors_that_give_the_labels_away_need_a_ridge():
     assert np.isfinite(model.coef_).all()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("X", "y", "message"),
     [

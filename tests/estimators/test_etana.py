@@ -17,6 +17,7 @@ def table(seed=0, n_rows=1000):
     return pd.DataFrame(X.astype(float), columns=NAMES), np.array(["ham", "spam"])[y]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("order", ["greedy", "adaptive"])
 def test_groups_are_paid_once_and_fetched_only_for_undecided_rows(order):
     (X, y), (new, _) = table(), table(1, 60)
@@ -52,6 +53,7 @@ def test_groups_are_paid_once_and_fetched_only_for_undecided_rows(order):
     assert 0 < max(sum(costs.get(label, 0) for label in own) for own in asked) <= 0.035
 
 
+@pytest.mark.exhaustive
 def test_a_long_order_is_read_in_blocks_and_only_read_values_are_checked():
     rng = np.random.default_rng(0)
     y = rng.integers(0, 2, 1000)
@@ -70,6 +72,8 @@ def test_a_long_order_is_read_in_blocks_and_only_read_values_are_checked():
         model.predict(X)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "make", [ETANAClassifier, lambda **k: FETANAClassifier(random_state=0, **k)]
 )
@@ -82,6 +86,7 @@ def test_a_rare_class_that_is_dear_to_miss_is_found(make):
     assert model.order_[0] == 3 and model.predict(X).tolist() == y.tolist()
 
 
+@pytest.mark.slow
 def test_auto_leaves_the_grid_for_a_prior_that_it_cannot_resolve():
     X, y = table()
     assert ETANAClassifier(model="naive_bayes").fit(X, y).solver_ == "grid"
@@ -112,6 +117,7 @@ def test_a_policy_that_reads_nothing_says_why_and_the_support_ends_where_reading
     assert model.path_ is model.policy_
 
 
+@pytest.mark.exhaustive
 def test_values_outside_the_range_and_new_levels():
     model = ETANAClassifier(model="naive_bayes").fit([[0], [1]] * 6, [0, 1] * 6)
     np.testing.assert_allclose(model.predict_proba([[-5], [99]]), np.array([[7, 1], [1, 7]]) / 8)
@@ -150,6 +156,7 @@ def test_chunks_are_all_counted():
         model.fit_chunks(iter(chunks(np.arange(5000))), sample_size=1000)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("kind", "solver"), [("auto", "sweep"), ("naive_bayes", "points")])
 def test_twenty_classes(kind, solver):
     rng = np.random.default_rng(0)
@@ -161,6 +168,7 @@ def test_twenty_classes(kind, solver):
     assert np.mean(decision.label == y[1000:]) > 0.9 and decision.n_features.mean() < 9
 
 
+@pytest.mark.exhaustive
 def test_sparse_text(shared_data):
     data = shared_data("dexter")
     model = ETANAClassifier().fit(data["X"], data["y"])
@@ -169,6 +177,7 @@ def test_sparse_text(shared_data):
     np.testing.assert_array_equal(model.predict_proba(data["X_test"].toarray()), decision.proba)
 
 
+@pytest.mark.exhaustive
 def test_cells_come_from_a_sample_and_the_classes_histograms_from_all_chunks():
     X, y = table(n_rows=5000)
     order = np.argsort((np.arange(5000) >= 600) * (1 + (y == "ham")), kind="stable")[:3000]

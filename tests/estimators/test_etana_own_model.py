@@ -22,6 +22,7 @@ from tests.etana.test_cells import ring
 pytestmark = pytest.mark.xdist_group("kernel-model")
 
 
+@pytest.mark.exhaustive
 def test_each_row_is_answered_by_a_clone_on_what_it_read(capsys):
     (X, y), (new, truth), own = ring(), ring(1), QuadraticDiscriminantAnalysis()
     model = ETANAClassifier(model=own, verbose=True).fit(X, y)
@@ -35,12 +36,14 @@ def test_each_row_is_answered_by_a_clone_on_what_it_read(capsys):
         np.testing.assert_allclose(decision.proba[rows], expected, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_stopping_is_learnt_out_of_fold():
     # On its own rows a full tree is right after one feature, and would never read a second.
     model = ETANAClassifier(model=DecisionTreeClassifier(random_state=0)).fit(*ring())
     assert model.decide(ring(1)[0]).n_features.mean() > 2.5
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("always", [None, ["age"]])
 def test_budgets_serving_and_pickles(always):
     X, y = clinic.X, clinic.LABELS
@@ -64,6 +67,7 @@ def test_budgets_serving_and_pickles(always):
         jaxsel.save(model, io.BytesIO())
 
 
+@pytest.mark.exhaustive
 def test_mean_features_a_prior_and_cross_validation():
     (X, y), own = ring(), QuadraticDiscriminantAnalysis()
     limited = ETANAClassifier(model=own, mean_features=1.8).fit(X, y)
@@ -74,6 +78,7 @@ def test_mean_features_a_prior_and_cross_validation():
     assert {1, 2, 4} <= set(search.get_support(indices=True)) and search.score(*ring(1)) > 0.92
 
 
+@pytest.mark.exhaustive
 def test_a_mean_of_exactly_one_feature_is_met():
     X, y = ring()
     X[:, 0] += 2 * y
@@ -81,6 +86,8 @@ def test_a_mean_of_exactly_one_feature_is_met():
     assert model.fit(X, y).decide(X).n_features.mean() == 1
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("gaps_in_training", [False, True])
 def test_a_model_that_refuses_gaps_gets_means_and_an_imputer_gets_gaps(gaps_in_training):
     X, y = ring()

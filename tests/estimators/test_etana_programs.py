@@ -30,6 +30,7 @@ def assert_same_answers(model, policy, X, codes=None, rtol=1e-7):
     assert found.n_features.max() > 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", [ETANAClassifier, FETANAClassifier])
 def test_small_tables_share_the_programs_of_a_fit_and_a_prediction(kind, compilations):
     X, y = table(200, 10)
@@ -56,6 +57,7 @@ def test_orders_groups_and_levels_are_data(compilations):
     assert compilations == []
 
 
+@pytest.mark.exhaustive
 def test_cross_validation_shares_its_programs(compilations):
     PathCV(ETANAClassifier(model="naive_bayes"), cv=3).fit(*table(200, 10))
     compilations.clear()
@@ -63,6 +65,7 @@ def test_cross_validation_shares_its_programs(compilations):
     assert compilations == []
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -82,6 +85,7 @@ def test_the_policy_is_the_kernels(shape, options):
         )
 
 
+@pytest.mark.exhaustive
 def test_the_cells_are_the_kernels():
     X, y = table(300, 7, 3)
     options = {"groups": [0, 0, 1, 2, 3, 4, 5], "always": [6]}
@@ -90,6 +94,7 @@ def test_the_cells_are_the_kernels():
         assert_same_answers(model, etana.fit(X, y, n_classes=3, **options), X, rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_levels_and_a_mean_number_of_features_are_the_kernels():
     X, y = table(400, 4)
     level = np.digitize(X[:, 0], np.linspace(-1, 2, 10))
@@ -102,6 +107,7 @@ def test_levels_and_a_mean_number_of_features_are_the_kernels():
         assert_same_answers(model, policy, frame, codes)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("training", ["joint", "published"])
 def test_thresholds_get_the_random_draws_of_the_real_size(training):
     X, y = table(300, 5, 3)

@@ -14,6 +14,7 @@ def rss(model, X, y, **options):
     return np.sum((model.predict(X, **options) - y) ** 2)
 
 
+@pytest.mark.slow
 def test_toy_in_any_units():
     X, y = toy()
     model = FoBaRegressor(max_features=2).fit(X, y)
@@ -26,6 +27,7 @@ def test_toy_in_any_units():
     np.testing.assert_allclose([*sparse.coef_, sparse.intercept_], [6, 0, -4, 0, 4])
 
 
+@pytest.mark.slow
 def test_sizes_beyond_the_columns_or_the_rank():
     with pytest.warns(UserWarning, match="clipped to 4"):
         assert FoBaRegressor(max_features=9).fit(*toy()).order_.tolist() == [0, 2]
@@ -46,6 +48,7 @@ def test_an_early_mistake_is_undone_and_told():
     assert 16 * table["loss"][2] == pytest.approx(1.6)
 
 
+@pytest.mark.slow
 def test_groups_by_name_from_chunks():
     X, y = toy()
     model = FoBaRegressor(max_features=1, groups=list("baba"))
@@ -55,6 +58,7 @@ def test_groups_by_name_from_chunks():
         FoBaRegressor(loss="poisson").fit_chunks([(X, y)])
 
 
+@pytest.mark.slow
 def test_poisson_equals_scikit_learn_on_the_chosen_columns():
     X, signal, rng = reference.misleading(0, 200, 10)
     Z, y = reference.standardise(X, None)[0], reference.targets("poisson", signal, rng)
@@ -64,6 +68,7 @@ def test_poisson_equals_scikit_learn_on_the_chosen_columns():
     np.testing.assert_allclose(model.predict(X), peer.predict(Z[:, :4]), rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_multiclass_equals_scikit_learn_on_the_chosen_columns():
     X, signal, rng = reference.misleading(0, 200, 10)
     y = np.array([3, 7, 9])[reference.targets("multinomial", signal, rng)]
@@ -76,6 +81,7 @@ def test_multiclass_equals_scikit_learn_on_the_chosen_columns():
     assert model.predict(X).tolist() == peer.predict(Z).tolist()
 
 
+@pytest.mark.exhaustive
 def test_separable_classes_end_with_a_warning():
     X, y = [[-2], [-1], [1], [2]], [0, 0, 1, 1]
     with pytest.warns(ConvergenceWarning, match="separable"):

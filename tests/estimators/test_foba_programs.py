@@ -33,6 +33,7 @@ def assert_same_path(found, expected):
         np.testing.assert_allclose(own, other, rtol=1e-6, atol=1e-7, strict=True)
 
 
+@pytest.mark.exhaustive
 def test_a_grid_search_compiles_one_set_of_programs(compilations):
     X, y = load_breast_cancer(return_X_y=True)
     FoBaClassifier(max_features=5).fit(X, y).predict(X[:114])
@@ -41,6 +42,8 @@ def test_a_grid_search_compiles_one_set_of_programs(compilations):
     assert compilations == []
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [FoBaRegressor, FoBaClassifier])
 def test_small_tables_share_their_programs(kind, compilations):
     for i, (n, p) in enumerate([(200, 10), (90, 7), (540, 29), (1024, 32)]):
@@ -52,6 +55,7 @@ def test_small_tables_share_their_programs(kind, compilations):
         assert i == 0 or compilations == []
 
 
+@pytest.mark.exhaustive
 def test_cross_validation_shares_its_programs(compilations):
     FoBaRegressor(max_features=2, ridge=0.5).fit(*problem(50, 4))  # as the last refit, on all rows
     for i, (n, p) in enumerate([(200, 10), (330, 17)]):
@@ -60,6 +64,7 @@ def test_cross_validation_shares_its_programs(compilations):
     assert compilations == []
 
 
+@pytest.mark.exhaustive
 def test_edges_and_weights_are_limited_by_data(compilations):
     X, y = problem(100, 5)
     for count in (2, 5):
@@ -71,6 +76,7 @@ def test_edges_and_weights_are_limited_by_data(compilations):
     assert_same_path(graph.path_, foba.fit(X, loss="log_det", max_features=5))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("loss", "n", "p", "options"),
     [
@@ -88,6 +94,7 @@ def test_padding_changes_no_answer(loss, n, p, options):
     assert_same_path(kind(**options).fit(X, y).path_, foba.fit(X, y, loss=loss, **options))
 
 
+@pytest.mark.exhaustive
 def test_padding_changes_no_charge_for_a_category():
     X, y = problem(200, 3)
     level = np.arange(200) % 4
@@ -98,6 +105,7 @@ def test_padding_changes_no_charge_for_a_category():
     assert_same_path(FoBaRegressor().fit(frame, y).path_, expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("loss", "options"), [("squared", {"route": "blocks", "ridge": 0.01}), ("logistic", {})]
 )

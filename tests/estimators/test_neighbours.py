@@ -37,6 +37,7 @@ def test_a_polars_frame_in_another_order_is_refused():
             method(frame.select(frame.columns[::-1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_transform_keeps_a_category_beside_nullable_integers(library):
     frame, words = TYPED, TYPED["b"].tolist()
@@ -64,6 +65,7 @@ def test_transform_keeps_a_category_beside_nullable_integers(library):
     assert_array_equal(kept["c"].to_numpy(), numbers)
 
 
+@pytest.mark.exhaustive
 def test_estimators_work_under_array_api_dispatch():
     script = """
 import jax.numpy as jnp, numpy as np, sklearn, jaxsel
@@ -89,6 +91,7 @@ def worst(model, X, y):
     return -max_error(y, model.predict(X))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("scoring", ["neg_max_error", worst])
 def test_a_scorer_that_takes_no_weights_is_given_none(scoring):
     weights, test = np.resize([1, 2, 0], 60), np.arange(40, 60)
@@ -104,6 +107,7 @@ def test_a_scorer_that_takes_no_weights_is_given_none(scoring):
     assert found == worst(search, ARRAY[weights > 0], REAL[weights > 0])
 
 
+@pytest.mark.exhaustive
 def test_a_metric_that_takes_any_keyword_gets_the_weights():
     scoring = make_scorer(lambda y, found, **more: more["sample_weight"].sum())
     search = jaxsel.PathCV(jaxsel.AnytimeRegressor(), cv=2, scoring=scoring)
@@ -125,6 +129,7 @@ def test_a_batch_is_seen_through_derivatives(wrap, expected):
     assert seen == [expected]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "options", "Y"),
     [

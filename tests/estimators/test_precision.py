@@ -30,6 +30,7 @@ def least_squares(X, y):
     return np.linalg.lstsq(np.column_stack([X, np.ones(len(X))]), y)[0][:-1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("slope", [300, 1000, 30000])
 @pytest.mark.parametrize("kind", REGRESSORS)
 def test_a_dominant_feature_hides_no_other(kind, slope):
@@ -40,6 +41,7 @@ def test_a_dominant_feature_hides_no_other(kind, slope):
     assert np.std(model.predict(X) - y) < 0.105
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("size", [None, 80])
 @pytest.mark.parametrize("kind", [jaxsel.AnytimeRegressor, jaxsel.FoBaRegressor])
 def test_float32_finds_what_lies_behind_factors_that_explain_nearly_all(kind, size):
@@ -54,6 +56,7 @@ def test_float32_finds_what_lies_behind_factors_that_explain_nearly_all(kind, si
         assert np.mean(np.square(model.predict(X[2200:]) - y[2200:])) < 1.25  # the noise is 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", REGRESSORS)
 def test_the_floor_is_named_where_the_fit_cannot_get_past_it(kind):
     y = dominated(3000)
@@ -63,6 +66,7 @@ def test_the_floor_is_named_where_the_fit_cannot_get_past_it(kind):
         kind().fit_chunks([(X[:1000], y[:1000]), (X[1000:], y[1000:])])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("noise", [0, 1e-3])
 @pytest.mark.parametrize("kind", REGRESSORS[:2])
 def test_a_fit_that_lost_nothing_is_silent(kind, noise):
@@ -71,11 +75,13 @@ def test_a_fit_that_lost_nothing_is_silent(kind, noise):
     assert kind(dtype="float32").fit(alike, y).get_support(indices=True).tolist() == [0, 5]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", REGRESSORS)
 def test_an_exact_fit_is_silent(kind):
     assert kind(dtype="float32").fit(X, X[:, 0]).get_support(indices=True).tolist() == [0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kernel", KERNELS[:2])
 def test_kernels_report_the_floor(kernel):
     targets = np.stack([dominated(3000), X[:, 0], dominated(1)])
@@ -84,6 +90,7 @@ def test_kernels_report_the_floor(kernel):
     assert jax.vmap(lambda y: kernel(X, y).status)(targets).tolist() == eager
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("slope", [300, 3000])
 @pytest.mark.parametrize("kind", REGRESSORS[:2])
 def test_resampling_gets_past_the_floor(kind, slope):
@@ -93,6 +100,7 @@ def test_resampling_gets_past_the_floor(kind, slope):
     assert stable.fit(X, y).get_support(indices=True).tolist() == [0, 1, 2]
 
 
+@pytest.mark.exhaustive
 def test_boosting_keeps_the_digits_of_y_for_other_learners_and_several_targets():
     y = 10 * X[:, 0].astype(float) + NOISE
     stumps = [boosting.fit(X, y + c, learner="stump", n_steps=20).rss for c in (0, 1.7e9)]
@@ -101,6 +109,7 @@ def test_boosting_keeps_the_digits_of_y_for_other_learners_and_several_targets()
     np.testing.assert_allclose(both.coefficients()[:, 0], [10, -10], atol=0.1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("by_moments", [False, True])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_y_is_centred_before_it_is_rounded(kernel, by_moments):
@@ -114,6 +123,8 @@ def test_y_is_centred_before_it_is_rounded(kernel, by_moments):
     assert coef[0] == pytest.approx(least_squares(X[:, :1], y - 1.7e9)[0], abs=0.05)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [*REGRESSORS, jaxsel.SparseBoostClassifier])
 def test_a_forced_column_that_is_dropped_is_named(kind):
     x = np.linspace(-8.8, -3.1, 82)  # the range of NIST's Filip
@@ -127,6 +138,7 @@ def test_a_forced_column_that_is_dropped_is_named(kind):
     assert [repr(name) in message for name in powers] == dropped
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", [jaxsel.AnytimeClassifier, jaxsel.FoBaClassifier])
 def test_a_forced_copy_shares_the_weight_or_is_named(kind):
     twins = np.column_stack([X[:, 0], 2 * X[:, 0], X[:, 1]]).astype(float)
@@ -136,6 +148,7 @@ def test_a_forced_copy_shares_the_weight_or_is_named(kind):
     assert len(caught) == (model.coef_[0, :2] == 0).sum()
 
 
+@pytest.mark.exhaustive
 def test_a_redundant_level_a_constant_and_a_weight_of_zero_are_silent():
     a, b = np.tile([1.0, 1, -1, -1], 6), np.tile([1.0, -1], 12)
     frame = pd.DataFrame({"a": a, "b": b, "one": 1.0, "site": np.repeat(list("pqr"), 8)})
@@ -157,6 +170,7 @@ def test_masked_and_lazy_inputs_are_refused_by_name(kernel, name):
         kernel(**given | {name: pl.LazyFrame(given[name])})
 
 
+@pytest.mark.slow
 def test_a_wide_sparse_group_is_never_dense():
     n, width = 20000, 500
     levels = scipy.sparse.csr_array((np.ones(n), (np.arange(n), np.arange(n) % width)))

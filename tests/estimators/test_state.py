@@ -20,6 +20,7 @@ def through_a_file(model):
     return jaxsel.load(io.BytesIO(file.getvalue()))
 
 
+@pytest.mark.slow
 def test_an_integer_is_a_position_with_a_warning_where_a_label_differs():
     labelled = pd.DataFrame(ARRAY, columns=range(1, 6))
     with pytest.warns(UserWarning, match="exclude holds 1, which is read as a position"):
@@ -37,6 +38,7 @@ def test_an_integer_is_a_position_with_a_warning_where_a_label_differs():
     assert not AnytimeRegressor(exclude=[1]).fit(pd.DataFrame(ARRAY), REAL).support_[1]
 
 
+@pytest.mark.slow
 def test_a_mask_in_a_series_goes_by_its_names():
     mask = pd.Series([True, False, False, False, False], list("edcba"))
     model = AnytimeRegressor(exclude=mask, criterion=None).fit(X, REAL)
@@ -51,6 +53,7 @@ def test_a_lazy_frame_is_refused_by_name():
         AnytimeRegressor().fit(pl.DataFrame(ARRAY).lazy(), REAL)
 
 
+@pytest.mark.slow
 def test_masked_cells_are_gaps():
     masked = np.ma.masked_greater(ARRAY, 2)
     with pytest.raises(ValueError, match="NaN in column"):
@@ -66,6 +69,7 @@ def test_masked_cells_are_gaps():
         AnytimeRegressor().fit(ARRAY, REAL, np.ma.masked_where(REAL > 2, np.ones(60)))
 
 
+@pytest.mark.slow
 def test_a_fitted_model_acts_on_what_it_was_fitted_with():
     gappy = X.assign(a=np.nan)
     model = jaxsel.FoBaClassifier(max_features=2).fit(X, BINARY).set_params(missing="mean")
@@ -86,6 +90,7 @@ def test_stability_selection_refuses_edges():
         StabilitySelection(jaxsel.FoBaCovariance()).fit(ARRAY)
 
 
+@pytest.mark.slow
 def test_levels_of_any_type_survive_a_file():
     days = pd.Categorical(pd.to_datetime(np.resize(["2020-01-01", "2021-06-01"], 60)))
     frame = pd.DataFrame({"a": pd.cut(X["a"], 3), "day": days, "c": X["c"]})
@@ -95,6 +100,7 @@ def test_levels_of_any_type_survive_a_file():
     np.testing.assert_allclose(through_a_file(model).predict(frame), expected)
 
 
+@pytest.mark.exhaustive
 def test_labelled_priors_and_costs_survive_a_file_and_a_refit():
     labels = ["spam", "ham"]
     matrix = pd.DataFrame([[0, 5], [1, 0]], labels, labels)
@@ -103,6 +109,7 @@ def test_labelled_priors_and_costs_survive_a_file_and_a_refit():
     assert plan.prior.tolist() == [0.7, 0.3] and plan.misclassification.tolist() == [[0, 1], [5, 0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("empty", [0, 1])
 def test_the_streams_total_weight_decides(empty):
     parts, weights = [slice(30), slice(30, 60)], np.repeat([empty, 1 - empty], 30)
@@ -113,12 +120,14 @@ def test_the_streams_total_weight_decides(empty):
         FoBaRegressor().fit_chunks(chunks[empty : empty + 1])
 
 
+@pytest.mark.slow
 def test_a_table_of_frequencies_equals_its_rows():
     counts = np.arange(60) % 30
     expected = FoBaRegressor().fit(ARRAY.repeat(counts, axis=0), REAL.repeat(counts))
     np.testing.assert_allclose(FoBaRegressor().fit(ARRAY, REAL, counts).coef_, expected.coef_)
 
 
+@pytest.mark.exhaustive
 def test_a_fold_with_nothing_to_learn_favours_no_size():
     counts = np.where(np.arange(60) < 12, np.round(np.exp(1 + X["a"])), 0)
     inner, folds = FoBaRegressor(loss="poisson", max_features=2), list(KFold(5).split(X))
@@ -126,6 +135,7 @@ def test_a_fold_with_nothing_to_learn_favours_no_size():
     np.testing.assert_array_equal(search.losses_, without.losses_)
 
 
+@pytest.mark.exhaustive
 def test_metadata_is_routed_to_the_splitter_and_the_estimator():
     groups, weights = np.arange(60) % 6, 1.0 + np.arange(60) % 3
     expected = PathCV(AnytimeRegressor(), cv=GroupKFold(3)).fit(X, REAL, weights, groups).losses_

@@ -19,6 +19,7 @@ def sequences(offset):
     return X, y
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("offset", [293, -1e6])
 def test_an_offset_does_not_hide_a_crf_input(offset):
     (plain, y), (X, _) = sequences(0), sequences(offset)
@@ -30,6 +31,7 @@ def test_an_offset_does_not_hide_a_crf_input(offset):
         np.testing.assert_allclose(found, expected.predict_marginals(plain, size=size), atol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_crfs_attributes_give_its_probabilities_also_after_saving():
     X, y = sequences(293)
     jaxsel.save(FoBaCRF().fit(X, y), file := io.BytesIO())
@@ -40,6 +42,7 @@ def test_a_crfs_attributes_give_its_probabilities_also_after_saving():
     np.testing.assert_allclose(model.predict_marginals([X[0, :2]])[0], expected, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("original", ["celsius", "b"])
 def test_a_redundant_pair_is_named_and_the_other_edges_are_found(original):
     rng = np.random.default_rng(0)

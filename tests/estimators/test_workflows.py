@@ -26,6 +26,7 @@ def test_a_grid_search_over_a_pipeline_that_keeps_frames():
     assert search.best_estimator_[-1].feature_names_in_.tolist() == ["a", "c"]
 
 
+@pytest.mark.slow
 def test_heart_from_its_csv_files(shared_data):
     table, prices = (pd.read_csv(FOLDER / f"{name}.csv") for name in ("heart", "heart_costs"))
     features = table.drop(columns="y").astype({"cp": "category", "thal": "category"})
@@ -38,6 +39,8 @@ def test_heart_from_its_csv_files(shared_data):
     assert np.mean((model.predict(features) > 0.5) == table["y"]) > 0.75
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [FoBaRegressor, SparseBoostRegressor])
 def test_an_interrupted_fit_leaves_no_model(kind, monkeypatch):
     from tqdm.auto import tqdm

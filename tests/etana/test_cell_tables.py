@@ -61,6 +61,7 @@ def test_likelihoods_follow_their_formula_and_the_coarsest_are_naive_bayes():
     np.testing.assert_allclose(found(np.inf), np.tile(of_class.T[..., None], 3), rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_a_row_is_judged_nearly_as_by_counts_that_lack_it():
     slots, cells, counts = counted(n=90)
     column, prior = Column.of(jax.numpy.asarray(counts.sum(axis=2).T), False), np.array([0.5, 0.5])
@@ -84,6 +85,7 @@ def test_a_row_is_judged_nearly_as_by_counts_that_lack_it():
     assert error < flattery / 3
 
 
+@pytest.mark.slow
 def test_beliefs_are_those_of_the_stored_mixture():
     X, y = ring()
     model = ETANAClassifier().fit(X, y)
@@ -100,6 +102,8 @@ def test_beliefs_are_those_of_the_stored_mixture():
         np.testing.assert_allclose(proba, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["plain", "copies", "heavy"])
 def test_no_cell_stands_for_fewer_than_five_rows(kind):
     rng = np.random.default_rng(0)
@@ -131,6 +135,7 @@ def stored_arrays(model):
     return dict(np.load(io.BytesIO(file.getvalue())))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("copies", [1, 5])
 def test_a_file_holds_no_value_of_a_row_and_no_small_cell(copies):
     X, y = ring(n=200)
@@ -140,6 +145,7 @@ def test_a_file_holds_no_value_of_a_row_and_no_small_cell(copies):
     assert rows[rows > 0].min() > 4.99 and np.count_nonzero(rows) > 20
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "model",
     [ETANAClassifier(), ETANAClassifier(model="naive_bayes"), FETANAClassifier(random_state=0)],
@@ -160,6 +166,7 @@ def test_the_rows_of_a_tiny_class_reach_no_histogram_or_edge(model):
         np.testing.assert_allclose(np.ravel(first), np.ravel(second))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:the policy reads no feature")
 @pytest.mark.parametrize(("distinct", "copies"), [(1, 5), (4, 50)])
 def test_copies_make_no_class_large_enough(distinct, copies):
@@ -169,6 +176,7 @@ def test_copies_make_no_class_large_enough(distinct, copies):
         ETANAClassifier().fit(X, y, np.where(y == 2, copies, 1))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", ["kernel", "naive_bayes"])
 def test_a_classs_only_value_in_a_column_is_not_kept(model):
     X, y = ring()

@@ -21,6 +21,7 @@ def ring(seed=0, n=600, p=6):
     return X, (np.hypot(X[:, 1] - X[:, 4], X[:, 2]) > 1.4).astype(int)
 
 
+@pytest.mark.exhaustive
 @both_orders
 def test_sees_what_naive_bayes_cannot(order):
     (X, y), (new, truth) = ring(), ring(1)
@@ -37,6 +38,7 @@ def test_sees_what_naive_bayes_cannot(order):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["numbers", "bits", "words"])
 def test_finds_an_exclusive_or(kind):
     X = np.random.default_rng(0).normal(size=(900, 5))
@@ -51,6 +53,7 @@ def test_finds_an_exclusive_or(kind):
     assert model.decide(X[600:]).n_features.mean() < 2.3
 
 
+@pytest.mark.exhaustive
 def test_a_wide_category_is_read_if_it_matters_and_not_otherwise():
     for seed in range(8):
         rng = np.random.default_rng(seed)
@@ -61,12 +64,14 @@ def test_a_wide_category_is_read_if_it_matters_and_not_otherwise():
         assert kernel().fit(X, signal + 12 * (shop % 2) > 6).support_[2]
 
 
+@pytest.mark.slow
 def test_a_sharp_threshold_gets_an_edge():
     X = np.random.default_rng(0).normal(size=(1000, 3))
     model = kernel().fit(X, X[:, 1] > 0.37)
     assert model.predict([[0, 0.35, 0], [0, 0.39, 0]]).tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_copies_do_not_vouch_for_each_other():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(200, 8)), rng.integers(2, size=200)
@@ -79,6 +84,7 @@ def test_copies_do_not_vouch_for_each_other():
     assert min(repeated.model_losses_.values()) > 0.12
 
 
+@pytest.mark.exhaustive
 @both_orders
 def test_every_way_of_predicting_agrees_and_charges_the_true_bill(order):
     X, y = clinic.X.assign(bmi=pd.cut(clinic.X["bmi"], 3, labels=list("abc"))), clinic.LABELS
@@ -101,6 +107,7 @@ def test_every_way_of_predicting_agrees_and_charges_the_true_bill(order):
         np.testing.assert_allclose(step.proba, decision.proba[row])
 
 
+@pytest.mark.exhaustive
 def test_looks_past_a_dear_set_up():
     X = np.random.default_rng(0).normal(size=(900, 4))
     y = X @ [1, 1, 1, 0.8] > 0
@@ -110,6 +117,7 @@ def test_looks_past_a_dear_set_up():
     assert kernel(costs=[0.021, 0.021, 0.021, 0.011]).fit(X, y).order_[0] == 3
 
 
+@pytest.mark.exhaustive
 @both_orders
 def test_a_group_is_paid_for_once_and_its_noise_is_ignored(order):
     (X, y), (new, truth) = ring(), ring(1)
@@ -121,6 +129,7 @@ def test_a_group_is_paid_for_once_and_its_noise_is_ignored(order):
     np.testing.assert_array_equal(model.predict_proba(new), decision.proba)
 
 
+@pytest.mark.exhaustive
 def test_a_given_order_and_limits():
     X, y = ring()
     assert kernel(order=[4, 0, 1]).fit(X, y).order_.tolist() == [4, 0, 1]
@@ -128,6 +137,7 @@ def test_a_given_order_and_limits():
     assert 1.3 < kernel(mean_features=1.8).fit(X, y).decide(ring(1)[0]).n_features.mean() < 2
 
 
+@pytest.mark.exhaustive
 def test_each_instance_reads_the_column_that_its_first_points_to():
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.integers(3, size=1600), rng.normal(size=(1600, 3))])
@@ -140,6 +150,7 @@ def test_each_instance_reads_the_column_that_its_first_points_to():
     assert own.n_features.mean() < 2.3 < 2.8 < fixed.n_features.mean()
 
 
+@pytest.mark.exhaustive
 def test_priors_and_penalties_shift_the_answers():
     X, y = ring()
     shifted = kernel(prior=[0.9, 0.1]).fit(X, y)
@@ -149,6 +160,7 @@ def test_priors_and_penalties_shift_the_answers():
     assert max(model.predict(ring(1)[0]).mean() for model in (shifted, wary)) < plain - 0.05
 
 
+@pytest.mark.exhaustive
 def test_a_large_table_is_sampled_without_losing_a_rare_class():
     X = np.random.default_rng(0).normal(size=(40_000, 3))
     model = kernel(costs=1e-4).fit(X, X[:, 2] > 2.9)
@@ -157,6 +169,7 @@ def test_a_large_table_is_sampled_without_losing_a_rare_class():
     assert model.predict_proba(X[:1], budget=0)[0, 1] == pytest.approx(np.mean(X[:, 2] > 2.9))
 
 
+@pytest.mark.exhaustive
 def test_sparse_rows_chunks_and_the_kernel_give_the_estimators_answer():
     X, y = ring()
     X[abs(X) < 0.3] = 0
@@ -185,6 +198,7 @@ def test_other_mistakes_are_named():
         ETANAClassifier(model="kernal").fit(*ring())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "option",
     [
@@ -201,6 +215,7 @@ def test_options_of_the_papers_model_imply_it(option):
     np.testing.assert_array_equal(implied.predict_proba(X), named.predict_proba(X))
 
 
+@pytest.mark.exhaustive
 def test_the_default_is_as_fine_as_the_data_call_for():
     X, y = ring()
     model = ETANAClassifier().fit(X, y)
@@ -211,6 +226,7 @@ def test_the_default_is_as_fine_as_the_data_call_for():
     assert model.policy_.plan.model.mass.shape == (2, 1)
 
 
+@pytest.mark.slow
 def test_a_cap_limits_the_columns_too_unless_the_adaptive_order_is_asked_for():
     X, y = ring()
     assert ETANAClassifier(max_features=2).fit(X, y).support_.sum() == 2
@@ -220,6 +236,7 @@ def test_a_cap_limits_the_columns_too_unless_the_adaptive_order_is_asked_for():
     assert ETANAClassifier(order="adaptive", max_features=2).fit(X, y).support_.sum() > 2
 
 
+@pytest.mark.exhaustive
 def test_oversampling_a_class_is_as_good_as_weighting_it():
     errors = []
     for seed in range(3):
@@ -238,6 +255,7 @@ def logistic_table(seed, n):
     return X, X[:, :4].sum(axis=1) / 3 + X[:, 4] * X[:, 5] / 3 > rng.logistic(size=n)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("n_rows", [150, 1000])
 def test_new_rows_bear_out_the_probabilities_and_the_reported_cost(n_rows):
     new, truth = logistic_table(99, 5000)
@@ -254,6 +272,7 @@ def test_new_rows_bear_out_the_probabilities_and_the_reported_cost(n_rows):
     assert np.mean(told) == pytest.approx(np.mean(met), abs=0.5 / np.sqrt(n_rows))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:the policy reads no feature")
 def test_the_best_of_many_noise_columns_earn_no_trust():
     told, sureness = [], []
@@ -265,6 +284,7 @@ def test_the_best_of_many_noise_columns_earn_no_trust():
     assert np.mean(told) > 0.42 and np.mean(sureness) < 0.62
 
 
+@pytest.mark.slow
 def test_cross_validation_equals_a_plain_loop():
     X, y = ring()
     train, test = np.arange(400), np.arange(400, 600)
@@ -283,6 +303,7 @@ def test_cross_validation_of_auto_looks_past_the_end_of_naive_bayess_order():
     assert search.best_params_ == {"max_features": 2} and search.score(X, y) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_weak_feature_in_hand_does_not_use_up_an_adaptive_read():
     X, y = ring()
     X[:, 0] += 2.5 * y
@@ -292,6 +313,7 @@ def test_a_weak_feature_in_hand_does_not_use_up_an_adaptive_read():
     assert model.next_decision({2: 1.0, 0: 3.0}).feature is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["naive_bayes", "kernel"])
 def test_the_warning_that_nothing_is_read_points_at_the_caller(model):
     with pytest.warns(UserWarning, match="lower the costs") as caught:
@@ -299,6 +321,7 @@ def test_the_warning_that_nothing_is_read_points_at_the_caller(model):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.exhaustive
 def test_a_limit_too_low_for_a_pair_is_named():
     X = np.zeros((600, 6))
     X[:, [1, 4]] = np.tile([[0, 0], [0, 1], [1, 0], [1, 1]], (150, 1))
@@ -306,6 +329,7 @@ def test_a_limit_too_low_for_a_pair_is_named():
         kernel(mean_features=1).fit(X, X[:, 1] != X[:, 4])
 
 
+@pytest.mark.exhaustive
 def test_stability_selection():
     stable = StabilitySelection(kernel(), max_features=3, n_subsamples=4, random_state=0)
     assert stable.fit(*ring()).get_support(indices=True).tolist() == [1, 2, 4]

@@ -27,6 +27,7 @@ def predict(policy, X):
     return jax.device_get(etana.predict(policy, X, trace=True))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "n_classes", "accuracy", "n_features"),
     [("mll", 3, 1, 5.07), ("madelon", 2, 0.635, 3.32)],
@@ -42,6 +43,7 @@ def test_published_figures(shared_data, name, n_classes, accuracy, n_features):
     assert policy.n_steps == data["X"].shape[1]
 
 
+@pytest.mark.exhaustive
 def test_the_order_by_errors_on_mll(shared_data):
     data, options = shared_data("mll"), PUBLISHED | GRID | {"order": "error", "max_features": 300}
     decision = predict(
@@ -68,6 +70,7 @@ def test_quantile_bins():
     assert edges_of(np.arange(16) / 150, np.ones(16), 4, "uniform")[1] == pytest.approx(0.05)
 
 
+@pytest.mark.exhaustive
 def test_beliefs_are_naive_bayes_on_the_features_read_and_the_rest_is_ignored():
     (X, y), (new, _) = discrete(), discrete(1)
     policy = etana.fit(X, y, **POINTS)
@@ -83,6 +86,7 @@ def test_beliefs_are_naive_bayes_on_the_features_read_and_the_rest_is_ignored():
     np.testing.assert_array_equal(predict(policy, new).proba, decision.proba)
 
 
+@pytest.mark.exhaustive
 def test_missing_values_are_left_out_of_the_counts_and_paid_for():
     X, y = discrete()
     X[::3, 1] = np.nan
@@ -95,6 +99,7 @@ def test_missing_values_are_left_out_of_the_counts_and_paid_for():
     assert decision.n_features[0] > 1 and decision.cost[0] > 0.01
 
 
+@pytest.mark.exhaustive
 def test_the_greedy_order_is_forward_selection_by_log_loss_for_the_cost():
     X, y = discrete()
     X[:, 2] = X[:, 1]
@@ -119,6 +124,7 @@ def test_the_greedy_order_is_forward_selection_by_log_loss_for_the_cost():
     np.testing.assert_allclose(policy.cumulative_cost[1:6], np.cumsum(costs[order]))
 
 
+@pytest.mark.exhaustive
 def test_a_constant_column_comes_last_and_is_no_evidence():
     X, y = discrete()
     X[:, 0] = 3
@@ -128,6 +134,7 @@ def test_a_constant_column_comes_last_and_is_no_evidence():
     assert np.ptp(policy.plan.model.likelihood[-1], axis=1).max() == 0
 
 
+@pytest.mark.exhaustive
 def test_losses_along_the_path_are_those_of_rows_cut_off_there():
     (X, y), (new, truth) = discrete(), discrete(1)
     policy, weights = etana.fit(X, y, **POINTS), np.arange(600.0)
@@ -141,6 +148,7 @@ def test_losses_along_the_path_are_those_of_rows_cut_off_there():
     assert np.flatnonzero(policy.first_selected(2)).tolist() == sorted(order[:2])
 
 
+@pytest.mark.exhaustive
 def test_a_target_for_the_mean_number_of_features():
     X, y = discrete()
     for target in (1.7, 2.5, 3.0):
@@ -151,6 +159,7 @@ def test_a_target_for_the_mean_number_of_features():
         np.testing.assert_allclose(decision.cost, 0.01 * decision.n_features)
 
 
+@pytest.mark.exhaustive
 def test_many_rows_are_sampled_without_losing_the_order(monkeypatch):
     monkeypatch.setattr("jaxsel.etana.problem._SAMPLE_ELEMENTS", 1)
     X, y = discrete(n_rows=30_000)
@@ -158,6 +167,7 @@ def test_many_rows_are_sampled_without_losing_the_order(monkeypatch):
     assert etana.fit(X[by_class], y[by_class], **POINTS).order.tolist() == [1, 3, 4, 0, 5, 2]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_thresholds_cost_little_more_than_the_recursion_for_any_key(n_classes):
     (X, y), (new, truth) = discrete(), discrete(1)
@@ -175,6 +185,7 @@ def test_thresholds_cost_little_more_than_the_recursion_for_any_key(n_classes):
     assert max(costs) <= 1.15 * cost(etana.fit(X, y, **POINTS)) and costs[0] == costs[-1]
 
 
+@pytest.mark.exhaustive
 def test_the_published_training_learns_to_stop_on_mll(shared_data):
     data, options = shared_data("mll"), {"training": "published", "n_iterations": 2000, "tol": 1e-5}
     policy = etana.fit_thresholds(
@@ -186,6 +197,7 @@ def test_the_published_training_learns_to_stop_on_mll(shared_data):
     assert np.sum(decision.label == data["y_test"]) >= 13 and decision.n_features.mean() < 500
 
 
+@pytest.mark.exhaustive
 def test_traced_bad_input_is_reported():
     X, y = discrete()
     policy = etana.fit(X, jax.numpy.asarray(y + 1), **POINTS)

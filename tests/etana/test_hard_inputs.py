@@ -18,6 +18,7 @@ def table(levels, effect=0.0, seed=0, n=1000):
     return frame.assign(code=[f"c{i}" for i in level]), y
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("model", "levels"),
     [
@@ -41,6 +42,7 @@ def test_a_category_is_read_only_if_it_matters(model, levels):
     assert model.score(*test) > reading_all - 0.02
 
 
+@pytest.mark.exhaustive
 def test_a_wide_category_is_counted_exactly_and_a_chunk_may_have_no_weight():
     frame, y = table(200, effect=4)
     level, y = np.arange(1000) % 200, y.to_numpy(int)
@@ -62,6 +64,7 @@ def test_a_backup_skips_only_the_outcomes_that_cannot_occur():
     np.testing.assert_allclose(jax.jit(alpha_backup)(options, beliefs, 0.1, outcomes), expected)
 
 
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_rows_times_levels():
     def order(X, y):
         return etana.fit(X, y, n_classes=2, levels=[0, 0, 1025], solver="points").order
@@ -71,6 +74,7 @@ def test_memory_does_not_grow_with_rows_times_levels():
     assert program.memory_analysis().temp_size_in_bytes < 50_000 * 1025 / 2
 
 
+@pytest.mark.exhaustive
 def test_a_wild_value_is_a_gap_or_if_kept_only_the_largest():
     frame, y = table(200)
     spoilt = frame.assign(a=frame.a.where(frame.a < frame.a.max(), 99999))

@@ -48,6 +48,7 @@ def naive_bayes(model, row, names):
     return belief / belief.sum()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("budget", [None, 30])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_way_of_predicting_charges_the_true_bill(kind, budget):
@@ -69,6 +70,7 @@ def test_every_way_of_predicting_charges_the_true_bill(kind, budget):
         np.testing.assert_allclose(step.proba, decision.proba[i], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_rule_is_the_best_at_what_each_step_adds():
     model = ETANAClassifier(**OPTIONS, order=GIVEN[:3], prior="uniform").fit(X, LABELS)
     plan = model.policy_.plan
@@ -90,6 +92,7 @@ def test_the_rule_is_the_best_at_what_each_step_adds():
         assert stops.any() and not stops.all()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("order", ["greedy", "adaptive", "variance", "error"])
 def test_bundles_look_past_a_dear_set_up(order):
     # Six like tests: one costs 7 alone, and four on one draw cost 10.4 each alone but 11.6 in all.
@@ -110,6 +113,7 @@ def test_bundles_look_past_a_dear_set_up(order):
     assert ETANAClassifier(**listed).fit(table, y).order_[0] == 0
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["given", "adaptive"])
 def test_values_in_hand_are_free_evidence(kind):
     model, spent = fitted(kind), []
@@ -122,6 +126,7 @@ def test_values_in_hand_are_free_evidence(kind):
     assert max(spent) > 1
 
 
+@pytest.mark.slow
 def test_a_set_up_in_hand_makes_a_test_worth_its_price():
     options = OPTIONS | {
         "misclassification": [[0, 40], [40, 0]],
@@ -135,6 +140,7 @@ def test_a_set_up_in_hand_makes_a_test_worth_its_price():
     assert (read[2:], step.spent) == (("TSH",), 3)
 
 
+@pytest.mark.exhaustive
 def test_groups_and_free_columns_are_served_as_they_are_decided():
     groups = {"desk": ["age", "bmi"], "panel": ["TSH", "T3"], "TT4": ["TT4"], "scan": ["scan"]}
     model = ETANAClassifier(
@@ -154,6 +160,7 @@ def test_groups_and_free_columns_are_served_as_they_are_decided():
         np.testing.assert_allclose(step.proba, decision.proba[i], atol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["given", "adaptive"])
 def test_a_budget_takes_a_frame_of_the_columns_that_it_reaches(kind):
     model = fitted(kind)
@@ -169,6 +176,7 @@ def test_a_budget_takes_a_frame_of_the_columns_that_it_reaches(kind):
     assert np.all(model.decide(X, budget=budgets).cost <= budgets)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["given", "adaptive"])
 def test_a_point_cuts_every_row_short(kind):
     whole = fitted(kind).decide(X, trace=True).read
@@ -178,6 +186,7 @@ def test_a_point_cuts_every_row_short(kind):
     assert serve(short, X.iloc[0])[1] == whole[0][:2]
 
 
+@pytest.mark.exhaustive
 def test_a_search_scores_its_frontier():
     table = PathCV(ETANAClassifier(**OPTIONS), scoring="roc_auc", cv=2).fit(X, LABELS).path_table()
     assert np.all(np.diff(table["cost"]) >= 0) and table["cost"][-1] <= bill(X.columns)
@@ -188,6 +197,7 @@ def test_a_search_scores_its_frontier():
     assert table["score"][1] == pytest.approx(np.mean(scores))
 
 
+@pytest.mark.exhaustive
 def test_class_weights_are_relative_row_weights():
     weighted = ETANAClassifier(**OPTIONS, class_weight={"sick": 3}).fit(X, LABELS)
     by_row = ETANAClassifier(**OPTIONS, weighting="relative")
@@ -197,6 +207,7 @@ def test_class_weights_are_relative_row_weights():
     np.testing.assert_allclose(balanced.policy_.plan.prior, 0.5, rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_the_kernel_traces_its_prices():
     needs = np.array([[name in own for own in PRICES["setups"].values()] for name in X])
 
@@ -212,6 +223,7 @@ def test_the_kernel_traces_its_prices():
     assert bills(needs, np.array([-1.0, 4]))[1] == jaxsel.Status.INVALID_INPUT
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name", ["ETANAClassifier", "ETANAClassifier-adaptive", "FETANAClassifier"]
 )
@@ -226,6 +238,7 @@ def test_a_file_of_format_1_serves(name):
         assert step.spent == pytest.approx(decision.cost[i])
 
 
+@pytest.mark.exhaustive
 def test_a_search_refits_an_adaptive_order_under_the_cap_that_it_chose():
     model = ETANAClassifier(**OPTIONS, order="adaptive")
     search = PathCV(model, cv=2, scoring=lambda own, X, y: -own.mean_cost(X)).fit(X, LABELS)

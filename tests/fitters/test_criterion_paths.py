@@ -25,6 +25,7 @@ def extended_bic(X, y, supports):
     return np.array([of(support) - of([]) for support in supports])
 
 
+@pytest.mark.slow
 def test_an_order_reports_the_criterion_of_every_prefix():
     X, y = problem()
     path = anytime.fit(X, y, criterion="ebic")
@@ -33,6 +34,7 @@ def test_an_order_reports_the_criterion_of_every_prefix():
     assert anytime.fit(X, y).criterion is None
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("budget", [None, 5])
 def test_foba_reports_the_criterion_after_every_move(budget):
     X, y = problem()

@@ -40,6 +40,7 @@ def with_and_without(fit):
         yield path
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("loss", "dtype"), [("logistic", "float64"), ("poisson", "float32")])
 def test_foba_makes_the_same_moves(loss, dtype, lookups):
     X, y, _ = problem(loss, dtype)
@@ -53,6 +54,7 @@ def test_foba_makes_the_same_moves(loss, dtype, lookups):
     assert np.flatnonzero(drafted.support).tolist() == list(range(8))
 
 
+@pytest.mark.slow
 def test_an_order_by_prices_and_weights_is_the_same(lookups):
     X, y, rng = problem("logistic", "float64")
     options = {"costs": rng.uniform(1, 2, P), "weights": rng.integers(0, 3, len(X))}

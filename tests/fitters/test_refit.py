@@ -31,6 +31,7 @@ def logistic_slopes(X, y, coef, intercept, ridge):
     return np.append(residual.mean(), (residual @ X / len(y) + ridge * coef)[coef != 0])
 
 
+@pytest.mark.exhaustive
 def test_every_prefix_of_a_long_logistic_path_is_a_minimum():
     X, y = synthetic(600, 80, 6, logistic=True)
     path = anytime.fit(X, y, loss="logistic", rule="auto", ridge=1e-3)
@@ -43,6 +44,7 @@ def test_every_prefix_of_a_long_logistic_path_is_a_minimum():
         np.testing.assert_allclose(slopes, 0, atol=1e-7)
 
 
+@pytest.mark.exhaustive
 def test_a_kept_hessian_survives_removals_and_longer_buffers():
     X, y = synthetic(3000, 120, 70, logistic=True)
     model = FoBaClassifier(ridge=1e-3, tol=2e-3).fit(X, y)
@@ -51,6 +53,8 @@ def test_a_kept_hessian_survives_removals_and_longer_buffers():
     np.testing.assert_allclose(slopes, 0, atol=1e-7)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("width", [1, 4], ids=["chain", "grid"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_large_graph_matches_the_sample_on_its_edges(width, dtype):
@@ -63,6 +67,7 @@ def test_a_large_graph_matches_the_sample_on_its_edges(width, dtype):
     np.testing.assert_allclose(gaps, 0, atol=1e-9 if dtype == np.float64 else 3e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_large_graph_takes_the_steps_of_plain_newton(monkeypatch):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(500, 40))
@@ -79,6 +84,7 @@ def test_a_large_graph_takes_the_steps_of_plain_newton(monkeypatch):
     np.testing.assert_allclose(found.values, expected.values, atol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_a_grid_is_refitted_without_newton(monkeypatch):
     def fails(_, start, __):
         return Point(start, np.nan, start, 0.0, None).as_solution(False)
@@ -100,6 +106,7 @@ def test_newton_ends_where_unusable_data_leave_no_magnitude():
     np.testing.assert_allclose(found.params, 1)
 
 
+@pytest.mark.slow
 def test_a_design_moved_to_other_columns_equals_one_read_anew():
     X, y = synthetic(300, 100, 5, logistic=True)
     objective, rng = losses.Logistic().bind(X, y, None, 1e-2, True), np.random.default_rng(0)
@@ -146,6 +153,7 @@ def test_a_root_follows_additions_removals_and_copies(tile):
         np.testing.assert_allclose(root.matrix, expected, atol=1e-10)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_long_logistic_path_passes_over_sums_of_its_columns(dtype):
     X, y = synthetic(1500, 70, 6, logistic=True)
@@ -155,6 +163,7 @@ def test_a_long_logistic_path_passes_over_sums_of_its_columns(dtype):
     assert 64 <= len(chosen) == np.linalg.matrix_rank(X[:, chosen], tol=1e-2)
 
 
+@pytest.mark.exhaustive
 def test_a_kept_hessian_is_dropped_when_a_rare_indicator_loses_its_curvature():
     rng = np.random.default_rng(0)
     rng.normal(size=(1000, 90))
@@ -167,6 +176,7 @@ def test_a_kept_hessian_is_dropped_when_a_rare_indicator_loses_its_curvature():
     np.testing.assert_allclose(model.fit(X.astype(np.float32), y).coef_, expected, atol=0.02)
 
 
+@pytest.mark.exhaustive
 def test_refits_of_ten_classes_converge_until_some_are_separated(shared_data):
     data, rows = shared_data("mfeat"), np.random.default_rng(1).permutation(2000)[:400]
     X, y = data["X"][rows, ::9], data["y"][rows]
@@ -180,6 +190,7 @@ def test_refits_of_ten_classes_converge_until_some_are_separated(shared_data):
     assert -best.fun > 1
 
 
+@pytest.mark.exhaustive
 def test_a_graph_of_nearly_equal_columns_keeps_gaining_in_float32():
     rng = np.random.default_rng(5)
     X = 0.05 * rng.normal(size=(400, 60)) + rng.normal(size=(400, 1))
@@ -191,6 +202,7 @@ def test_a_graph_of_nearly_equal_columns_keeps_gaining_in_float32():
         assert rough.loss[90] < exact.loss[90] + 0.5
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_total_beside_its_parts_ends_a_large_graph(dtype):
     X = np.random.default_rng(0).normal(size=(400, 60))

@@ -30,6 +30,7 @@ def nnls(X, y, columns):
     return coef, norm
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("rule", ["fr", "auto"])
 def test_every_prefix_is_nnls_and_the_last_is_that_of_all_columns(rule):
     for X, y in map(problem, range(12)):
@@ -46,6 +47,7 @@ def test_every_prefix_is_nnls_and_the_last_is_that_of_all_columns(rule):
         np.testing.assert_allclose(path.coefficients(), nnls(X, y, range(P))[0], atol=1e-7)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("options", [{}, {"start": "full"}, {"rule": "objective"}], ids=str)
 def test_foba_holds_nnls_on_its_support_and_no_column_at_zero(options):
     n_best = 0
@@ -68,6 +70,7 @@ def test_a_group_is_scored_by_its_gain_within_the_signs():
     assert gain == pytest.approx(y @ y - nnls(X, y, range(P))[1] ** 2, rel=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_a_logistic_model_meets_the_conditions_of_a_constrained_minimum():
     X, z = problem(3)
     y = np.random.default_rng(0).random(N) < expit(z / 2)
@@ -79,6 +82,7 @@ def test_a_logistic_model_meets_the_conditions_of_a_constrained_minimum():
     assert np.all((SIGNS * (X.T @ (peer.predict() - y)))[~used] > 0)
 
 
+@pytest.mark.exhaustive
 def test_curves_are_monotone_and_follow_a_monotone_truth():
     rng = np.random.default_rng(0)
     X = rng.uniform(-2, 2, size=(600, 3))
@@ -93,6 +97,7 @@ def test_curves_are_monotone_and_follow_a_monotone_truth():
     assert np.std(fitted[0] + fitted[1] - truth) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_an_ordered_category_is_an_isotonic_regression(library):
     rng, names = np.random.default_rng(0), ["none", "mild", "moderate", "severe", "critical"]

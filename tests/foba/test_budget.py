@@ -69,14 +69,17 @@ def logistic_shares_of_the_best(seeds, p=7):
         yield gain(chosen) / best if best else 1.0
 
 
+@pytest.mark.exhaustive
 def test_least_squares_is_within_two_percent_of_enumeration():
     assert np.mean(np.array(list(shares_of_the_best(range(100)))) >= 0.98) >= 0.95
 
 
+@pytest.mark.exhaustive
 def test_logistic_is_within_two_percent_of_enumeration():
     assert min(logistic_shares_of_the_best(range(8))) >= 0.98
 
 
+@pytest.mark.exhaustive
 def test_vmap_over_prices_and_budgets_equals_a_loop():
     X, y, prices = problem(1)
     costs, budgets = prices["costs"] * np.array([[1], [2], [1], [1]]), np.array([60, 200, 0, -1.0])
@@ -90,6 +93,7 @@ def test_vmap_over_prices_and_budgets_equals_a_loop():
     assert paths.status[3] == Status.INVALID_INPUT
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("budget", [2, 14, 27, 29.5, 33, 100])
 def test_the_estimator_finds_the_best_subset_at_its_true_bill(budget):
     model = FoBaRegressor(**PRICES, budget=budget, criterion=None).fit(X, REAL)
@@ -109,6 +113,7 @@ def test_the_estimator_finds_the_best_subset_at_its_true_bill(budget):
         )
 
 
+@pytest.mark.exhaustive
 def test_a_bundle_is_seen_behind_a_dear_set_up():
     y = X @ [0, 0, 1, 1, 1, 1]
     costs = dict.fromkeys(X, 1) | {"scan": 14}
@@ -117,12 +122,14 @@ def test_a_bundle_is_seen_behind_a_dear_set_up():
     assert table["cost"].tolist() == [0, 21, 22, 23, 37]
 
 
+@pytest.mark.slow
 def test_cheap_noise_does_not_hide_a_dear_feature_from_the_criterion():
     wide = np.random.default_rng(0).normal(size=(100, 30))
     model = FoBaRegressor(costs=[1e6] + [1] * 28).fit(wide[:, :29], 2 * wide[:, 0] + wide[:, 29])
     assert model.get_support(indices=True).tolist() == [0]
 
 
+@pytest.mark.exhaustive
 def test_limits_of_the_budget():
     with pytest.warns(UserWarning, match="buys nothing: the cheapest feature, 'age', costs 1"):
         empty = FoBaRegressor(**PRICES, budget=0.5).fit(X, REAL)
@@ -144,6 +151,7 @@ def test_always_pays_for_its_set_ups_and_max_features_is_a_second_bound():
     assert model.get_feature_names_out().tolist() == ["TSH"]
 
 
+@pytest.mark.exhaustive
 def test_class_weight_is_a_row_weight_and_all_is_stored(tmp_path):
     model = FoBaClassifier(**PRICES, budget=30)
     weighted = clone(model).fit(X, LABELS, sample_weight=np.where(LABELS == "sick", 3, 1))
@@ -155,6 +163,7 @@ def test_class_weight_is_a_row_weight_and_all_is_stored(tmp_path):
     assert loaded.mean_cost(X) == bill(paid.columns) <= 30
 
 
+@pytest.mark.exhaustive
 def test_model_selection_keeps_to_the_budget():
     model = FoBaRegressor(**PRICES, budget=30)
     search = PathCV(model, scoring="r2").fit(X, REAL)
@@ -164,6 +173,7 @@ def test_model_selection_keeps_to_the_budget():
     assert 27 <= bill(stable.get_feature_names_out()) <= 30
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("missing", ["error", "mean"])
 def test_a_smaller_model_reads_the_columns_that_it_pays_for(missing):
     y, costs = X @ [1, 1, 0, 0, 0, 1.2], dict.fromkeys(X, 9) | {"age": 1, "bmi": 1, "scan": 2}

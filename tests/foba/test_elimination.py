@@ -45,6 +45,8 @@ def error(path, X, Y, size=None):
     return float(np.square(foba.predict(path, X, size=size) - Y).sum() / (2 * len(X)))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("backward", "options"),
     [(False, {}), (True, {}), (True, {"groups": GROUPS, "ridge": 0.01, "always": [0]})],
@@ -65,6 +67,7 @@ def test_every_move_and_model_is_that_of_brute_force(backward, options):
     assert (n_undone > 0) == backward
 
 
+@pytest.mark.exhaustive
 def test_many_downdates_in_float32_keep_the_losses_of_a_refit():
     rng = np.random.default_rng(0)
     H = np.maximum(rng.normal(size=(900, 12)) @ rng.normal(size=(12, 200)), 0)
@@ -82,6 +85,7 @@ def test_many_downdates_in_float32_keep_the_losses_of_a_refit():
     np.testing.assert_allclose([found, *refits], [refits[0], *exact], rtol=0.05)
 
 
+@pytest.mark.exhaustive
 def test_a_group_is_not_credited_with_what_another_repeats():
     X, Y = draw(3)
     X[:, 2], X[:, 13] = X[:, 0], X[:, 12] + 1  # across groups, and within one
@@ -91,6 +95,7 @@ def test_a_group_is_not_credited_with_what_another_repeats():
     np.testing.assert_allclose(path.loss, [best[k][0] for k in range(9)], rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_useless_columns_stay_out_and_the_first_twin_stays_in():
     X = draw(0)[0]
     X[:, 5], X[:, 9] = 2.0, 3 * X[:, 1]
@@ -100,6 +105,7 @@ def test_useless_columns_stay_out_and_the_first_twin_stays_in():
     assert error(path, X, Y) < 1e-12
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("estimator", [FoBaRegressor, FoBaClassifier])
 @pytest.mark.parametrize(("n", "p"), [(400, 20), (120, 150)])
 def test_the_default_criterion_finds_the_true_columns(estimator, n, p):
@@ -110,6 +116,7 @@ def test_the_default_criterion_finds_the_true_columns(estimator, n, p):
     assert model.get_support(indices=True).tolist() == [3, p - 1]
 
 
+@pytest.mark.exhaustive
 def test_a_classifier_eliminates_as_brute_force_does():
     X, Y = draw(1, n=300, p=7, t=1)
     y = Y[:, 0] + 3 * np.random.default_rng(0).logistic(size=300) > np.median(Y)
@@ -132,6 +139,7 @@ def test_a_classifier_eliminates_as_brute_force_does():
     np.testing.assert_allclose(path.loss, [best[k][0] for k in range(8)], rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_an_estimator_serves_and_stores_every_size_with_prices_and_categories():
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.normal(size=(300, 4)), columns=["dear", "cheap", "weak", "noise"])
@@ -161,6 +169,7 @@ def test_an_estimator_serves_and_stores_every_size_with_prices_and_categories():
     assert sorted(within.selected_features_) == ["cheap", "ward"]
 
 
+@pytest.mark.exhaustive
 def test_tol_keeps_the_least_model_that_no_gradient_would_extend():
     X, Y = draw(2)
     path = foba.fit(X, Y, start="full", tol=0.2)
@@ -173,6 +182,7 @@ def test_tol_keeps_the_least_model_that_no_gradient_would_extend():
     assert largest(path.size) < 0.2 <= min(map(largest, range(path.size)))
 
 
+@pytest.mark.exhaustive
 def test_the_loss_of_any_size_has_its_derivative():
     X, Y = draw(0)
     loss = jax.jit(lambda X, r: foba.fit(X, Y, start="full", max_features=6, ridge=r).loss[3])
@@ -182,6 +192,7 @@ def test_the_loss_of_any_size_has_its_derivative():
     np.testing.assert_allclose(np.vdot(in_X, direction) + in_ridge, moved / 2e-6, rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_forward_search_for_many_targets_keeps_one_inverse_and_the_same_path(monkeypatch):
     X, Y = draw(4, t=40)
     expected = foba.fit(X, Y, max_features=6)
@@ -205,6 +216,7 @@ def test_bad_options_are_named(options, message):
         foba.fit(*draw(0), **options)
 
 
+@pytest.mark.exhaustive
 def test_a_large_subset_of_a_wide_table_is_not_believed():
     for seed in range(6):
         rng = np.random.default_rng(seed)

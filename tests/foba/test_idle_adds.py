@@ -1,6 +1,7 @@
 """A GLM's run ends once going on has ceased to bring anything."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
 from benchmarks.datasets import synthetic
@@ -11,6 +12,7 @@ def largest_size(model):
     return np.cumsum(model.path_.actions).max()
 
 
+@pytest.mark.exhaustive
 def test_a_run_goes_on_only_while_its_adds_matter():
     X, y = synthetic(1500, 30, 6, logistic=True)
     assert largest_size(FoBaClassifier(max_features=6).fit(X, y)) == 9
@@ -18,6 +20,7 @@ def test_a_run_goes_on_only_while_its_adds_matter():
     assert largest_size(FoBaClassifier(max_features=6, rule="gradient").fit(X, y)) == 12
 
 
+@pytest.mark.slow
 def test_one_run_holds_the_answer_for_every_smaller_size():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 4)) @ rng.normal(size=(4, 30)) + 0.4 * rng.normal(size=(300, 30))

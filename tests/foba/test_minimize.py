@@ -31,6 +31,7 @@ def fit_on(columns):
     return params
 
 
+@pytest.mark.exhaustive
 def test_a_pytree_gives_the_answer_of_a_vector():
     groups, always = np.array([0, 0, 0, 1, 1, 1, 0, 2, 3]), np.arange(9) == 7
     flat = foba.minimize(squares, 9, args=(X, y), max_features=1, groups=groups, always=always)
@@ -46,6 +47,7 @@ def test_a_pytree_gives_the_answer_of_a_vector():
     jax.tree.map(np.testing.assert_array_equal, found.support, as_tree(flat.support))
 
 
+@pytest.mark.slow
 def test_a_full_start_is_pruned_as_by_plain_backward_elimination():
     kept = [0, 1, 2, 4, 5, 6, 7, 8]
     while len(kept) > 3:
@@ -56,6 +58,8 @@ def test_a_full_start_is_pruned_as_by_plain_backward_elimination():
     assert (found.size, found.n_steps, found.status) == (3, 0, Status.SIZE_REACHED)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("limit", [{"max_features": 3}, {"tol": 1.5}])
 def test_a_sparse_start_is_added_to_and_its_mistakes_are_undone(limit):
     found = foba.minimize(squares, 1.0 * (np.arange(9) == 0), args=(X, y), **limit)
@@ -63,6 +67,7 @@ def test_a_sparse_start_is_added_to_and_its_mistakes_are_undone(limit):
     assert 0 not in found.moved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "tol"), [("gradient", 1.5), ("objective", 0.6)])
 def test_a_tolerance_removes_the_weak_groups_of_a_start(rule, tol):
     found = foba.minimize(squares, np.ones(9), args=(X, y), tol=tol, rule=rule)
@@ -70,6 +75,7 @@ def test_a_tolerance_removes_the_weak_groups_of_a_start(rule, tol):
     assert found.status == Status.THRESHOLD
 
 
+@pytest.mark.exhaustive
 def test_an_entry_may_be_a_list():
     options = {
         "groups": {"a": [[0], [1]], "b": [0, 2, 3]},
@@ -88,6 +94,7 @@ def test_a_traced_start_of_zeros_is_no_start():
     np.testing.assert_allclose(jax.jit(best)(np.zeros(9)), fit_on([0, 3, 6]), atol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_a_network_loses_its_useless_inputs():
     import equinox as eqx
 
@@ -109,6 +116,7 @@ def test_a_network_loses_its_useless_inputs():
     assert found.value == pytest.approx(loss(found.params, rest)) and found.value < 1e-3
 
 
+@pytest.mark.exhaustive
 def test_closures_work_under_grad_jvp_and_vmap():
     def best(y, rows):
         return foba.minimize(
@@ -124,6 +132,7 @@ def test_closures_work_under_grad_jvp_and_vmap():
     np.testing.assert_allclose(both, [inverse @ y, -inverse @ y], atol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_a_module_among_the_arguments_is_differentiated():
     import equinox as eqx
 
@@ -143,6 +152,7 @@ def test_a_module_among_the_arguments_is_differentiated():
     np.testing.assert_allclose(gradient.layers[0].weight, expected.layers[0].weight, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_range_among_the_arguments_is_an_array():
     def on_rows(params, X, rows):
         return squares(params, X[rows], y)
@@ -151,6 +161,7 @@ def test_a_range_among_the_arguments_is_an_array():
     np.testing.assert_allclose(found.params, fit_on([0, 3, 6]), atol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_half_precision_arguments_give_float32_parameters():
     narrow = [jnp.asarray(array, jnp.bfloat16) for array in (X, y)]
     found = foba.minimize(squares, 9, args=tuple(narrow), max_features=3)

@@ -22,6 +22,7 @@ def assert_follows(path, moves, values):
     return any(action < 0 for action, _ in moves)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "ridge", "options"),
     [
@@ -60,6 +61,7 @@ def test_linear_models(kind, ridge, options):
     assert removals >= 2
 
 
+@pytest.mark.exhaustive
 def test_every_size_on_the_path_is_what_a_run_for_that_size_gives():
     X, signal, rng = reference.misleading(0, N, P)
     y, weights = reference.targets("squared", signal, rng), np.ones(N)
@@ -76,6 +78,7 @@ def _logistic(params, Z, y):
     return jnp.mean(jnp.logaddexp(0, z) - y * z) + 0.005 * params[1:] @ params[1:]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("rule", "tol"), [("gradient", 0.02), ("objective", 0.002)])
 def test_a_users_function_stopped_by_its_threshold(rule, tol):
     removals, owner = 0, np.arange(P + 1)
@@ -92,6 +95,7 @@ def test_a_users_function_stopped_by_its_threshold(rule, tol):
     assert removals
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("rule", ["gradient", "objective"])
 def test_log_determinant(rule):
     removals, p = 0, 6
@@ -110,6 +114,7 @@ def test_log_determinant(rule):
     assert removals
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("select", "size"), [("weight", 12), ("input", 3)])
 def test_crf(select, size):
     """Selecting weights here takes L-BFGS, and selecting inputs takes Newton steps."""

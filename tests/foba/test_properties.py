@@ -22,6 +22,7 @@ def problem(seed):
     return X, reference.targets("squared", signal, rng)
 
 
+@pytest.mark.slow
 def test_worked_case():
     X, y = np.array([[1, 0, 2 / 3], [0, 1, 2 / 3], [0, 0, 1 / 3]]), np.array([3.0, 2, 0])
     path = foba.fit(X, y, max_features=2, fit_intercept=False)
@@ -33,6 +34,7 @@ def test_worked_case():
     assert 3 * forward.value == pytest.approx(0.4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(5))
 def test_invariants_of_a_run_stopped_by_its_threshold(seed):
     (X, y), tol = problem(seed), 0.03
@@ -67,6 +69,7 @@ def test_invariants_of_a_run_stopped_by_its_threshold(seed):
     np.testing.assert_array_equal(by_objective.moved, path.moved)
 
 
+@pytest.mark.exhaustive
 def test_orthonormal_columns_give_hard_thresholding():
     rng = np.random.default_rng(0)
     X = np.linalg.qr(np.column_stack([np.ones(N), rng.normal(size=(N, P))]))[0][:, 1:] * N**0.5
@@ -76,6 +79,7 @@ def test_orthonormal_columns_give_hard_thresholding():
     np.testing.assert_allclose(path.params, products * (np.abs(products) > 0.6), atol=1e-12)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("rule", ["gradient", "objective"])
 def test_guarantees(rule):
     n, p, sparsity, missed = 256, 100, 2, []
@@ -118,6 +122,7 @@ def test_guarantees(rule):
     assert min(missed) == 0 < max(missed)
 
 
+@pytest.mark.exhaustive
 def test_the_extended_bic_picks_the_size():
     X, y = problem(0)
     path = foba.fit(X, y)
@@ -127,6 +132,7 @@ def test_the_extended_bic_picks_the_size():
     assert path.status == Status.CRITERION and np.flatnonzero(path.support).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.exhaustive
 def test_the_buffer_grows_unless_it_is_fixed():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400, 300))
@@ -136,11 +142,13 @@ def test_the_buffer_grows_unless_it_is_fixed():
     assert foba.fit(X, y, buffer_size=48).status == Status.BUFFER_FULL
 
 
+@pytest.mark.slow
 def test_a_cap_on_steps_is_reported():
     path = foba.fit(*problem(0), tol=1e-3, max_steps=2)
     assert path.status == Status.STEP_CAP and path.n_steps == 2
 
 
+@pytest.mark.exhaustive
 def test_gradient_after_an_early_stop():
     X = np.column_stack([H[:, 1:5], np.zeros(8), H[:, 1]])
     gradient = jax.jit(jax.grad(lambda X, y: foba.fit(X, y, max_features=4).params[0], (0, 1)))
@@ -150,6 +158,7 @@ def test_gradient_after_an_early_stop():
         assert np.isfinite(in_X).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [[[0, -1], [1, 0]], [[9, -1], [1, 0]]])
 def test_models_are_refitted_whether_or_not_they_share_their_columns(columns):
     X, y = problem(0)
@@ -163,6 +172,7 @@ def _quadratic(params, curvature, target):
     return params @ curvature @ params / 2 - params @ target
 
 
+@pytest.mark.exhaustive
 def test_many_parameters_are_refitted_and_differentiated_without_a_hessian():
     rng = np.random.default_rng(0)
     root, target = rng.normal(size=(300, 150)), rng.normal(size=150)
@@ -187,6 +197,7 @@ def _awkward(params, reach, curvature):
     return jnp.where(jnp.abs(params).max() <= reach, value, jnp.nan)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reach", "curvature", "status", "word"),
     [

@@ -47,6 +47,8 @@ def rows(name, n=4000):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", GRAPHS)
 def test_few_rounds_find_the_true_graph(name):
     X, truth = rows(name), GRAPHS[name] != 0
@@ -65,6 +67,7 @@ def test_few_rounds_find_the_true_graph(name):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_given_size_is_as_good_as_by_the_papers_rule(name):
     X = rows(name, 300)
@@ -73,6 +76,7 @@ def test_a_given_size_is_as_good_as_by_the_papers_rule(name):
     assert ours.score(X) > theirs.score(X) - 5 / len(X)  # what one edge of noise gains
 
 
+@pytest.mark.exhaustive
 def test_the_closed_form_is_the_best_move_of_an_edge_and_its_two_nodes():
     X = rows("diamonds", 200)[:, :5]
     S, pairs, held = np.corrcoef(X.T), np.transpose(np.triu_indices(5, 1)), np.array([0, 1, 4, 9])
@@ -95,6 +99,7 @@ def test_the_closed_form_is_the_best_move_of_an_edge_and_its_two_nodes():
         assert float(found[edge]) == pytest.approx(float(abs(best.fun - before)), abs=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_options_hold_in_rounds():
     X, first = rows("grid"), np.arange(P * (P - 1) // 2) < P - 1  # the edges of column 0
     path = foba.fit(X, loss="log_det", max_features=30, exclude=first, always=[100], backward=False)
@@ -107,6 +112,7 @@ def test_options_hold_in_rounds():
     assert path.status == Status.STEP_CAP and path.n_steps == path.size == 7
 
 
+@pytest.mark.exhaustive
 def test_a_batch_of_graphs_equals_each_alone():
     batch = np.stack([rows(name, 500) for name in ("chain", "diamonds")])
     together = jax.vmap(lambda X: foba.fit(X, loss="log_det", max_features=45).params)(batch)
@@ -114,6 +120,7 @@ def test_a_batch_of_graphs_equals_each_alone():
         np.testing.assert_allclose(found, foba.fit(X, loss="log_det", max_features=45).params, 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_cross_validation_compares_a_graph_of_every_size():
     X = np.random.default_rng(0).multivariate_normal(
         np.zeros(12), np.linalg.inv(grid_precision(12, 1)), size=600

@@ -38,6 +38,7 @@ def counting():
     return AnytimeRegressor(loss="poisson", costs=[1, 1, 1, 1, 2, 1]).fit(X, CLAIMS, offset=OFFSET)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("loss", CASES, ids=str)
 def test_coefficients_and_means_are_those_of_statsmodels(loss):
     y, family = CASES[loss]
@@ -62,6 +63,7 @@ def test_tweedie_is_half_the_deviance(power):
     assert losses.Tweedie(power).mean_loss_of(Z, y, np.ones(N)) == pytest.approx(expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("load", [jaxsel.load, jaxsel.serving.load])
 def test_every_way_to_predict_takes_the_offset_and_refuses_to_go_without(load):
     jaxsel.save(counting(), file := io.BytesIO())
@@ -83,6 +85,7 @@ def test_every_way_to_predict_takes_the_offset_and_refuses_to_go_without(load):
     np.testing.assert_allclose(model.predict(X, offset=0), expected / np.exp(OFFSET))
 
 
+@pytest.mark.slow
 def test_folds_and_scorers_get_their_own_offsets():
     inner, folds = FoBaRegressor(loss="poisson", ridge=0, max_features=2), KFold(3)
     search = PathCV(inner, cv=folds, scoring="neg_mean_poisson_deviance")
@@ -99,6 +102,7 @@ def test_folds_and_scorers_get_their_own_offsets():
     assert search.score(X, CLAIMS, offset=OFFSET) == pytest.approx(expected)
 
 
+@pytest.mark.exhaustive
 def test_scikit_learn_routes_the_offset_unasked():
     y, folds = CASES["squared"][0], [(np.arange(N), np.arange(50))]
     with sklearn.config_context(enable_metadata_routing=True):
@@ -122,6 +126,7 @@ def test_a_long_exposure_makes_no_wild_target():
     assert FoBaRegressor(loss="poisson").read_training(X, y).table.dropped_rows == (3, 7)
 
 
+@pytest.mark.exhaustive
 def test_huber_is_the_joint_minimum_over_the_scale_in_any_unit():
     y = 50 * (Z - OFFSET) + np.random.default_rng(2).standard_t(2, N)
     y[:12] = 9999
@@ -145,6 +150,7 @@ def test_huber_is_the_joint_minimum_over_the_scale_in_any_unit():
     np.testing.assert_allclose(model.fit(X, X[:, 2] + 1).predict(X), X[:, 2] + 1, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_an_outlier_does_not_widen_the_standard_error_of_huber_folds():
     y = np.where(np.arange(N) == 5, 9999, CASES["squared"][0])
     search = PathCV(FoBaRegressor(loss="huber", max_features=3), choose="one_se")

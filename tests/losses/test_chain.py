@@ -19,6 +19,7 @@ def levels(request):
         yield
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("levels")
 @pytest.mark.parametrize(("emission_size", "transition_size"), [(1, 1), (900, 1), (900, 900)])
 def test_inference_equals_enumeration(emission_size, transition_size):
@@ -52,6 +53,8 @@ def test_without_transitions_each_step_is_a_softmax():
     np.testing.assert_allclose(found, softmax(emissions, axis=2))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.usefixtures("levels")
 def test_long_sequences_with_extreme_scores_in_float32():
     with jax.enable_x64(False):
@@ -64,6 +67,7 @@ def test_long_sequences_with_extreme_scores_in_float32():
         assert log_z == pytest.approx(1000 * np.log(2), rel=1e-5) and (gradients[0] == 0.5).all()
 
 
+@pytest.mark.slow
 def test_two_levels_equal_one_where_sequences_end_anywhere_and_labels_are_forbidden():
     rng = np.random.default_rng(0)
     emissions, transitions = 5 * rng.normal(size=(24, 23, 3)), 3 * rng.normal(size=(3, 3))

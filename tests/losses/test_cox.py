@@ -33,6 +33,7 @@ def loss_of(z, y, weights):
     return losses.Cox().mean_loss_of(z, y, weights)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("spread", [1, 3000])
 @pytest.mark.parametrize(
     "time", [TIME, TIME + rng.random(N), np.ones(N)], ids=["some", "no", "all"]
@@ -45,6 +46,7 @@ def test_the_loss_is_efrons_on_repeated_rows_whatever_the_ties_and_risks(time, s
     np.testing.assert_allclose(narrow, expected, rtol=3e-6)
 
 
+@pytest.mark.exhaustive
 def test_no_array_has_a_cell_for_each_pair_of_rows():
     n = 2**18
     shapes = (jax.ShapeDtypeStruct(shape, float) for shape in [(n,), (n, 2), (n,)])
@@ -57,6 +59,8 @@ def model(request):
     return request.param(loss="cox", ridge=0).fit(X, Y, offset=OFFSET)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 def test_coefficients_are_those_of_phreg(model):
     assert {1, 4} <= set(model.selected_features_) and model.support_.sum() <= 3
     peer = sm.PHReg(TIME, X[:, model.support_], EVENT, offset=OFFSET, ties="efron").fit()
@@ -66,6 +70,7 @@ def test_coefficients_are_those_of_phreg(model):
     np.testing.assert_allclose(model.path_.loss.min() * N, -peer.llf, rtol=0.02)
 
 
+@pytest.mark.exhaustive
 def test_curves_and_concordance_are_those_of_the_loops(model):
     smaller = {"size": 1} if isinstance(model, FoBaRegressor) else {"budget": 1}
     for point in ({}, smaller):
@@ -81,18 +86,21 @@ def test_curves_and_concordance_are_those_of_the_loops(model):
         model.predict_survival_function(X, [TIME.max() + 1], offset=OFFSET)
 
 
+@pytest.mark.exhaustive
 def test_tied_risks_count_half():
     risk = X[:, 1].round()
     expected = reference.concordance(EVENT, TIME, risk, np.ones(N))
     assert concordance(PAIRS, risk, np.ones(N)) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_criterion_counts_events():
     path = FoBaRegressor(loss="cox", ridge=0).fit(X, Y, offset=OFFSET).path_
     charge = path.criterion[1] - path.criterion[0] - 2 * N * (path.loss[1] - path.loss[0])
     assert charge == pytest.approx(np.log(EVENT.sum()) + 2 * np.log(6))
 
 
+@pytest.mark.slow
 def test_counts_are_repeated_rows_and_y_may_be_a_frame():
     model, rows = FoBaRegressor(loss="cox", ridge=0), np.repeat(np.arange(N), COUNTS)[:N]
     frame = pd.DataFrame({"died": EVENT, "days": TIME})
@@ -103,6 +111,7 @@ def test_counts_are_repeated_rows_and_y_may_be_a_frame():
     np.testing.assert_allclose(found[1], model.predict_survival_function(X, 3, offset=OFFSET), 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_fold_is_judged_by_what_it_adds_to_the_partial_likelihood():
     train, test = np.arange(1, N), np.flatnonzero(np.arange(N) == 0)
     inner = FoBaRegressor(loss="cox", ridge=0, max_features=2)
@@ -115,6 +124,7 @@ def test_a_fold_is_judged_by_what_it_adds_to_the_partial_likelihood():
     assert search.losses_[0, 2] == pytest.approx(added - at_first, abs=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_intervals_are_at_least_those_of_phreg_and_close_to_them():
     split = SampleSplitting(FoBaRegressor(loss="cox", ridge=0), random_state=0)
     table, rows = split.fit(X, Y, offset=OFFSET).coefficient_table(), split.selection_rows_ == 0
@@ -127,6 +137,7 @@ def test_intervals_are_at_least_those_of_phreg_and_close_to_them():
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("y", "words"),
     [
@@ -144,6 +155,7 @@ def test_bad_targets_are_named(y, words):
             fit(X, y)
 
 
+@pytest.mark.exhaustive
 def test_other_losses_have_no_survival():
     assert not hasattr(FoBaRegressor(), "predict_survival_function")
     with pytest.raises(ValueError, match="loss='cox'"):
@@ -156,6 +168,7 @@ def test_traced_targets_without_events_are_invalid():
     assert objective.replace(loss=loss).limits.status == Status.INVALID_INPUT
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("sign", "expected"), [(1, "cheap"), (-1, "dear")])
 def test_stability_selection_buys_the_cheap_group_only_in_its_true_direction(sign, expected):
     groups, costs = {"cheap": [0, 1], "dear": [4, 5], "idle": [2, 3]}, [1, 3, 3]

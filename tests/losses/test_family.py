@@ -36,6 +36,7 @@ def partial_likelihood(coef, X, y):
     return sum(terms) / len(z)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", [anytime, foba])
 def test_a_loss_that_ties_rows_together_is_selected_fitted_and_scored(family):
     X, y = survival()

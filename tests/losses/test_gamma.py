@@ -36,6 +36,7 @@ def selected(family, X, y, **options):
     return path.coefficients(), path.intercept[-1], path.loss[-1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", [anytime, foba])
 def test_a_kernel_finds_the_features_and_the_peers_fit(family):
     (X, y), weights = amounts(), np.random.default_rng(1).integers(1, 3, 500) / 3
@@ -48,6 +49,7 @@ def test_a_kernel_finds_the_features_and_the_peers_fit(family):
     assert loss == pytest.approx(deviance / 2)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_unit_of_y_changes_only_the_intercept(dtype):
     X, y = amounts(shape=0.5)
@@ -60,6 +62,7 @@ def test_the_unit_of_y_changes_only_the_intercept(dtype):
         assert path.intercept - first.intercept == pytest.approx(np.log(unit), abs=1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", [anytime, foba])
 def test_the_evidence_follows_the_dispersion(family):
     # A dispersion taken to be 1 would buy noise in the first case, and miss effects in the second.
@@ -69,6 +72,7 @@ def test_the_evidence_follows_the_dispersion(family):
     assert np.flatnonzero(faint).tolist() == TRUE
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("amount", [0.0, -2.0])
 def test_an_amount_that_is_not_positive_is_refused(amount):
     X, y = amounts()
@@ -79,6 +83,8 @@ def test_an_amount_that_is_not_positive_is_refused(amount):
     assert foba.fit(X, jax.numpy.asarray(y), loss="gamma").status == Status.INVALID_INPUT
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @ESTIMATORS
 def test_an_estimator_predicts_the_peers_means_also_from_a_file_without_jax(kind, tmp_path):
     X, y = amounts()
@@ -104,6 +110,7 @@ assert "jax" not in sys.modules
     np.testing.assert_allclose(np.load(tmp_path / "means.npy"), expected, rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 @ESTIMATORS
 def test_cross_validation_scores_half_the_deviance(kind):
     (X, y), folds = amounts(), KFold(3)

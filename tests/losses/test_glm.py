@@ -55,6 +55,7 @@ def plain_logistic(X, y):
 
 
 class TestWildValues:
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize("kind", ["wild", "lognormal"])
     @pytest.mark.parametrize(
         "model", [FoBaClassifier(), AnytimeClassifier(budget=2)], ids=["foba", "anytime"]
@@ -67,11 +68,13 @@ class TestWildValues:
         np.testing.assert_allclose(model.coef_[:, 1:3], expected.coef_, rtol=0.2)
         assert model.score(X, y) > expected.score(X[:, 1:3], y) - 0.01
 
+    @pytest.mark.exhaustive
     def test_nor_from_cross_validation(self):
         X, y = spoilt("wild")
         model = PathCV(FoBaClassifier(max_features=3), cv=3).fit(X, y)
         assert {1, 2} <= set(chosen(model)) and model.score(X, y) > 0.83
 
+    @pytest.mark.exhaustive
     def test_nor_among_three_classes_in_float32(self):
         X, rng = table()
         y = np.digitize(3 * X[:, 1] + X[:, 2] + rng.logistic(size=N), [-1.5, 1.5])
@@ -80,17 +83,20 @@ class TestWildValues:
         model = FoBaClassifier(max_features=2, dtype="float32").fit(X, y)
         assert chosen(model) == [1, 2] and model.score(X, y) > expected - 0.01
 
+    @pytest.mark.exhaustive
     def test_nor_does_one_that_contradicts_its_class(self):
         X, y = spoilt("wild")
         y[X[:, 1].argmax()] = 0
         assert chosen(FoBaClassifier().fit(X, y)) == [1, 2]
         assert chosen(FoBaClassifier(outliers="keep").fit(X, y)) == [2]
 
+    @pytest.mark.exhaustive
     def test_they_reach_the_shortlist_of_a_large_table(self):
         X, y = spoilt("wild")
         X = np.hstack([X, table(1)[0]])
         assert AnytimeClassifier(max_steps=2).fit(X, y).order_.tolist() == [1, 2]
 
+    @pytest.mark.exhaustive
     def test_explicit_settings_keep_their_meaning(self):
         X, y = spoilt("wild")
         model = FoBaClassifier(rule="gradient", ridge=1e-4, always=[1, 2], max_features=0)
@@ -99,6 +105,7 @@ class TestWildValues:
         expected = LogisticRegression(C=1 / (1e-4 * N), tol=1e-10).fit(X[:, 1:3] / scale, y)
         np.testing.assert_allclose(model.coef_[0, 1:3] * scale, expected.coef_[0], rtol=1e-3)
 
+    @pytest.mark.exhaustive
     def test_only_heavy_tails_are_marked_in_any_unit_and_format(self):
         X, rng = table()
         X[:, 0] = rng.random(N) < 0.01
@@ -118,6 +125,7 @@ class TestWildValues:
             np.testing.assert_allclose(again.spread, tails.spread, rtol=1e-6)
             np.testing.assert_allclose(as_rare.of(same, np.arange(P)), rarity, rtol=1e-6)
 
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize("centred", [True, False])
     @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
     def test_the_clipped_gradient_is_that_of_a_clipped_table(self, layout, centred):
@@ -135,6 +143,7 @@ class TestWildValues:
         found = jax.jit(type(tails).clipped_gradient)(tails, rows, slopes)
         np.testing.assert_allclose(found, expected, atol=1e-12)
 
+    @pytest.mark.exhaustive
     def test_a_skewed_test_is_bought_early(self, shared_data):
         data = shared_data("thyroid")
         X, y = data["X"], data["y"]
@@ -153,6 +162,7 @@ class OwnPoisson(losses.GLM):
 
 
 class TestCounts:
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize("unit", [1, 1e5])
     def test_rare_rates_keep_their_slopes(self, unit):
         X, rng = table()
@@ -167,18 +177,21 @@ class TestCounts:
         path = anytime.fit(X, y * unit, loss="poisson", rule="auto", weights=people, max_steps=2)
         np.testing.assert_allclose(path.coef[-1], expected, rtol=1e-3)
 
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize("unit", [0.001, 1, 100])
     def test_the_unit_changes_no_selection(self, unit):
         X, rng = table()
         y = rng.poisson(np.exp(0.5 * X[:, 4])) * float(unit)
         assert chosen(FoBaRegressor(loss="poisson").fit(X, y)) == [4]
 
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize("seed", range(3))
     def test_nor_does_overdispersion(self, seed):
         X, rng = table(seed)
         y = rng.negative_binomial(1, expit(-2 - X[:, :3] @ [0.6, -0.5, 0.4]))
         assert chosen(FoBaRegressor(loss="poisson").fit(X, y)) == [0, 1, 2]
 
+    @pytest.mark.exhaustive
     @pytest.mark.parametrize("level", [0.01, 50, 5000])
     def test_a_users_link_gives_what_the_built_in_one_does(self, level):
         X, rng = table()
@@ -187,6 +200,7 @@ class TestCounts:
         assert chosen(own) == chosen(built_in) == [0, 1]
         np.testing.assert_allclose(own.predict(X), built_in.predict(X), rtol=1e-6)
 
+    @pytest.mark.exhaustive
     def test_the_default_ridge_is_differentiated_too(self):
         X, rng = table()
         y = rng.poisson(np.exp(0.5 * X[:, 4])) + 0.5
@@ -197,6 +211,7 @@ class TestCounts:
         assert abs(jax.grad(slope)(1.0)) < 1e-9
 
 
+@pytest.mark.exhaustive
 def test_the_default_ridge_guards_against_separating_wide_data(shared_data):
     data = shared_data("west_breast")
     X, y, train = data["X"], data["y"], np.arange(49) % 4 > 0
@@ -206,6 +221,7 @@ def test_the_default_ridge_guards_against_separating_wide_data(shared_data):
     assert after < before
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
 def test_rare_words_do_not_explain_away_the_rows_that_fit_badly(layout):
     rng = np.random.default_rng(0)
@@ -219,6 +235,7 @@ def test_rare_words_do_not_explain_away_the_rows_that_fit_badly(layout):
     assert log_loss(y[600:], model.predict_proba(X[600:])) < 1.15 * log_loss(y[600:], truth)
 
 
+@pytest.mark.exhaustive
 def test_the_prior_of_a_rare_column_follows_the_weights_and_holds_for_soft_labels():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(300, 100))
@@ -236,6 +253,7 @@ def test_the_prior_of_a_rare_column_follows_the_weights_and_holds_for_soft_label
     np.testing.assert_allclose(effect(w, y.clip(1e-3, 1 - 1e-3)), effect(w), rtol=0.02)
 
 
+@pytest.mark.exhaustive
 def test_a_row_without_weight_may_hold_any_count():
     X, rng = table()
     X, y = X.astype("f4"), rng.poisson(np.exp(X[:, :3] @ [0.5, 0.4, 0.3])).astype("f4")

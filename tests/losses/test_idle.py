@@ -27,6 +27,8 @@ def evaluate(objective, U, V):
     return value, gradient, objective.values(U, V)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("longest_scan", [2**30, 8])
 def test_values_and_gradients_are_those_of_the_whole_chain(longest_scan):
     rng = np.random.default_rng(1)
@@ -40,6 +42,7 @@ def test_values_and_gradients_are_those_of_the_whole_chain(longest_scan):
             chex.assert_trees_all_close(evaluate(objective, U, V), expected, rtol=1e-10, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_second_derivatives_reach_the_weights_of_sequences():
     X, y = sensors(0.3)
     U, V = np.linspace(-1, 1, 6)[:, None], np.array([1.0, -2, -1, 2])

@@ -23,6 +23,8 @@ def bound(kind):
     return loss.bind(X, reference.targets(kind, signal, rng), None, 1e-3, True)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["multinomial", "poisson", "log_det"])
 def test_closed_forms_equal_the_numerical_route(kind):
     @jax.jit
@@ -75,6 +77,7 @@ def test_crf_gradient_equals_finite_differences_and_padding_changes_nothing():
         loss.bind(X, 0 * y - 1, None, 0.1, False)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("ridge", "status"), [(0.0, Status.SEPARABLE), (0.01, Status.SIZE_REACHED)]
 )

@@ -31,6 +31,7 @@ def plain_loop(estimator, name, points, folds, X, y):
     return np.array([[loss(point, *fold) for point in points] for fold in folds])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:only .* spent")
 @pytest.mark.parametrize(
     ("kind", "options", "name", "cv"),
@@ -55,6 +56,7 @@ def test_equals_a_plain_loop_of_fits(kind, options, name, cv):
     np.testing.assert_array_equal(search.transform(X), refit.transform(X))
 
 
+@pytest.mark.exhaustive
 def test_a_column_that_varies_only_in_the_held_out_rows_is_constant():
     lonely = X.copy()
     lonely[:, 4] = np.where(np.arange(60) < 3, 1e6 * y, 0.1)
@@ -65,6 +67,7 @@ def test_a_column_that_varies_only_in_the_held_out_rows_is_constant():
     np.testing.assert_allclose(search.losses_, expected, rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_row_groups_generators_and_many_folds():
     groups = np.arange(60) % 40
     by_splitter = PathCV(AnytimeRegressor(), cv=GroupKFold(40)).fit(X, y, WEIGHTS, groups=groups)
@@ -75,12 +78,14 @@ def test_row_groups_generators_and_many_folds():
     np.testing.assert_allclose(by_splitter.losses_, expected, rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_a_class_absent_from_a_fold_gives_finite_losses():
     labels = np.where(np.arange(60) < 2, 2, y > np.median(y))
     assert np.isfinite(PathCV(AnytimeClassifier(), cv=KFold(3)).fit(X, labels).losses_).all()
 
 
+@pytest.mark.exhaustive
 def test_ties_and_noise_favour_the_smaller_model():
     assert PathCV(AnytimeRegressor(), cv=7).fit(X, X[:, 0]).support_.sum() == 1
     noise = np.random.default_rng(1).normal(size=60)
@@ -88,12 +93,14 @@ def test_ties_and_noise_favour_the_smaller_model():
     assert not search.support_.any() and search.predict(X[:1]) == pytest.approx(noise.mean())
 
 
+@pytest.mark.exhaustive
 def test_one_standard_error_rule():
     search = PathCV(AnytimeRegressor(), cv=7, choose="one_se").fit(X, y)
     mean, error = search.losses_.mean(axis=0), search.losses_.std(axis=0, ddof=1) / np.sqrt(7)
     assert search.best_index_ == np.flatnonzero(mean <= mean.min() + error[mean.argmin()])[0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("cv", [7, SHUFFLED])
 def test_a_gap_is_named(cv):
     frame = pd.DataFrame(X, columns=list("abcde"))
@@ -111,12 +118,14 @@ def test_bad_arguments():
         PathCV(AnytimeRegressor(), cv=[([], [1])]).fit(X, y)
 
 
+@pytest.mark.exhaustive
 def test_scikit_learn_conventions():
     with warnings.catch_warnings(), jax.enable_x64(False):
         warnings.simplefilter("ignore")
         check_estimator(PathCV(AnytimeRegressor(), cv=3))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "options"), [("ETANAClassifier", {}), ("FETANAClassifier", {"random_state": 0})]
 )
@@ -136,6 +145,7 @@ def test_a_policy_is_scored_by_the_cost_of_its_features_and_errors(kind, options
     assert compared
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["FoBaRegressor", "AnytimeRegressor"])
 def test_a_fold_is_a_fit_to_its_own_rows_whatever_they_hold(name):
     rng = np.random.default_rng(0)
@@ -154,6 +164,7 @@ def test_a_fold_is_a_fit_to_its_own_rows_whatever_they_hold(name):
         np.testing.assert_allclose(losses, np.mean(np.square(errors), axis=1) / 2)
 
 
+@pytest.mark.exhaustive
 def test_no_unit_changes_the_size_of_a_graph():
     X = np.random.default_rng(0).normal(size=(300, 5)).cumsum(axis=1)
     found = [PathCV(jaxsel.FoBaCovariance(), cv=3).fit(X * unit) for unit in (1, 1e-3, 1e3)]

@@ -15,6 +15,7 @@ from tests.contracts.estimators import ESTIMATORS, over
 RECALL = make_scorer(recall_score, pos_label="sick")
 
 
+@pytest.mark.exhaustive
 @over([row for row in ESTIMATORS if row.classifies])
 @pytest.mark.filterwarnings("ignore:.*cap on steps")
 @pytest.mark.parametrize("class_weight", ["balanced", {"sick": 3}])
@@ -31,6 +32,7 @@ def test_a_wrong_class_weight_is_named(wrong):
         AnytimeClassifier(class_weight=wrong).fit(X, LABELS)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:.*of the budget", "ignore:.*cap on steps")
 @pytest.mark.parametrize(
     ("inner", "y", "scoring"),
@@ -63,6 +65,7 @@ def test_scores_equal_a_plain_loop_of_fits(inner, y, scoring):
     assert search.score(X, y) == get_scorer(scoring)(search.best_estimator_, X, y)
 
 
+@pytest.mark.exhaustive
 def test_the_frontier_is_drawn_with_its_errors():
     from matplotlib.figure import Figure
 
@@ -84,6 +87,7 @@ def test_the_frontier_is_drawn_with_its_errors():
         plot.score_against_cost(model, ax=ax)
 
 
+@pytest.mark.exhaustive
 def test_the_frontier_runs_from_left_to_right_though_a_larger_model_is_cheaper():
     from matplotlib.figure import Figure
 
@@ -94,6 +98,7 @@ def test_the_frontier_runs_from_left_to_right_though_a_larger_model_is_cheaper()
     np.testing.assert_array_equal(ax.lines[0].get_data(), [[0, 2, 2.5], table["score"][[0, 2, 1]]])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("scoring", "message"),
     [(r2_score, "make_scorer"), (lambda model, X, y: {"r2": 1.0}, "scoring must give one number")],
@@ -103,6 +108,7 @@ def test_a_scorer_of_the_wrong_kind_is_explained(scoring, message):
         PathCV(AnytimeRegressor(**PRICES), scoring=scoring).fit(X, REAL)
 
 
+@pytest.mark.slow
 def test_the_most_stable_features_on_request_and_a_warning_for_none():
     options = {"n_subsamples": 20, "random_state": 0}
     model = StabilitySelection(AnytimeRegressor(), n_features_to_select=3, **options).fit(X, REAL)

@@ -27,6 +27,7 @@ Y = Z + rng.normal(size=N) * (1 + (X["dose"] > 550).to_numpy())
 TERMS = ["Intercept", "dose", "stage[T.mid]", "stage[T.high]", "town[T.b]", "town[T.c]"]
 
 
+@pytest.mark.exhaustive
 def test_levels_stand_against_the_first_declared_or_a_chosen_one():
     model = FoBaRegressor().fit(X, Y)
     table = pd.DataFrame(model.coefficient_table())
@@ -42,6 +43,7 @@ def test_levels_stand_against_the_first_declared_or_a_chosen_one():
             model.coefficient_table(reference=wrong)
 
 
+@pytest.mark.exhaustive
 def test_classes_stand_against_the_first():
     y = np.digitize(Y, [-1.5, 0.5])
     table = FoBaClassifier(ridge=0).fit(X[["dose"]], y).coefficient_table()
@@ -50,6 +52,7 @@ def test_classes_stand_against_the_first():
     np.testing.assert_allclose(table["ratio"], np.exp(peer.params.T.ravel()), rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_rows_of_gaps_lines_and_curves_are_differences_of_predictions():
     gaps = X.assign(noise=X["noise"].where(X["noise"] < 1.5), town=X["town"].where(X.index > 30))
     y = Z + 2 * np.cos(2 * X["noise"]) + np.random.default_rng(1).normal(size=N) / 9
@@ -67,6 +70,7 @@ def test_rows_of_gaps_lines_and_curves_are_differences_of_predictions():
         )
 
 
+@pytest.mark.exhaustive
 def test_the_estimating_rows_give_the_larger_of_the_plain_error_and_hc3():
     split = SampleSplitting(PathCV(FoBaRegressor(exclude=["noise"])), random_state=0).fit(X, Y)
     table, rows = split.coefficient_table(confidence=0.9), split.selection_rows_ == 0
@@ -80,12 +84,14 @@ def test_the_estimating_rows_give_the_larger_of_the_plain_error_and_hc3():
     np.testing.assert_allclose(table["p_value"], 2 * t.sf(abs(peer.params[TERMS]) / error), 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_selection_never_sees_the_estimating_targets():
     split = SampleSplitting(FoBaRegressor(), random_state=0).fit(X, Y)
     coef, other = split.estimator_.coef_, np.where(split.selection_rows_ == 0, X["noise"], Y)
     np.testing.assert_array_equal(split.fit(X, other).estimator_.coef_, coef)
 
 
+@pytest.mark.exhaustive
 def test_a_clipped_tail_is_named_and_is_chosen_by_the_selecting_rows_alone():
     x = np.random.default_rng(2).lognormal(size=(N, 1))
     split = SampleSplitting(FoBaRegressor(always=[0]), random_state=0)
@@ -97,6 +103,7 @@ def test_a_clipped_tail_is_named_and_is_chosen_by_the_selecting_rows_alone():
     assert split.coefficient_table()["level"] == [None, None]
 
 
+@pytest.mark.exhaustive
 def test_intervals_cover_null_and_real_effects_where_naive_ones_do_not():
     covered, naive = {False: [], True: []}, []
     for seed in range(150):
@@ -113,6 +120,7 @@ def test_intervals_cover_null_and_real_effects_where_naive_ones_do_not():
     assert all(0.92 < np.mean(own) < 0.99 for own in covered.values()) and np.mean(naive) < 0.6
 
 
+@pytest.mark.exhaustive
 def test_a_level_that_is_absent_or_without_events_is_not_significant():
     y = np.random.default_rng(1).random(N) < expit(Z)
     split = SampleSplitting(FoBaClassifier(always=["town"]), random_state=0).fit(X, y)
@@ -128,6 +136,7 @@ def test_a_level_that_is_absent_or_without_events_is_not_significant():
     assert np.all(table.loc[["Absent", "spared"], "ratio_upper"] > 1e6)
 
 
+@pytest.mark.exhaustive
 def test_the_counts_of_a_frequency_table_are_split_within_its_rows():
     cells, counts = np.array([[0.0], [0], [1], [1]]), [600, 400, 300, 700]
     split = SampleSplitting(FoBaClassifier(weighting="counts"), random_state=0)
@@ -138,6 +147,7 @@ def test_the_counts_of_a_frequency_table_are_split_within_its_rows():
     assert table["standard_error"][1] == pytest.approx(np.sqrt(np.sum(1 / left)), rel=0.01)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("split", "y", "words"),
     [

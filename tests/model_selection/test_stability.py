@@ -17,6 +17,7 @@ def draw(seed, p=40):
     return X, X[:, 0] - X[:, 1] + rng.normal(size=64)
 
 
+@pytest.mark.slow
 def test_frequencies_equal_a_plain_loop_over_complementary_halves():
     X, y = draw(0)
     model = StabilitySelection(AnytimeRegressor(), max_features=6, n_subsamples=40, random_state=1)
@@ -28,6 +29,7 @@ def test_frequencies_equal_a_plain_loop_over_complementary_halves():
     np.testing.assert_array_equal(model.transform(X), X[:, np.mean(picks, axis=0) >= 0.75])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["FoBaClassifier", "SparseBoostRegressor", "ETANAClassifier"])
 def test_copying_a_half_out_equals_weighting_it(kind):
     X, y = draw(0, p=6)
@@ -40,6 +42,7 @@ def test_copying_a_half_out_equals_weighting_it(kind):
         np.testing.assert_array_equal(model.fit(X, y, sample_weight=weights).frequency_, expected)
 
 
+@pytest.mark.slow
 def test_false_selections_stay_within_the_bound():
     model = StabilitySelection(AnytimeRegressor(), max_features=6, n_subsamples=40, random_state=0)
     kept = np.array([model.fit(*draw(seed)).support_ for seed in range(30)])
@@ -47,6 +50,7 @@ def test_false_selections_stay_within_the_bound():
     assert kept[:, :2].mean() > 0.9
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["FoBaClassifier", "SparseBoostRegressor"])
 def test_other_families(kind):
     X, y = draw(0, p=5)
@@ -57,6 +61,7 @@ def test_other_families(kind):
     assert model.get_support(indices=True).tolist() == [0, 1]
 
 
+@pytest.mark.exhaustive
 def test_etana_equals_a_plain_loop_of_fits_and_takes_a_category_as_one_feature():
     X, y = draw(0, p=4)
     frame = pd.DataFrame({"kind": np.array(list("pqr"))[np.digitize(X[:, 0], [-0.4, 0.4])]})
@@ -70,6 +75,7 @@ def test_etana_equals_a_plain_loop_of_fits_and_takes_a_category_as_one_feature()
     assert model.get_feature_names_out().tolist() == ["kind", "b"]
 
 
+@pytest.mark.slow
 def test_groups_count_once_and_fixed_columns_not_at_all():
     X, y = draw(0, p=6)
     inner = AnytimeRegressor(groups=[0, 0, 1, 2, 3, 4], always=[4], exclude=[5])
@@ -85,6 +91,7 @@ def test_bad_arguments(options):
         StabilitySelection(AnytimeRegressor(), **options).fit(*draw(0))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [(2500, 500), (12500, 100), (250, 5000)])
 def test_a_thousand_bootstraps_of_ten_megabytes_need_under_two_gigabytes(shape):
     fit = jax.vmap(lambda X, y, w: anytime.fit(X, y, weights=w, max_steps=20), (None, None, 0))
@@ -96,6 +103,7 @@ def test_a_thousand_bootstraps_of_ten_megabytes_need_under_two_gigabytes(shape):
     )
 
 
+@pytest.mark.exhaustive
 def test_scikit_learn_conventions():
     excused = {
         f"check_sample_weight_equivalence_on_{kind}_data": "rows are drawn at random"

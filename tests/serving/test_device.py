@@ -14,6 +14,7 @@ NEW = X[:20].copy()
 NEW[0, 1], NEW[1, 3] = np.nan, 99999
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model", "y"),
     [
@@ -36,6 +37,7 @@ def test_answers_stay_on_the_device(model, y, monkeypatch):
             np.testing.assert_allclose(found, getattr(model, name)(NEW), rtol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_labels_that_a_device_cannot_hold_come_back_whole():
     for labels in (np.array(["no", "yes"]), np.array([0, 2**40])):
         model = jaxsel.FoBaClassifier().fit(X, labels[1 * (REAL > 0)])

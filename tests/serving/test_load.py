@@ -99,6 +99,7 @@ for file in sys.argv[1:]:
     assert called.count("predict") + called.count("score_samples") == len(predicting)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it cannot fork")
 def test_a_forked_process_predicts_and_refuses_to_fit():
     script = """

@@ -66,6 +66,7 @@ def test_an_interrupted_caller_has_the_latest_prediction(model):
     np.testing.assert_allclose(stages, list(model.staged_predict(X)))
 
 
+@pytest.mark.slow
 def test_the_free_part_of_a_group_is_asked_for_alone():
     model = AnytimeRegressor(groups=list("gagb"), always=[2]).fit(X, y)
     assert ask(model, {}) == (("always", "g"), 5)

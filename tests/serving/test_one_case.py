@@ -34,6 +34,8 @@ def interview(model, row, known=(), **options):
     return decision, list(known)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("budget", [None, 0, 30])
 def test_an_interview_ends_where_a_batch_does_at_the_true_bill(model, budget):
     def fetch(label, rows):
@@ -48,17 +50,20 @@ def test_an_interview_ends_where_a_batch_does_at_the_true_bill(model, budget):
             np.testing.assert_allclose(decision.proba, model.predict_proba(X[row : row + 1])[0])
 
 
+@pytest.mark.exhaustive
 def test_a_value_in_hand_is_free_and_so_is_its_set_up(model):
     late = next(name for name in X.columns[model.order_[::-1]] if name in PRICES["setups"]["draw"])
     decision, names = interview(model, X.iloc[1], known={late: X[late][1]})
     assert decision.spent == bill(names[1:], in_hand=[late])
 
 
+@pytest.mark.exhaustive
 def test_an_unknown_key_suggests_the_nearest_name(model):
     with pytest.raises(ValueError, match=r"'tsh'.*did you mean 'TSH'"):
         model.next_decision({"tsh": 1.0})
 
 
+@pytest.mark.slow
 def test_groups_come_whole_or_by_column_and_free_columns_first():
     groups = {"desk": ["age", "bmi"], "blood": ["TSH", "T3", "TT4"], "scan": ["scan"]}
     model = AnytimeRegressor(groups=groups, costs=[1, 2, 50], always=["age"]).fit(X, REAL)
@@ -74,6 +79,7 @@ def test_groups_come_whole_or_by_column_and_free_columns_first():
         assert decision.prediction == pytest.approx(model.predict(X[:1], budget=2)[0])
 
 
+@pytest.mark.exhaustive
 def test_a_file_of_format_1_serves_a_case():
     from tests.fitted import X as rows
     from tests.storage.answers import STORED
@@ -83,6 +89,7 @@ def test_a_file_of_format_1_serves_a_case():
     assert decision.spent == model.cumulative_cost_[-1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_a_frame_need_hold_only_the_columns_paid_for(library):
     library = importlib.import_module(library)
@@ -99,6 +106,7 @@ def test_a_frame_need_hold_only_the_columns_paid_for(library):
         model.predict(few, budget=model.cumulative_cost_[3])
 
 
+@pytest.mark.exhaustive
 def test_a_budget_that_buys_nothing_says_so():
     with pytest.warns(UserWarning, match="budget of 22 buys nothing: the cheapest .* costs 30"):
         AnytimeClassifier(costs=30, budget=22).fit(X, LABELS)
@@ -111,6 +119,7 @@ def test_a_budget_that_is_mostly_unspent_points_to_foba():
     assert AnytimeRegressor(costs=costs, budget=1000).fit(X, REAL).support_.all()
 
 
+@pytest.mark.exhaustive
 def test_what_a_case_came_with_is_free_even_if_it_would_have_been_called_for(model):
     row, first = X.iloc[1], interview(model, X.iloc[1])[1]
     for names in first[:1], first[:2], list(X):

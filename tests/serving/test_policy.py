@@ -38,6 +38,7 @@ def fitted(name):
     return MODELS[name].fit(*table(0, 500))
 
 
+@pytest.mark.exhaustive
 @every_model
 def test_one_row_a_few_and_many_get_the_kernels_answers(name, monkeypatch):
     monkeypatch.setattr(policy_reading, "_ROWS_AT_A_TIME", 1100)
@@ -52,6 +53,8 @@ def test_one_row_a_few_and_many_get_the_kernels_answers(name, monkeypatch):
         np.testing.assert_allclose(found.proba, expected.proba[:count], atol=1e-12)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "grid"])
 def test_rows_that_share_a_state_keep_their_own_budgets(name):
     model, asked = fitted(name), [[] for _ in NEW]
@@ -72,6 +75,8 @@ def test_rows_that_share_a_state_keep_their_own_budgets(name):
     np.testing.assert_array_equal(labels, decision.label)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["points", "adaptive", "kernel"])
 def test_infinity_is_refused_only_where_a_row_reads_it(name):
     model, rows = fitted(name), NEW[:50].copy()
@@ -84,6 +89,7 @@ def test_infinity_is_refused_only_where_a_row_reads_it(name):
         model.predict(rows)
 
 
+@pytest.mark.exhaustive
 def test_renamed_classes_and_a_new_fit_are_noticed():
     model = ETANAClassifier(solver="points", **SET_UP).fit(*table(0, 500))
     before = model.predict_on_demand(lambda column, rows: NEW[rows, column], 50)

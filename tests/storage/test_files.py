@@ -34,6 +34,7 @@ def with_header(change):
     return io.BytesIO(file.getvalue())
 
 
+@pytest.mark.slow
 def test_parameters_keep_their_meaning(tmp_path):
     groups = pd.Series([("x", 1), 2, 2, "y", "y"], list("edcba"))
     costs = pd.Series({"y": 3.0, 2: 1.0, ("x", 1): 0.1})
@@ -83,6 +84,7 @@ def test_renamed_classes_and_columns_are_kept():
     assert found.tolist() == expected.tolist()
 
 
+@pytest.mark.slow
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def disk_full(stream, **arrays):
         stream.write(b"PK")
@@ -95,6 +97,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [file] and file.read_bytes() == b"old"
 
 
+@pytest.mark.slow
 def test_what_cannot_be_saved_is_named():
     with pytest.raises(NotFittedError):
         saved(jaxsel.AnytimeRegressor())

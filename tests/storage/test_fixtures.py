@@ -72,6 +72,8 @@ def test_the_stored_files_of_this_version_use_every_option_of_every_estimator():
             assert used == set(kind._get_param_names()), name
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.xdist_group("fitted")
 @pytest.mark.parametrize("name", [name for name in RECIPES if "-" not in name])
 def test_a_fresh_fit_comes_back_the_same(name):

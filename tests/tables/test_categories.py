@@ -37,6 +37,7 @@ def chosen(model):
     return model.get_feature_names_out().tolist()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SELECTORS)
 def test_a_wide_category_of_noise_or_an_id_is_not_chosen(name):
     draws = np.random.default_rng(1).integers(0, [100, 200], (400, 2))
@@ -46,6 +47,7 @@ def test_a_wide_category_of_noise_or_an_id_is_not_chosen(name):
     assert model.transform(X.assign(id="new")).shape == (400, 2)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", [FoBaRegressor, AnytimeRegressor])
 def test_a_wide_category_that_matters_is_found_and_fitted(kind):
     code = np.arange(400) % 100
@@ -55,6 +57,7 @@ def test_a_wide_category_that_matters_is_found_and_fitted(kind):
     np.testing.assert_allclose(model.predict(X), design @ np.linalg.lstsq(design, y)[0], atol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_the_criterion_charges_what_the_docs_say():
     code = np.arange(400) % 100
     y = Y + 1.5 * np.random.default_rng(2).normal(size=100)[code]
@@ -64,6 +67,7 @@ def test_the_criterion_charges_what_the_docs_say():
     assert path.criterion[3] - path.criterion[0] == pytest.approx(expected)
 
 
+@pytest.mark.exhaustive
 def test_a_classifier_tells_a_real_category_from_noise():
     own = np.random.default_rng(3)
     real, noise = own.integers(0, 20, 400), own.integers(0, 60, 400)
@@ -71,6 +75,7 @@ def test_a_classifier_tells_a_real_category_from_noise():
     assert chosen(FoBaClassifier().fit(X, Y + 3 * (-1) ** real > 0)) == ["a", "b", "real"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_full_set_of_indicators_is_not_doubted_for_its_redundant_one(dtype):
     for seed in range(40):  # which round that one's pivot to either side of the tolerance
@@ -82,6 +87,7 @@ def test_a_full_set_of_indicators_is_not_doubted_for_its_redundant_one(dtype):
         assert path.order.tolist() == [1, 0]
 
 
+@pytest.mark.exhaustive
 def test_numeric_groups_keep_the_papers_scores():
     X = np.column_stack([NUMBERS["b"], np.eye(200)[np.arange(400) % 200]])
     groups, categories = np.minimum(np.arange(201), 1), np.minimum(np.arange(201), 1) - 1
@@ -91,6 +97,7 @@ def test_numeric_groups_keep_the_papers_scores():
         anytime.fit(X, Y, categories=categories)
 
 
+@pytest.mark.exhaustive
 def test_levels_seen_once_are_pooled_and_take_in_new_ones():
     code = np.where(np.arange(400) < 375, np.arange(400) % 25, np.arange(400))
     X, y = pd.DataFrame({"shop": text(code)}), np.where(code < 25, code, -10.0)
@@ -99,6 +106,7 @@ def test_levels_seen_once_are_pooled_and_take_in_new_ones():
     np.testing.assert_allclose(model.predict(pd.DataFrame({"shop": ["k7", "new"]})), [7, -10])
 
 
+@pytest.mark.exhaustive
 def test_wide_and_excluded_categories_take_memory_in_proportion_to_the_rows():
     rows = np.arange(50_000)
     X = pd.DataFrame({"a": rows % 7.0, "id": text(rows), "zip": text(rows % 1000)})
@@ -116,6 +124,7 @@ def test_wide_and_excluded_categories_take_memory_in_proportion_to_the_rows():
     assert len(FoBaRegressor().read_training(long_tail, rows).table.source) == 1025
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_text", [False, True])
 def test_a_marker_among_numbers_is_named_or_taken_for_a_gap(as_text):
     X = NUMBERS.astype({"b": str if as_text else object})
@@ -140,6 +149,7 @@ def test_a_few_numbers_as_text_and_their_marker_are_levels():
         assert len(FoBaRegressor(missing=missing).read_training(X, Y).table.source) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [np.full(400, 2.0), np.exp(NUMBERS["b"]), 1 + 3.0 * (Y > 1)])
 def test_weights_do_not_disguise_an_id(weights):
     model = AnytimeRegressor().fit(NUMBERS.assign(id=text(range(400))), Y, weights)
@@ -186,6 +196,7 @@ def test_decimals_as_text_are_numbers_and_postcodes_are_not():
         FoBaRegressor().fit(pd.DataFrame({"price": map(str, range(1000, 1400))}), Y)
 
 
+@pytest.mark.slow
 def test_a_column_that_changes_type_keeps_its_levels():
     code = np.arange(400) % 3
     model = AnytimeRegressor(missing="mean").fit(pd.DataFrame({"c": map(str, code)}), code**2)

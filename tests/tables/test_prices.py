@@ -34,6 +34,7 @@ def test_a_set_up_may_be_a_mask_of_the_columns():
     np.testing.assert_array_equal(found.needs, TABLE.prices(**PRICES).needs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["columns", "one series", "masks", "masks by name"])
 def test_set_ups_cut_from_a_sheet_mean_the_same_once_stored(form, tmp_path):
     sheet = pd.DataFrame(
