@@ -16,10 +16,10 @@ test-slow: .venv/.test
 test-all: .venv/.test
 	$(PYTEST) $(ARGS)
 
-lint: .venv/.test
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+lint: .venv-lint/.done
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/mypy
 
 docs: .venv/.docs
 	rm -rf build/site docs/reference/generated
@@ -36,4 +36,10 @@ bench: .venv/.bench
 
 .venv/.%: .venv/.core
 	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
+
+# Apart from the tests, which get the newest NumPy.
+.venv-lint/.done: pyproject.toml
+	$(PYTHON) -m venv .venv-lint
+	.venv-lint/bin/python -m pip install -q --no-compile -e ".[lint]"
 	touch $@

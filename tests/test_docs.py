@@ -31,6 +31,7 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page)], ids=lambda p: str(p.relative_to(ROOT))
 )
+@pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
@@ -39,6 +40,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
 
 
+@pytest.mark.slow
 def test_the_readme_shows_what_its_example_prints():
     with jax.enable_x64(False):
         failed, tried = doctest.testfile(str(ROOT / "README.md"), module_relative=False)
@@ -46,6 +48,7 @@ def test_the_readme_shows_what_its_example_prints():
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda file: file.stem)
+@pytest.mark.slow
 def test_the_scripts_that_extend_jaxsel_pass_their_own_checks(script):
     with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
         runpy.run_path(str(script))
