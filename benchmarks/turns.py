@@ -74,10 +74,17 @@ def named_sites(counts=None):
         "cond": lambda flag, yes, no, *x: at_site(lambda f, g: cond(flag, g, f, *x), [no, yes]),
         "switch": lambda index, ways, *x: at_site(lambda *f: switch(index, f, *x), ways),
     }
+    # JAX's disk cache otherwise ignores the names, and may give a program with earlier ones.
+    option = "jax_compilation_cache_include_metadata_in_key"
+    earlier = getattr(jax.config, option)
     forget_traces()
-    with mock.patch.multiple(lax, **patches):
-        yield
-    forget_traces()
+    jax.config.update(option, True)
+    try:
+        with mock.patch.multiple(lax, **patches):
+            yield
+    finally:
+        jax.config.update(option, earlier)
+        forget_traces()
 
 
 def observe(job):

@@ -32,7 +32,7 @@ def test_open_loops_and_branches_count_as_waits_but_scans_do_not():
     assert host_waits(text, lambda site, part: 3) == 5 * (3 + 1) + 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_turns_of_an_open_loop_are_those_of_a_real_run():
     @compiled()
     def halve(x):

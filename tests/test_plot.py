@@ -65,7 +65,7 @@ def test_term_effects(ax):
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "c")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_stopping_regions_answer_at_the_corners(ax):
     two = plot.stopping_regions(fitted("ETANAClassifier"), ax=ax).images[0].get_array()
     assert (two[0, 0], two[150, 0], two[-1, 0]) == (1, 0, 2) and two[:, -1].all()

@@ -34,7 +34,8 @@ def slow_ordering(kind, X, y, rule, ridge):
     return order, [loss(params)[0] for params in fits], predictors
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("kind", "rule"), [("logistic", "fr"), ("multinomial", "omp")])
 def test_paths_equal_the_oracle(kind, rule):
     for seed in range(3):
@@ -68,7 +69,6 @@ def test_a_quadratic_loss_gives_the_least_squares_path():
     np.testing.assert_allclose(found.coefficients(), expected.coefficients(), atol=1e-9)
 
 
-@pytest.mark.slow
 def test_models_too_large_for_newton_steps_equal_scikit_learns():
     rng = np.random.default_rng(0)
     Z = reference.standardise(rng.normal(size=(N, 60)).cumsum(axis=1), None)[0]

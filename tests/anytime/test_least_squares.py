@@ -73,7 +73,7 @@ def test_ridge_targets_and_fixed_columns_equal_the_oracle(rule, route, centre, s
     assert_equals_oracle(path, problem, *reference.order(problem, GROUPS, costs, rule, **fixed), X)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_drafting_on_wide_data_equals_scikit_learn():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(150, 2500))
@@ -101,7 +101,7 @@ def test_a_wide_group_among_single_columns_on_both_routes():
     np.testing.assert_allclose(anytime.predict(blocks, X), problem.predict(columns, X)[:, 0])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_wide_group_does_not_pad_the_others():
     groups = np.append(np.zeros(500, int), np.arange(1, 2001))
     shapes = [jax.ShapeDtypeStruct(shape, float) for shape in ((600, 2500), (600,))]

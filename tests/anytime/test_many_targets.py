@@ -24,7 +24,7 @@ def refits(path):
     return table[:, 0], table[:, 1:]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_documented_fields_and_predictions_are_those_of_a_refit():
     path = anytime.fit(X, Y, **OPTIONS)
     intercept, coef = refits(path)
@@ -44,7 +44,7 @@ def test_the_documented_fields_and_predictions_are_those_of_a_refit():
     np.testing.assert_allclose(found, expected[steps, np.arange(50)], atol=1e-8)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_table_that_memory_cannot_hold_is_read_by_prefix():
     path = anytime.fit(X, Y, **OPTIONS)
     both = jax.vmap(lambda Y: anytime.fit(X, Y, **OPTIONS))(np.stack([Y, 2 * Y]))

@@ -84,7 +84,6 @@ def order_of(path):
     return path.order[: path.n_steps].tolist()
 
 
-@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"rule": "omp", "route": "blocks"}])
 def test_additive_gains_give_the_order_of_enumeration(options):
@@ -95,7 +94,6 @@ def test_additive_gains_give_the_order_of_enumeration(options):
         np.testing.assert_allclose(path.cumulative_cost, bills(order_of(path), prices), rtol=1e-6)
 
 
-@pytest.mark.slow
 def test_bundles_beat_list_prices_and_marginal_prices():
     listed = PRICES["costs"] + NEEDS @ PRICES["setup_costs"]
     for seed in range(5):
@@ -125,7 +123,6 @@ def test_near_copies_count_once():
     assert set(order_of(anytime.fit(*near_copies(), **PRICES))[:2]) == {0, 1}
 
 
-@pytest.mark.slow
 def test_free_set_ups_and_a_blind_rule_change_no_order():
     X, y = table(2)
     free = anytime.fit(X, y, **PRICES | {"setup_costs": [0.0, 0]})
@@ -152,7 +149,7 @@ def test_a_group_that_is_partly_always_in_has_paid_and_an_excluded_one_has_not()
     assert path.cumulative_cost[-1] == 3 + 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_prices_may_be_traced_and_a_wrong_one_is_flagged():
     X, y = table(0)
 

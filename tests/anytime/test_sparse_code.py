@@ -20,7 +20,6 @@ def problem(n=24, p=60, batch=40, seed=0):
     return D / np.linalg.norm(D, axis=0), rng.normal(size=(batch, n))
 
 
-@pytest.mark.slow
 @pytest.mark.sweep
 @both_routes
 def test_equals_scikit_learn_whatever_the_units(route):
@@ -81,7 +80,6 @@ def test_float32_finds_faint_atoms_and_keeps_the_residuals_digits(route, positiv
     np.testing.assert_allclose(np.square(left).sum(axis=1), exact, rtol=2e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.sweep
 @both_routes
 def test_useless_atoms_and_bad_signals_spoil_nothing(route):

@@ -122,7 +122,6 @@ def test_bernoulli_bic_and_swapped_labels():
     np.testing.assert_allclose(swapped.criterion, path.criterion)
 
 
-@pytest.mark.slow
 def test_best_is_the_better_of_the_two():
     winners = set()
     for seed in range(6):
@@ -134,7 +133,6 @@ def test_best_is_the_better_of_the_two():
     assert winners == {True, False}
 
 
-@pytest.mark.slow
 def test_units_change_no_choice():
     X, y = problem()
     plain, scaled = fit(X, y), fit(X * np.array([[1e-9, 3, 1e7, -1]]), -1e5 * y)
@@ -156,7 +154,7 @@ def test_always_is_least_squares_at_step_zero_and_moments_give_the_same_path():
         np.testing.assert_allclose(fits, offset + expected.fits)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_sparse_matrix_on_the_rows_route():
     X, y = problem()
     X[X < 1] = 0
@@ -164,7 +162,6 @@ def test_sparse_matrix_on_the_rows_route():
     np.testing.assert_allclose(path.criterion, boost(X, y, n_steps=STEPS).criterion)
 
 
-@pytest.mark.slow
 def test_held_out_losses_and_first_columns():
     (X, y), (X_new, y_new) = problem(), problem(seed=1)
     path, weights = fit(X, y), np.arange(30.0)
@@ -187,7 +184,6 @@ class TestOrthonormalDesign:
     def count(self, x):
         return np.maximum(0, np.ceil(np.log(x) / np.log(1 - self.rate))).astype(int)
 
-    @pytest.mark.slow
     @pytest.mark.parametrize("threshold", [0.11, 0.5, 1.3])
     def test_l2_boosting_is_soft_thresholding(self, threshold):
         counts = self.count(threshold / np.abs(self.Z))
@@ -198,7 +194,6 @@ class TestOrthonormalDesign:
         soft = np.sign(self.Z) * np.maximum(np.abs(self.Z) - threshold, 0)
         assert np.abs(coef - soft).max() <= threshold * self.rate / (1 - self.rate)
 
-    @pytest.mark.slow
     @pytest.mark.parametrize("gamma", [0.1, 0.6, 2.0])
     def test_small_step_fpe_is_the_garrote(self, gamma):
         counts = self.count(gamma / ((2 - self.rate) * self.Z**2))
@@ -210,14 +205,12 @@ class TestOrthonormalDesign:
         assert np.all(np.abs((coef - garrote) * self.Z) <= gamma / 2 * self.rate / (1 - self.rate))
 
 
-@pytest.mark.slow
 def test_fpe_without_a_penalty_is_l2_boosting():
     X, y = problem()
     free = fit(X, y, criterion="fpe", gamma=0.0)
     np.testing.assert_array_equal(free.order, fit(X, y, method="l2").order)
 
 
-@pytest.mark.slow
 def test_l2_boosting_ends_at_least_squares_and_says_so():
     X, y = problem()
     path = fit(X, y, method="l2", learning_rate=1.0)
@@ -228,21 +221,18 @@ def test_l2_boosting_ends_at_least_squares_and_says_so():
     assert path.n_steps < STEPS and path.order[-1] == -1 and path.df[-1] == path.df[path.n_steps]
 
 
-@pytest.mark.slow
 def test_a_weak_column_is_not_preferred_under_gmdl():
     X, y = toy()
     path = fit(X, y + 0.01 * X[:, 1])
     assert path.order[0] == 0 and np.flatnonzero(path.support()).tolist() == [0, 2]
 
 
-@pytest.mark.slow
 def test_ones_come_first_without_an_intercept():
     X, y = toy()
     X[:, 3] = 1
     assert fit(X, y, fit_intercept=False, method="l2").order[0] == 3
 
 
-@pytest.mark.slow
 def test_statuses():
     X, y = problem()
     assert fit(X, y, learning_rate=0.01).status == Status.STEP_CAP
@@ -270,7 +260,6 @@ def test_bad_options_are_named(options, message):
         fit(*problem(), **options)
 
 
-@pytest.mark.slow
 def test_bad_steps_are_refused():
     X, y = problem()
     for step in (-1, STEPS + 1, 2.5):

@@ -6,7 +6,6 @@ from benchmarks.studies.boosting_real import ozone_design
 from jaxsel import boosting
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("method", "gmdl", "mean_square"), [("sparse", 2.853, 15.56), ("l2", 2.862, 15.24)]
 )

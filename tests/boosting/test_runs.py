@@ -20,7 +20,6 @@ def assert_begins(whole, part):
     assert part.best_step == whole.best_step
 
 
-@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", [SparseBoostRegressor, SparseBoostClassifier])
 def test_a_run_that_ends_early_has_the_best_step_of_a_whole_one(kind):

@@ -50,7 +50,7 @@ def test_no_scale_of_weights_changes_a_decision(make):
         assert_same_decisions(by_class, X)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_no_scale_of_weights_changes_the_model_that_is_chosen():
     rng, X, y = table(0)
     w = rng.lognormal(size=N)

@@ -58,7 +58,7 @@ def test_rare_events_let_no_noise_in(class_weight):
     assert min(true) == 3 and sum(false) <= 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_no_scale_of_the_class_weights_changes_the_probabilities():
     rng, X, z = table(0)
     y = z + rng.logistic(size=1000) > 0
@@ -67,7 +67,7 @@ def test_no_scale_of_the_class_weights_changes_the_probabilities():
     np.testing.assert_allclose(found[1:], found[:-1], rtol=1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("cuts", [[0], [3.5], [-1.5, 1.5]], ids=str)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_probabilities_are_about_as_good_as_a_logistic_regressions(seed, cuts):

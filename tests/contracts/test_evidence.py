@@ -86,7 +86,7 @@ def test_whole_weights_that_are_all_large_must_be_explained(make):
         assert extra(make(weighting="counts").fit(X, y, weights)) > 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_precision_weights_lose_no_evidence():
     for seed in range(4):
         rng, X, _ = table(seed)

@@ -40,7 +40,6 @@ GAPS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "correlation"), [(0, 0.5), (1, 0.8), (2, 0.98)])
 @pytest.mark.parametrize("gaps", GAPS)
 def test_gaps_invent_no_edge(gaps, seed, correlation):
@@ -49,7 +48,6 @@ def test_gaps_invent_no_edge(gaps, seed, correlation):
     assert_is_the_chain(FoBaCovariance(missing="mean").fit(X), range(10))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", [np.float32, scipy.sparse.csr_array])
 def test_gaps_in_any_container(form):
     rng, X = chain(3)
@@ -62,7 +60,6 @@ def test_gaps_in_any_container(form):
 RELATIONS = {"total": [1, 0, 0, 1, 0, 0, 1], "difference": [0, 0, 1, -1], "remainder": [-1] * 9}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "gaps"), [(float, 0), (np.float32, 0), (float, 0.1)])
 @pytest.mark.parametrize("place", [0, 9])
 @pytest.mark.parametrize("relation", RELATIONS)
@@ -81,7 +78,6 @@ def test_an_exact_relation_is_named_and_the_rest_is_found(relation, place, dtype
     assert np.isfinite(model.score(X))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("decimals", range(1, 8))
 def test_a_total_that_was_rounded_loses_no_edge(decimals):
     X = chain(decimals, p=9)[1]
@@ -101,7 +97,7 @@ def test_with_more_columns_than_rows_only_true_relations_are_named():
     assert np.count_nonzero(np.diag(model.precision_, 1)) >= 41
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [0, 0.2])
 @pytest.mark.parametrize("seed", range(2))
 def test_no_scale_of_relative_weights_changes_the_graph(seed, gaps):

@@ -57,7 +57,7 @@ def test_half_precision_over_several_tiles_has_the_value_and_gradient_of_float32
     np.testing.assert_allclose(slope.astype(np.float32), expected_slope, atol=room)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALVES)
 def test_half_precision_is_kept_on_the_way_to_the_device(dtype):
     X, y, _ = problem("real")
@@ -159,7 +159,7 @@ def precisions_in(function, *arguments):
     return {match[1] if match else "DEFAULT" for match in found}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_faster_products_are_had_only_by_asking_jaxsel():
     X, y, _ = problem("real")
 
@@ -262,7 +262,8 @@ def test_estimators_leave_a_device_array_on_the_device(make, rows_stay):
     assert_fits_alike(rows_stay, make, X, y, sample_weight=np.arange(700) % 3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "make",
     [

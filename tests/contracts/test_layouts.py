@@ -49,7 +49,8 @@ def four_devices(tmp_path_factory):
     return folder
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FAMILIES)
 def test_sparse_rows(name):
     X, y, weights = problem()
@@ -58,7 +59,7 @@ def test_sparse_rows(name):
     )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_four_devices_with_either_kind_of_mesh(four_devices):
     for label in COMPILED + [f"{name}-explicit" for name in FAMILIES]:
         answer = expected(label.partition("-")[0])

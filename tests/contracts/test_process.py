@@ -40,7 +40,6 @@ def test_the_limit_outlasts_an_inner_fit_and_is_lifted_after_an_error():
         assert blas_threads() == before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", [(0, 1), (1, 0)])
 def test_overlapping_fits_restore_blas_whichever_ends_first(ending):
     script = f"""
@@ -154,7 +153,6 @@ def test_the_cache_refuses_a_folder_that_others_control(tmp_path, monkeypatch):
         jaxsel.enable_cache(tmp_path)
 
 
-@pytest.mark.slow
 def test_a_damaged_entry_of_the_cache_is_replaced(tmp_path):
     script = f"""
 import jax, numpy as np, jaxsel

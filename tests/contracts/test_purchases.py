@@ -97,7 +97,7 @@ def test_the_default_predicts_about_as_well_as_the_lasso(model, n_real, explaine
     assert np.mean(gaps) < 0.02
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_an_order_ends_at_the_least_extended_bic_of_the_papers_order(seed):
     rng = np.random.default_rng(seed)

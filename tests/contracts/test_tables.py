@@ -151,7 +151,6 @@ def test_a_repeated_far_target_is_kept_dropped_or_refused_by_what_sets_it_apart(
             make().fit(X, doubtful)
 
 
-@pytest.mark.slow
 def test_zeros_and_fixed_amounts_are_real_targets():
     X, y, rng = problem(REGRESSORS[0], 0)
     tiers = rng.choice([0, 100, 250, 5000], 2 * N, p=[0.8, 0.1, 0.07, 0.03])
@@ -181,7 +180,6 @@ def test_a_code_in_a_row_of_a_rare_class_spoils_nothing(make):
     assert log_loss(y, found) < log_loss(y, clean) + 0.01
 
 
-@pytest.mark.slow
 def test_a_trend_is_followed_far_beyond_its_training_range():
     X, y, _ = problem(REGRESSORS[0], 0)
     X[:, 2] = np.arange(2 * N)
@@ -197,7 +195,6 @@ def test_a_score_reads_labels_in_any_case(make):
     assert model.score(X, np.where(y, "YES ", "No")) == model.score(X, np.where(y, "yes", "no"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "is_amount"),
     [
@@ -223,7 +220,8 @@ def test_a_rare_large_target_that_a_level_explains_is_kept():
     assert model.predict(frame[:1]) > 900
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("form", ["sparse", "float32", "chunks", "many rows", "graph"])
 def test_codes_are_found_in_any_form_of_table(form):
     rng = np.random.default_rng(0)
@@ -242,7 +240,6 @@ def test_codes_are_found_in_any_form_of_table(form):
     assert form == "graph" or model.score(X, y) > 0.95
 
 
-@pytest.mark.exhaustive
 def test_a_column_may_drift_from_chunk_to_chunk():
     time = np.arange(4000.0)[:, None]
     model = jaxsel.FoBaRegressor().fit_chunks((own, own[:, 0]) for own in np.split(time, 40))

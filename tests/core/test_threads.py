@@ -32,7 +32,7 @@ def test_an_error_in_a_thread_reaches_the_caller():
         list(threads.across_cores(lambda item: 1 / item, [2, 1, 0, 3], 2))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_signals_that_do_not_divide_among_the_cores_keep_their_order(monkeypatch):
     monkeypatch.setattr(threads, "cpu_count", lambda: 3)
     rng = np.random.default_rng(0)

@@ -47,7 +47,6 @@ def test_a_bad_setting_is_named(bad):
         pass
 
 
-@pytest.mark.slow
 def test_the_memory_limit_refuses_a_job():
     with device_settings(memory_bytes=1e5), pytest.raises(MemoryError, match=r"0\.0001 GB"):
         anytime.fit(np.eye(200), np.ones(200), max_steps=1, route="gram")

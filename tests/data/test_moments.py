@@ -54,7 +54,6 @@ def test_chunks_may_be_sparse_or_without_weight():
     assert gram_view(nothing).scaling.status == Status.INVALID_INPUT
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_anytime_on_moments_is_least_squares_on_the_rows(fit_intercept):
     path = anytime.fit(streamed(), max_steps=4, fit_intercept=fit_intercept)
@@ -134,7 +133,6 @@ def test_a_bad_chunk_is_named_and_leaves_the_moments_usable(chunk, message):
     assert_summarises_all_rows(summary)
 
 
-@pytest.mark.slow
 def test_a_bad_traced_chunk_becomes_a_status():
     summary = jax.jit(type(streamed()).add)(streamed(), spoilt(X, (0, 0), np.nan), y[:9])
     assert_array_equal(anytime.fit(summary, max_steps=4).status, Status.NON_FINITE)

@@ -102,7 +102,6 @@ def test_mapping_over_columns_sees_the_mass_of_every_value(store):
     assert_array_equal(got["zero"] > 0, (X == 0).T @ mass > 0)
 
 
-@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("store", [np.asarray, scipy.sparse.csr_array])
 def test_float32_keeps_its_digits_in_any_unit_and_with_large_means(store):

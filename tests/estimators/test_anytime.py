@@ -65,7 +65,7 @@ def test_column_order():
         assert np.take(order, AnytimeRegressor().fit(X[:, order], y).order_).tolist() == [0, 2]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_more_steps_than_rank_or_columns():
     rng = np.random.default_rng(0)
     wide, target = rng.normal(size=(5, 50)), rng.normal(size=5)
@@ -188,7 +188,8 @@ def test_chunks_equal_one_fit_and_a_bad_chunk_is_named():
         assert anytime.fit(caught.value.moments).order.tolist() == [0, 2, -1, -1]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_the_last_classifier_equals_scikit_learn(n_classes):
     rng = np.random.default_rng(0)

@@ -81,7 +81,7 @@ def test_a_clone_sees_levels_as_indicators_and_gaps_as_means():
     np.testing.assert_allclose(model.predict(rows), expected)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_methods_are_those_that_the_model_can_lend():
     model = AnytimeClassifier(model=RidgeClassifier(), budget=2).fit(X, LABELS)
     assert model.predict(NEW).tolist() == by_hand(RidgeClassifier(), [1, 3], LABELS).tolist()
@@ -93,7 +93,7 @@ def test_the_methods_are_those_that_the_model_can_lend():
             draw(model)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_methods_are_those_of_the_fit_until_the_next():
     own = AnytimeClassifier(model=CLASS_TREE).fit(X, LABELS).set_params(model="additive")
     assert not hasattr(own, "decision_function") and not hasattr(own, "effects")
@@ -117,7 +117,7 @@ def test_cross_validation_judges_the_clones():
     np.testing.assert_allclose(search.predict(NEW), by_hand(TREE, [1, 3], Y))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_stability_counts_the_additive_order():
     inner = AnytimeRegressor(model=TREE)
     stable = StabilitySelection(inner, max_features=2, n_subsamples=6, random_state=0).fit(X, Y)

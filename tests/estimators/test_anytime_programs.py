@@ -143,7 +143,7 @@ def test_padding_changes_no_path(kind, n, p, options, criterion):
         assert_same_path(kind(**options).fit(X, y).path_, anytime.fit(X, y, loss=loss, **options))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_padding_changes_no_path_with_a_category():
     X, y = with_levels(200, 5)
     # Levels of like size: after a rare one, rounding decides how they share their common constant.

@@ -21,7 +21,6 @@ def problem(n=60):
     return X, 1 + 3 * X[:, 0] - 2 * X[:, 2] + rng.normal(size=n)
 
 
-@pytest.mark.slow
 def test_attributes_and_stages_follow_the_oracle():
     X, y = problem()
     model = SparseBoostRegressor(criterion="gmdl", **QUICK).fit(X, y)
@@ -53,7 +52,7 @@ def test_warns_only_when_the_last_step_is_chosen():
     SparseBoostRegressor(step=60, **slow).fit(*problem())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_chunks_give_the_whole_fit():
     X, y = problem()
     chunks = [(X[:25], y[:25]), (X[25:], y[25:])]
@@ -111,7 +110,7 @@ def test_separable_classes_stay_finite():
     assert np.isfinite(model.criterion_path_).all() and model.score(X, y > 0) == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_default_criterion_is_gmdl_and_a_charge_for_the_choice():
     X, y = problem()
     X = np.linalg.qr(X - X.mean(axis=0))[0]  # so that each column is a whole new choice

@@ -86,7 +86,6 @@ def test_a_rare_class_that_is_dear_to_miss_is_found(make):
     assert model.order_[0] == 3 and model.predict(X).tolist() == y.tolist()
 
 
-@pytest.mark.slow
 def test_auto_leaves_the_grid_for_a_prior_that_it_cannot_resolve():
     X, y = table()
     assert ETANAClassifier(model="naive_bayes").fit(X, y).solver_ == "grid"
@@ -131,6 +130,7 @@ def test_values_outside_the_range_and_new_levels():
     assert decision.n_features.tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_chunks_are_all_counted():
     X, y = table(n_rows=5000)
     by_class = np.argsort(y, kind="stable")

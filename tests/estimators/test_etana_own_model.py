@@ -36,7 +36,6 @@ def test_each_row_is_answered_by_a_clone_on_what_it_read(capsys):
         np.testing.assert_allclose(decision.proba[rows], expected, atol=1e-12)
 
 
-@pytest.mark.slow
 def test_stopping_is_learnt_out_of_fold():
     # On its own rows a full tree is right after one feature, and would never read a second.
     model = ETANAClassifier(model=DecisionTreeClassifier(random_state=0)).fit(*ring())
@@ -86,7 +85,6 @@ def test_a_mean_of_exactly_one_feature_is_met():
     assert model.fit(X, y).decide(X).n_features.mean() == 1
 
 
-@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("gaps_in_training", [False, True])
 def test_a_model_that_refuses_gaps_gets_means_and_an_imputer_gets_gaps(gaps_in_training):

@@ -65,7 +65,8 @@ def test_cross_validation_shares_its_programs(compilations):
     assert compilations == []
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "options"),
     [

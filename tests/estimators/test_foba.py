@@ -68,7 +68,7 @@ def test_poisson_equals_scikit_learn_on_the_chosen_columns():
     np.testing.assert_allclose(model.predict(X), peer.predict(Z[:, :4]), rtol=1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_multiclass_equals_scikit_learn_on_the_chosen_columns():
     X, signal, rng = reference.misleading(0, 200, 10)
     y = np.array([3, 7, 9])[reference.targets("multinomial", signal, rng)]

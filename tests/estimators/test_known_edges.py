@@ -34,7 +34,8 @@ def deviance(X, edges):
     return -len(X) * np.linalg.slogdet(by_scaling(X, edges))[1]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("rule", "size"), [("auto", None), ("gradient", 2), ("objective", 2)])
 def test_the_fit_is_the_likeliest_on_a_graph_that_obeys_both_lists(rule, size):
     model = FoBaCovariance(rule=rule, max_features=size, **KNOWN).fit(FRAME)
@@ -48,7 +49,7 @@ def test_the_fit_is_the_likeliest_on_a_graph_that_obeys_both_lists(rule, size):
     assert not {("a", "b"), ("a", "d"), ("a", "e"), ("c", "d")} & set(table["feature"])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_criterion_charges_only_for_a_choice_among_the_six_free_edges():
     model = FoBaCovariance(**KNOWN).fit(FRAME)
     table, k = model.path_table(), len(model.edges_) - 3
@@ -57,7 +58,7 @@ def test_the_criterion_charges_only_for_a_choice_among_the_six_free_edges():
     assert table["criterion"][table["chosen"]] - table["criterion"][0] == pytest.approx(expected)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_another_models_edges_give_its_graph_also_through_a_file():
     first = FoBaCovariance(rule="gradient", max_features=0, **KNOWN).fit(FRAME)
     names = first.selected_features_
@@ -71,7 +72,7 @@ def test_another_models_edges_give_its_graph_also_through_a_file():
             np.testing.assert_array_equal(copy.score_samples(FRAME), first.score_samples(FRAME))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_cross_validation_starts_from_the_forced_graph():
     search = PathCV(FoBaCovariance(max_features=2, **KNOWN), cv=2).fit(FRAME)
     covariance = np.linalg.inv(by_scaling(WALKS[250:], FORCED))
@@ -81,7 +82,7 @@ def test_cross_validation_starts_from_the_forced_graph():
     assert edges[:3] == FORCED and len(edges) == 5 and BARRED not in edges
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "size"), [("auto", None), ("gradient", 2)])
 def test_with_gaps_a_needless_forced_edge_stays_and_is_fitted_to_what_was_observed(rule, size):
     X = walks_with_gaps()
@@ -123,7 +124,7 @@ def test_bad_edges_are_named(options, columns, message):
         FoBaCovariance(**options).fit(FRAME.assign(**columns))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_forced_edges_that_leave_no_likeliest_graph_are_refused():
     triangle = list(itertools.combinations("abc", 2))
     with pytest.raises(ValueError, match="always make the covariance singular"):

@@ -120,7 +120,6 @@ def test_the_streams_total_weight_decides(empty):
         FoBaRegressor().fit_chunks(chunks[empty : empty + 1])
 
 
-@pytest.mark.slow
 def test_a_table_of_frequencies_equals_its_rows():
     counts = np.arange(60) % 30
     expected = FoBaRegressor().fit(ARRAY.repeat(counts, axis=0), REAL.repeat(counts))

@@ -61,7 +61,7 @@ def test_likelihoods_follow_their_formula_and_the_coarsest_are_naive_bayes():
     np.testing.assert_allclose(found(np.inf), np.tile(of_class.T[..., None], 3), rtol=1e-6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_row_is_judged_nearly_as_by_counts_that_lack_it():
     slots, cells, counts = counted(n=90)
     column, prior = Column.of(jax.numpy.asarray(counts.sum(axis=2).T), False), np.array([0.5, 0.5])
@@ -85,7 +85,6 @@ def test_a_row_is_judged_nearly_as_by_counts_that_lack_it():
     assert error < flattery / 3
 
 
-@pytest.mark.slow
 def test_beliefs_are_those_of_the_stored_mixture():
     X, y = ring()
     model = ETANAClassifier().fit(X, y)

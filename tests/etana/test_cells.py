@@ -64,14 +64,12 @@ def test_a_wide_category_is_read_if_it_matters_and_not_otherwise():
         assert kernel().fit(X, signal + 12 * (shop % 2) > 6).support_[2]
 
 
-@pytest.mark.slow
 def test_a_sharp_threshold_gets_an_edge():
     X = np.random.default_rng(0).normal(size=(1000, 3))
     model = kernel().fit(X, X[:, 1] > 0.37)
     assert model.predict([[0, 0.35, 0], [0, 0.39, 0]]).tolist() == [False, True]
 
 
-@pytest.mark.slow
 def test_copies_do_not_vouch_for_each_other():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(200, 8)), rng.integers(2, size=200)
@@ -226,7 +224,6 @@ def test_the_default_is_as_fine_as_the_data_call_for():
     assert model.policy_.plan.model.mass.shape == (2, 1)
 
 
-@pytest.mark.slow
 def test_a_cap_limits_the_columns_too_unless_the_adaptive_order_is_asked_for():
     X, y = ring()
     assert ETANAClassifier(max_features=2).fit(X, y).support_.sum() == 2
@@ -236,7 +233,7 @@ def test_a_cap_limits_the_columns_too_unless_the_adaptive_order_is_asked_for():
     assert ETANAClassifier(order="adaptive", max_features=2).fit(X, y).support_.sum() > 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_oversampling_a_class_is_as_good_as_weighting_it():
     errors = []
     for seed in range(3):
@@ -284,7 +281,6 @@ def test_the_best_of_many_noise_columns_earn_no_trust():
     assert np.mean(told) > 0.42 and np.mean(sureness) < 0.62
 
 
-@pytest.mark.slow
 def test_cross_validation_equals_a_plain_loop():
     X, y = ring()
     train, test = np.arange(400), np.arange(400, 600)
@@ -303,7 +299,7 @@ def test_cross_validation_of_auto_looks_past_the_end_of_naive_bayess_order():
     assert search.best_params_ == {"max_features": 2} and search.score(X, y) == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_weak_feature_in_hand_does_not_use_up_an_adaptive_read():
     X, y = ring()
     X[:, 0] += 2.5 * y
@@ -321,7 +317,7 @@ def test_the_warning_that_nothing_is_read_points_at_the_caller(model):
     assert caught[0].filename == __file__
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_limit_too_low_for_a_pair_is_named():
     X = np.zeros((600, 6))
     X[:, [1, 4]] = np.tile([[0, 0], [0, 1], [1, 0], [1, 1]], (150, 1))

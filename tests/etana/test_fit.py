@@ -27,7 +27,8 @@ def predict(policy, X):
     return jax.device_get(etana.predict(policy, X, trace=True))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "n_classes", "accuracy", "n_features"),
     [("mll", 3, 1, 5.07), ("madelon", 2, 0.635, 3.32)],
@@ -43,7 +44,7 @@ def test_published_figures(shared_data, name, n_classes, accuracy, n_features):
     assert policy.n_steps == data["X"].shape[1]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_order_by_errors_on_mll(shared_data):
     data, options = shared_data("mll"), PUBLISHED | GRID | {"order": "error", "max_features": 300}
     decision = predict(
@@ -124,7 +125,7 @@ def test_the_greedy_order_is_forward_selection_by_log_loss_for_the_cost():
     np.testing.assert_allclose(policy.cumulative_cost[1:6], np.cumsum(costs[order]))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_constant_column_comes_last_and_is_no_evidence():
     X, y = discrete()
     X[:, 0] = 3
@@ -185,7 +186,7 @@ def test_thresholds_cost_little_more_than_the_recursion_for_any_key(n_classes):
     assert max(costs) <= 1.15 * cost(etana.fit(X, y, **POINTS)) and costs[0] == costs[-1]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_published_training_learns_to_stop_on_mll(shared_data):
     data, options = shared_data("mll"), {"training": "published", "n_iterations": 2000, "tol": 1e-5}
     policy = etana.fit_thresholds(

@@ -42,7 +42,7 @@ def test_a_category_is_read_only_if_it_matters(model, levels):
     assert model.score(*test) > reading_all - 0.02
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_wide_category_is_counted_exactly_and_a_chunk_may_have_no_weight():
     frame, y = table(200, effect=4)
     level, y = np.arange(1000) % 200, y.to_numpy(int)

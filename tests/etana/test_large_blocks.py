@@ -57,7 +57,6 @@ def test_the_host_is_asked_only_between_chunks_of_stages_and_blocks_of_rows(name
     assert_same(program(policy, X), etana.predict(policy, X))
 
 
-@pytest.mark.slow
 def test_each_policy_of_a_batch_follows_the_rule_of_its_own_solver():
     policies = [policy_of(either(on_grid)) for on_grid in (True, False)]
     batch = jax.tree.map(lambda *parts: jnp.stack(parts), *policies)

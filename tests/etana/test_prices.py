@@ -70,7 +70,6 @@ def test_every_way_of_predicting_charges_the_true_bill(kind, budget):
         np.testing.assert_allclose(step.proba, decision.proba[i], atol=1e-6)
 
 
-@pytest.mark.slow
 def test_the_rule_is_the_best_at_what_each_step_adds():
     model = ETANAClassifier(**OPTIONS, order=GIVEN[:3], prior="uniform").fit(X, LABELS)
     plan = model.policy_.plan
@@ -126,7 +125,6 @@ def test_values_in_hand_are_free_evidence(kind):
     assert max(spent) > 1
 
 
-@pytest.mark.slow
 def test_a_set_up_in_hand_makes_a_test_worth_its_price():
     options = OPTIONS | {
         "misclassification": [[0, 40], [40, 0]],

@@ -130,7 +130,6 @@ def test_both_solvers_reach_the_optimum_and_no_rule_beats_it(seed):
         assert expected(points.replace(rule=ThresholdRule(theta=theta)))[2] >= best - 1e-12
 
 
-@pytest.mark.slow
 def test_the_points_bound_the_exact_cost_and_stopping_regions_are_convex():
     plan = random_plan(1)
     policy, beliefs = solve(POINTS, plan), np.random.default_rng(0).dirichlet(np.ones(3), 200)
@@ -143,7 +142,6 @@ def test_the_points_bound_the_exact_cost_and_stopping_regions_are_convex():
     assert len(region) > 3 and policy.stops(1, (region[:, None] + region[None]) / 2).all()
 
 
-@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("solver", [grid(2, 1000), POINTS], ids=["grid", "points"])
 def test_three_votes_that_are_each_right_four_times_in_five(solver):
@@ -153,7 +151,7 @@ def test_three_votes_that_are_each_right_four_times_in_five(solver):
     assert expected(solve(solver, plan)) == pytest.approx((2.32, 0.104, 0.1272))
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [grid(3, 10), POINTS, AdaptiveSolver(max_features=4)])
 def test_dear_or_useless_features_are_not_read(solver):
     plan = with_model(random_plan(0), prior=np.full(3, 1 / 3)).replace(
@@ -179,7 +177,6 @@ def test_only_the_ratio_of_costs_matters_and_dearer_features_are_read_less(solve
     assert np.all(np.diff(reads) <= 1e-12) and reads[0] > 2 and reads[-1] == 0
 
 
-@pytest.mark.slow
 @BOTH
 def test_the_chance_of_a_missing_value_is_planned_for(solver):
     plan = with_model(random_plan(3), missing=np.array([0.9, 0.5, 0.0, 0.3]))
@@ -237,7 +234,6 @@ def test_a_thousand_stages_of_thresholds_that_never_fire_are_naive_bayes_in_floa
     np.testing.assert_allclose(decision.proba, belief / belief.sum(axis=1)[:, None], atol=2e-3)
 
 
-@pytest.mark.slow
 def test_spsa_ends_at_the_first_small_gradient():
     def search(tol):
         return etana.spsa(

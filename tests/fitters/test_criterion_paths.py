@@ -34,7 +34,8 @@ def test_an_order_reports_the_criterion_of_every_prefix():
     assert anytime.fit(X, y).criterion is None
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("budget", [None, 5])
 def test_foba_reports_the_criterion_after_every_move(budget):
     X, y = problem()

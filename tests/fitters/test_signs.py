@@ -97,7 +97,7 @@ def test_curves_are_monotone_and_follow_a_monotone_truth():
     assert np.std(fitted[0] + fitted[1] - truth) < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_an_ordered_category_is_an_isotonic_regression(library):
     rng, names = np.random.default_rng(0), ["none", "mild", "moderate", "severe", "critical"]

@@ -69,7 +69,7 @@ def logistic_shares_of_the_best(seeds, p=7):
         yield gain(chosen) / best if best else 1.0
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_least_squares_is_within_two_percent_of_enumeration():
     assert np.mean(np.array(list(shares_of_the_best(range(100)))) >= 0.98) >= 0.95
 
@@ -113,7 +113,7 @@ def test_the_estimator_finds_the_best_subset_at_its_true_bill(budget):
         )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_bundle_is_seen_behind_a_dear_set_up():
     y = X @ [0, 0, 1, 1, 1, 1]
     costs = dict.fromkeys(X, 1) | {"scan": 14}

@@ -95,7 +95,7 @@ def test_a_group_is_not_credited_with_what_another_repeats():
     np.testing.assert_allclose(path.loss, [best[k][0] for k in range(9)], rtol=1e-5)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_useless_columns_stay_out_and_the_first_twin_stays_in():
     X = draw(0)[0]
     X[:, 5], X[:, 9] = 2.0, 3 * X[:, 1]
@@ -105,6 +105,7 @@ def test_useless_columns_stay_out_and_the_first_twin_stays_in():
     assert error(path, X, Y) < 1e-12
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("estimator", [FoBaRegressor, FoBaClassifier])
 @pytest.mark.parametrize(("n", "p"), [(400, 20), (120, 150)])
@@ -116,7 +117,7 @@ def test_the_default_criterion_finds_the_true_columns(estimator, n, p):
     assert model.get_support(indices=True).tolist() == [3, p - 1]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_classifier_eliminates_as_brute_force_does():
     X, Y = draw(1, n=300, p=7, t=1)
     y = Y[:, 0] + 3 * np.random.default_rng(0).logistic(size=300) > np.median(Y)
@@ -169,7 +170,6 @@ def test_an_estimator_serves_and_stores_every_size_with_prices_and_categories():
     assert sorted(within.selected_features_) == ["cheap", "ward"]
 
 
-@pytest.mark.exhaustive
 def test_tol_keeps_the_least_model_that_no_gradient_would_extend():
     X, Y = draw(2)
     path = foba.fit(X, Y, start="full", tol=0.2)

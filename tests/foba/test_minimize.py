@@ -132,7 +132,7 @@ def test_closures_work_under_grad_jvp_and_vmap():
     np.testing.assert_allclose(both, [inverse @ y, -inverse @ y], atol=1e-9)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_module_among_the_arguments_is_differentiated():
     import equinox as eqx
 

@@ -61,7 +61,7 @@ def test_linear_models(kind, ridge, options):
     assert removals >= 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_every_size_on_the_path_is_what_a_run_for_that_size_gives():
     X, signal, rng = reference.misleading(0, N, P)
     y, weights = reference.targets("squared", signal, rng), np.ones(N)

@@ -34,7 +34,7 @@ def test_worked_case():
     assert 3 * forward.value == pytest.approx(0.4)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_invariants_of_a_run_stopped_by_its_threshold(seed):
     (X, y), tol = problem(seed), 0.03
@@ -69,7 +69,7 @@ def test_invariants_of_a_run_stopped_by_its_threshold(seed):
     np.testing.assert_array_equal(by_objective.moved, path.moved)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_orthonormal_columns_give_hard_thresholding():
     rng = np.random.default_rng(0)
     X = np.linalg.qr(np.column_stack([np.ones(N), rng.normal(size=(N, P))]))[0][:, 1:] * N**0.5
@@ -122,7 +122,7 @@ def test_guarantees(rule):
     assert min(missed) == 0 < max(missed)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_extended_bic_picks_the_size():
     X, y = problem(0)
     path = foba.fit(X, y)

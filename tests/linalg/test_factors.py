@@ -68,6 +68,7 @@ def grow(Z, Y, tiles, ridge=0.0, **options):
 
 
 # The wider matrix is rotated in tiles, of which the last overlaps the one before.
+@pytest.mark.sweep
 @pytest.mark.parametrize(("p", "ridge"), [(9, 0.0), (9, 0.3), (210_001, 0.0)])
 def test_adding_and_removing_equal_a_fresh_fit(p, ridge):
     Z, Y = unit_columns(12, p), np.random.default_rng(2).normal(size=(12, 2))

@@ -45,7 +45,6 @@ def test_bad_labels_are_refused():
         jax.jit(lambda labels: group_layout(labels, 2))(np.arange(2))
 
 
-@pytest.mark.slow
 def test_a_groups_score_is_the_squared_projection_on_it_even_if_it_is_singular():
     rng = np.random.default_rng(1)
     X, r = rng.normal(size=(30, 12)), rng.normal(size=(30, 2))

@@ -85,7 +85,7 @@ def test_every_way_to_predict_takes_the_offset_and_refuses_to_go_without(load):
     np.testing.assert_allclose(model.predict(X, offset=0), expected / np.exp(OFFSET))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_folds_and_scorers_get_their_own_offsets():
     inner, folds = FoBaRegressor(loss="poisson", ridge=0, max_features=2), KFold(3)
     search = PathCV(inner, cv=folds, scoring="neg_mean_poisson_deviance")

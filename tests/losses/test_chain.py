@@ -53,7 +53,6 @@ def test_without_transitions_each_step_is_a_softmax():
     np.testing.assert_allclose(found, softmax(emissions, axis=2))
 
 
-@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.usefixtures("levels")
 def test_long_sequences_with_extreme_scores_in_float32():

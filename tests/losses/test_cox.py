@@ -59,8 +59,7 @@ def model(request):
     return request.param(loss="cox", ridge=0).fit(X, Y, offset=OFFSET)
 
 
-@pytest.mark.slow
-@pytest.mark.sweep
+@pytest.mark.exhaustive
 def test_coefficients_are_those_of_phreg(model):
     assert {1, 4} <= set(model.selected_features_) and model.support_.sum() <= 3
     peer = sm.PHReg(TIME, X[:, model.support_], EVENT, offset=OFFSET, ties="efron").fit()
@@ -93,14 +92,14 @@ def test_tied_risks_count_half():
     assert concordance(PAIRS, risk, np.ones(N)) == pytest.approx(expected)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_criterion_counts_events():
     path = FoBaRegressor(loss="cox", ridge=0).fit(X, Y, offset=OFFSET).path_
     charge = path.criterion[1] - path.criterion[0] - 2 * N * (path.loss[1] - path.loss[0])
     assert charge == pytest.approx(np.log(EVENT.sum()) + 2 * np.log(6))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_counts_are_repeated_rows_and_y_may_be_a_frame():
     model, rows = FoBaRegressor(loss="cox", ridge=0), np.repeat(np.arange(N), COUNTS)[:N]
     frame = pd.DataFrame({"died": EVENT, "days": TIME})

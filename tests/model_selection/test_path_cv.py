@@ -31,7 +31,8 @@ def plain_loop(estimator, name, points, folds, X, y):
     return np.array([[loss(point, *fold) for point in points] for fold in folds])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:only .* spent")
 @pytest.mark.parametrize(
     ("kind", "options", "name", "cv"),
@@ -56,7 +57,7 @@ def test_equals_a_plain_loop_of_fits(kind, options, name, cv):
     np.testing.assert_array_equal(search.transform(X), refit.transform(X))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_column_that_varies_only_in_the_held_out_rows_is_constant():
     lonely = X.copy()
     lonely[:, 4] = np.where(np.arange(60) < 3, 1e6 * y, 0.1)
@@ -85,7 +86,7 @@ def test_a_class_absent_from_a_fold_gives_finite_losses():
     assert np.isfinite(PathCV(AnytimeClassifier(), cv=KFold(3)).fit(X, labels).losses_).all()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_ties_and_noise_favour_the_smaller_model():
     assert PathCV(AnytimeRegressor(), cv=7).fit(X, X[:, 0]).support_.sum() == 1
     noise = np.random.default_rng(1).normal(size=60)
@@ -93,14 +94,15 @@ def test_ties_and_noise_favour_the_smaller_model():
     assert not search.support_.any() and search.predict(X[:1]) == pytest.approx(noise.mean())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_one_standard_error_rule():
     search = PathCV(AnytimeRegressor(), cv=7, choose="one_se").fit(X, y)
     mean, error = search.losses_.mean(axis=0), search.losses_.std(axis=0, ddof=1) / np.sqrt(7)
     assert search.best_index_ == np.flatnonzero(mean <= mean.min() + error[mean.argmin()])[0]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("cv", [7, SHUFFLED])
 def test_a_gap_is_named(cv):
     frame = pd.DataFrame(X, columns=list("abcde"))

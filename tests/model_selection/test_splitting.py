@@ -27,7 +27,6 @@ Y = Z + rng.normal(size=N) * (1 + (X["dose"] > 550).to_numpy())
 TERMS = ["Intercept", "dose", "stage[T.mid]", "stage[T.high]", "town[T.b]", "town[T.c]"]
 
 
-@pytest.mark.exhaustive
 def test_levels_stand_against_the_first_declared_or_a_chosen_one():
     model = FoBaRegressor().fit(X, Y)
     table = pd.DataFrame(model.coefficient_table())
@@ -43,7 +42,7 @@ def test_levels_stand_against_the_first_declared_or_a_chosen_one():
             model.coefficient_table(reference=wrong)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_classes_stand_against_the_first():
     y = np.digitize(Y, [-1.5, 0.5])
     table = FoBaClassifier(ridge=0).fit(X[["dose"]], y).coefficient_table()
@@ -84,14 +83,13 @@ def test_the_estimating_rows_give_the_larger_of_the_plain_error_and_hc3():
     np.testing.assert_allclose(table["p_value"], 2 * t.sf(abs(peer.params[TERMS]) / error), 1e-4)
 
 
-@pytest.mark.exhaustive
 def test_selection_never_sees_the_estimating_targets():
     split = SampleSplitting(FoBaRegressor(), random_state=0).fit(X, Y)
     coef, other = split.estimator_.coef_, np.where(split.selection_rows_ == 0, X["noise"], Y)
     np.testing.assert_array_equal(split.fit(X, other).estimator_.coef_, coef)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_clipped_tail_is_named_and_is_chosen_by_the_selecting_rows_alone():
     x = np.random.default_rng(2).lognormal(size=(N, 1))
     split = SampleSplitting(FoBaRegressor(always=[0]), random_state=0)
@@ -147,7 +145,6 @@ def test_the_counts_of_a_frequency_table_are_split_within_its_rows():
     assert table["standard_error"][1] == pytest.approx(np.sqrt(np.sum(1 / left)), rel=0.01)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("split", "y", "words"),
     [

@@ -91,7 +91,8 @@ def test_bad_arguments(options):
         StabilitySelection(AnytimeRegressor(), **options).fit(*draw(0))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(2500, 500), (12500, 100), (250, 5000)])
 def test_a_thousand_bootstraps_of_ten_megabytes_need_under_two_gigabytes(shape):
     fit = jax.vmap(lambda X, y, w: anytime.fit(X, y, weights=w, max_steps=20), (None, None, 0))

@@ -106,7 +106,7 @@ def test_levels_seen_once_are_pooled_and_take_in_new_ones():
     np.testing.assert_allclose(model.predict(pd.DataFrame({"shop": ["k7", "new"]})), [7, -10])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_wide_and_excluded_categories_take_memory_in_proportion_to_the_rows():
     rows = np.arange(50_000)
     X = pd.DataFrame({"a": rows % 7.0, "id": text(rows), "zip": text(rows % 1000)})
@@ -124,7 +124,6 @@ def test_wide_and_excluded_categories_take_memory_in_proportion_to_the_rows():
     assert len(FoBaRegressor().read_training(long_tail, rows).table.source) == 1025
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("as_text", [False, True])
 def test_a_marker_among_numbers_is_named_or_taken_for_a_gap(as_text):
     X = NUMBERS.astype({"b": str if as_text else object})
