@@ -8,6 +8,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 import jaxsel
+from tests.contracts.tiers import marks_of
 
 
 class UnitFree(LinearRegression):
@@ -84,7 +85,6 @@ RESAMPLERS = [
 ]
 
 
-# Every row compiles programs of its own. Those not named here are left to `make test-all`.
 _QUICK = {"AnytimeRegressor", "AnytimeRegressor-float32", "FoBaRegressor", "FoBaClassifier"}
 _QUICK |= {"SparseBoostRegressor", "ETANAClassifier-naive_bayes"}
 _SLOW = {"AnytimeClassifier", "AnytimeRegressor-additive", "AnytimeRegressor-UnitFree()"}
@@ -98,9 +98,7 @@ def in_both_dtypes(rows):
 
 def over(rows):
     def marks(row):
-        yield pytest.mark.xdist_group(row.id)
-        if row.id not in _QUICK:
-            yield pytest.mark.slow if row.id in _SLOW else pytest.mark.exhaustive
+        yield from marks_of(row.id, _QUICK, _SLOW)
         if row.warns:
             category = "sklearn.exceptions.ConvergenceWarning"
             yield pytest.mark.filterwarnings(f"ignore:.*{row.warns}:{category}")

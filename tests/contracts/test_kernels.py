@@ -8,21 +8,14 @@ import pytest
 
 from benchmarks.kernels import KERNELS, problem
 from jaxsel import Status
+from tests.contracts.tiers import marks_of
 
-# Every kernel compiles programs of its own. Those not named here are left to `make test-all`.
 _QUICK = {"anytime-gram", "foba-gram", "boosting-linear", "etana-grid"}
 _SLOW = {"anytime-blocks", "anytime-logistic", "anytime-relaxed", "anytime-codes", "foba-minimize"}
 
 
 def over(kernels):
-    def marks(name):
-        yield pytest.mark.xdist_group(name)
-        if name not in _QUICK:
-            yield pytest.mark.slow if name in _SLOW else pytest.mark.exhaustive
-
-    cases = [
-        pytest.param(kernel, id=kernel.name, marks=[*marks(kernel.name)]) for kernel in kernels
-    ]
+    cases = [pytest.param(k, id=k.name, marks=marks_of(k.name, _QUICK, _SLOW)) for k in kernels]
     return pytest.mark.parametrize("kernel", cases)
 
 

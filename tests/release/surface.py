@@ -7,7 +7,10 @@ import json
 
 from tests.storage.answers import documented
 
-MODULES = ["", ".anytime", ".boosting", ".etana", ".foba", ".linalg", ".losses", ".plot"]
+MODULES = [""] + [
+    f".{name}"
+    for name in ("anytime", "boosting", "etana", "foba", "linalg", "losses", "plot", "serving")
+]
 # Kernels build these, so their constructors are not public; their documented fields are.
 RESULTS = ("Path", "RelaxedPath", "Policy", "Groups", "Moments", "RowsView", "GramView")
 
