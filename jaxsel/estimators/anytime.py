@@ -363,7 +363,7 @@ class AnytimeRegressor(
         As in `FoBaRegressor`. A model of your own needs "squared".
     groups : sequence or mapping, optional
         Columns that are bought together: a label for each column, or a mapping from a name to
-        column indices or names. By default each column is a group. A category is one column.
+        column indices or names. A column in no group is one of its own. A category is one column.
     costs : float, mapping, Series or array, optional
         The price of each group, by default 1. An array is in the order of the sorted labels or, if
         ``groups`` is a mapping, of its keys.

@@ -310,7 +310,7 @@ class ETANAClassifier(PolicyClassifier):
         most rows in one of them.
     groups : sequence or mapping, optional
         A label for each column, or a mapping from a name to column indices or names. A group is one
-        feature, paid for once.
+        feature, paid for once. A column in no group is one of its own.
     order : {"auto", "greedy", "variance", "error", "adaptive"}, or a sequence of labels or names
         "greedy" adds the feature that most lowers the leave-one-out log-loss for its cost, among
         those that chance does not explain. "variance" and "error" rank each feature alone, as

@@ -23,8 +23,9 @@ from jaxsel.tables.types import Codes, Label, Resident, TableLike
 class Predictor:
     """A fitted model that answers in NumPy, as `load` returns it.
 
-    Each family's subclass adds its methods of prediction. They take arrays, sparse matrices, and
-    pandas or polars frames. Estimators inherit those methods, so the notes below hold for them too.
+    Each family's subclass adds its methods of prediction. They take arrays, sparse matrices,
+    pandas or polars frames, and lists of mappings from the names of columns to values. Estimators
+    inherit those methods, so the notes below hold for them too.
 
     Attributes
     ----------
@@ -86,7 +87,7 @@ class Predictor:
         self._read_checked(X)
         if not self.support_.any():
             warn("No features were selected, so the result has no columns.")
-        return kept_columns(X, np.flatnonzero(self.support_), output)
+        return kept_columns(self.table_.in_columns(X), np.flatnonzero(self.support_), output)
 
     def _require_fitted(self) -> None:
         """Raise if there is no model yet, as there may not be in an estimator."""

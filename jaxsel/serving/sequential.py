@@ -90,8 +90,10 @@ class Acquisition:
         for column in np.flatnonzero(np.bincount(wanted + 1)[1:]).tolist():
             group, free_part = int(self._features.of_column[column]), self._features.always[column]
             request = Request(group, bool(free_part), own := rows[wanted == column])
-            bills = rounded_down(self.spent[own] + self._price(request), self.n_features[own])
-            if len(own := own[bills <= self._limit[own]]):
+            price = self._price(request)
+            bills = rounded_down(self.spent[own] + price, self.n_features[own])
+            # One case may have bought more than its budget, and still gets what is free.
+            if len(own := own[(bills <= self._limit[own]) | (price == 0)]):
                 yield request._replace(rows=own)
 
     def give(self, request: Request, columns: np.ndarray, codes: np.ndarray) -> None:
@@ -100,14 +102,15 @@ class Acquisition:
         if not request.free_part:
             self._charge(request)
 
-    def give_case(self, columns: np.ndarray, codes: np.ndarray, asked: Request | None) -> None:
-        """Hand over any (1, columns) codes of one case. Only what was ``asked`` for is charged."""
+    def give_case(self, columns: np.ndarray, codes: np.ndarray, *, is_bought: bool) -> None:
+        """Hand over any (1, columns) codes of one case, which it has bought or came with."""
         features, row = self._features, np.zeros(1, int)
         self.reader.observe(row, columns, codes)
         # A group is paid for whole, so any of its priced columns shows that it has been.
-        for group in set(features.of_column[columns[~features.always[columns]]].tolist()):
-            if asked is not None and group == asked.group and not asked.free_part:
-                self._charge(asked)
+        is_priced = ~(features.always[columns] | features.exclude[columns])
+        for group in set(features.of_column[columns[is_priced]].tolist()) - self._in_hand:
+            if is_bought:
+                self._charge(Request(group, False, row))
             self._in_hand.add(group)
             self._unpaid[0, self._prices.needs[group]] = 0
 
@@ -137,7 +140,7 @@ class NextDecision:
         The answer from what is known.
     proba : ndarray of shape (classes,), or None for a regression
     spent : float
-        The bill, set-ups included, for the known features that were asked for.
+        The bill, set-ups included, for the features in ``known``.
     """
 
     feature: Label
@@ -210,15 +213,13 @@ class Sequential(Ordered):
         Parameters
         ----------
         known : mapping or Series
-            From the names of columns or groups to their values, in the order in which they came.
-            A value is charged for if it is the one that the values before it called for. Any other
-            was in hand already: it costs nothing, nor do its set-ups, and it is never asked for.
+            From the names of columns or groups to the values that have been bought, in any order.
             A group is paid for whole: once one of its priced columns is known, the rest are free.
         budget : float, optional
             The most that may be spent in all; by default the one that the model was fitted with.
         in_hand : mapping or Series, optional
-            Values that the case came with. They are free even if the model would have called for
-            them, which ``known`` cannot tell from having been bought.
+            Values that the case came with. They are free, as are their set-ups, and are never
+            asked for.
         offset : float, optional
             For a linear model that was fitted with one.
 
@@ -238,9 +239,9 @@ class Sequential(Ordered):
         free = known_columns(table, {} if in_hand is None else in_hand, "in_hand")
         bought = known_columns(table, known, "known")
         for columns, codes in free:
-            case.give_case(columns, codes, asked=None)
+            case.give_case(columns, codes, is_bought=False)
         for columns, codes in bought:
-            case.give_case(columns, codes, asked=next(case.affordable(row), None))
+            case.give_case(columns, codes, is_bought=True)
         feature, features = None, table.features
         if request := next(case.affordable(row), None):
             label = features.request(request.group, request.free_part)[0]

@@ -3,7 +3,7 @@
 narwhals is imported where a frame is met, so that arrays need only NumPy.
 """
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from jaxsel._core.arrays import is_jax_array, is_sparse, is_traced, loaded
 from jaxsel._core.forks import one_thread_at_a_time
 from jaxsel._core.types import DTypeLike
-from jaxsel.tables.types import Codes, Resident, TableLike
+from jaxsel.tables.types import Codes, Records, Resident, TableLike
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw
@@ -31,9 +31,7 @@ def is_resident(codes: object) -> "TypeIs[Resident]":
 
 def as_frame(X: object) -> "Frame | None":
     """Return a data frame of any library as narwhals sees it, and None for anything else."""
-    if isinstance(X, np.ndarray | list | tuple | dict):
-        return None
-    if is_sparse(X) or is_jax_array(X) or is_resident(X):
+    if not hasattr(type(X), "columns") or is_resident(X):
         return None
     import narwhals.stable.v2 as nw
 
@@ -41,6 +39,11 @@ def as_frame(X: object) -> "Frame | None":
     if isinstance(frame, nw.LazyFrame):
         raise TypeError(f"X is a {type(X).__name__}, which holds no rows yet; collect it first.")
     return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def are_records(X: object) -> "TypeIs[Records]":
+    """Tell whether rows are mappings from names to values, as JSON gives them."""
+    return isinstance(X, list | tuple) and bool(X) and all(isinstance(row, Mapping) for row in X)
 
 
 def shape_of(X: TableLike) -> tuple[int, ...]:

@@ -170,7 +170,7 @@ class Encoding:
         where = self.describe(column)
         if column in self.levels:
             levels = Levels(self.levels[column], pooled=column in self.pooled)
-            return level_codes(entries.tolist(), levels)
+            return level_codes(entries.tolist(), levels, takes_gaps=self.takes_gaps)
         if entries.dtype.kind not in "biuf":
             cells = entries.tolist()
             marked = list(map(marks_a_gap, cells))

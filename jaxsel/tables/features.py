@@ -35,7 +35,7 @@ class Features:
     always: np.ndarray
     exclude: np.ndarray
     column_names: tuple[str, ...] | None
-    n_listed: int  # groups that the user named; fixed columns outside them follow
+    n_listed: int  # groups that take a cost; columns outside them, free or excluded, follow
     grouped: bool
 
     @classmethod
@@ -57,13 +57,12 @@ class Features:
         free = column_mask("always", always, encoding, named, of_column)
         barred = column_mask("exclude", exclude, encoding, named, of_column)
         check_always_and_exclude(free, barred, p)
-        n_listed, outside = len(labels), np.flatnonzero(of_column < 0)
-        for column in outside[~(free | barred)[outside]][:1]:
-            raise ValueError(
-                f"{encoding.describe(column)} is in no group; put it in groups, always or exclude."
-            )
+        # A column that a mapping leaves out is a group of its own.
+        is_priced = (of_column < 0) & ~(free | barred)
+        outside = np.concatenate([*map(np.flatnonzero, (is_priced, (of_column < 0) & ~is_priced))])
+        n_listed = len(labels) + int(is_priced.sum())
         if groups is not None:
-            of_column[outside] = n_listed + np.arange(len(outside))
+            of_column[outside] = len(labels) + np.arange(len(outside))
             own = [int(j) if names is None else names[j] for j in outside]
             labels = label_array([*labels, *(("column", x) if x in named else x for x in own)])
             members = np.concatenate([members, outside])

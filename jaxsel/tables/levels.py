@@ -217,10 +217,13 @@ def levels_of_part(counts: np.ndarray, *, is_pooled: bool) -> tuple[np.ndarray, 
     return is_kept, bool(counts[~is_kept].any())
 
 
-def level_codes(entries: Sequence[Label], levels: Levels) -> list[float]:
+def level_codes(
+    entries: Sequence[Label], levels: Levels, *, takes_gaps: bool = False
+) -> list[float]:
     """Return each entry's position among the levels; NaN for a gap.
 
-    An entry that is no level is taken for one that it spells otherwise, as 1.0 does "1".
+    An entry that is no level is taken for one that it spells otherwise, as 1.0 does "1". Failing
+    that, a marker such as "" is a gap, if gaps are taken: readers of files differ on just those.
     """
     exact = {level: code for code, level in enumerate(levels.kept)}
     by_value = {(isinstance(level, str), _as_number(level)): code for level, code in exact.items()}
@@ -228,11 +231,13 @@ def level_codes(entries: Sequence[Label], levels: Levels) -> list[float]:
     folds = collections.Counter(map(_folded, by_text))
     by_fold = {_folded(text): code for text, code in by_text.items() if folds[_folded(text)] == 1}
 
-    def look_up(entry: Label) -> int:
+    def look_up(entry: Label) -> float:
         is_text, number, text = isinstance(entry, str), _as_number(entry), str(entry).strip()
         if number is not None and (not is_text, number) in by_value:
             return by_value[not is_text, number]
-        other = len(exact) if levels.pooled else UNSEEN
+        other: float = len(exact) if levels.pooled else UNSEEN
+        if takes_gaps and marks_a_gap(entry):
+            other = np.nan
         return by_text.get(text, by_fold.get(_folded(text), other))
 
     known = {

@@ -11,7 +11,7 @@ from jaxsel._core.arrays import is_sparse, namespace
 from jaxsel._core.types import Array, ArrayLike, PyTree
 from jaxsel._models.prices import Prices
 from jaxsel.tables import targets
-from jaxsel.tables.containers import as_frame, is_resident, take_columns
+from jaxsel.tables.containers import are_records, as_frame, is_resident, take_columns
 from jaxsel.tables.curves import Curves
 from jaxsel.tables.encoding import Encoding, Stored, on_device
 from jaxsel.tables.features import (
@@ -131,6 +131,9 @@ class Table:
     def completed(self, X: TableLike, needed: np.ndarray) -> TableLike:
         """Give a frame that holds only some of the columns the others, as gaps."""
         frame, names = as_frame(X), self.encoding.names or ()
+        if are_records(X) and names:
+            gaps = dict.fromkeys(np.array(names)[~needed].tolist())
+            return [gaps | dict(record) for record in X]
         if frame is None or not set(frame.columns) < set(names):
             return X
         absent = [name for name in names if name not in frame.columns]
@@ -140,6 +143,19 @@ class Table:
 
         gap = nw.lit(np.nan, nw.Float32 if self.dtype == np.float32 else nw.Float64)
         return frame.with_columns(gap.alias(name) for name in absent).select(names).to_native()
+
+    def in_columns(self, X: TableLike) -> TableLike:
+        """Turn records into an array with the columns of training; leave any other X as it is."""
+        if not are_records(X):
+            return X
+        if (names := self.encoding.names) is None:
+            raise ValueError("X holds records, but the model was fitted without names of columns.")
+        needed = {name for name, own in zip(names, self.features.exclude, strict=True) if not own}
+        for row, record in enumerate(X):
+            if lacking := sorted(needed - record.keys()):
+                raise ValueError(f"row {row} of X lacks {lacking[:5]}; for a gap, give None.")
+        cells = (record.get(name) for record in X for name in names)
+        return np.fromiter(cells, object).reshape(len(X), len(names))
 
     def numbers_of(self, argument: str, listed: Iterable[Label]) -> np.ndarray:
         """Return the numbers of some groups, given their labels or names."""
@@ -156,11 +172,13 @@ class Table:
         encoding, name = self.encoding, type(model).__name__
         if isinstance(X, Mapping) and not is_sparse(X):
             raise TypeError(
-                "X is a mapping; give rows as an array or a data frame, or one case to "
-                "next_decision if the model has it."
+                "X is a mapping; give rows as an array, a data frame or a list of mappings, or "
+                "one case to next_decision if the model has it."
             )
-        # Wrong names come first, as they explain the errors that they cause.
-        require_names(X, getattr(model, "feature_names_in_", None), name)
+        if are_records(X):
+            X = self.in_columns(X)
+        else:  # wrong names come first, as they explain the errors that they cause
+            require_names(X, getattr(model, "feature_names_in_", None), name)
         resident = None if encoding.levels else on_device(X, encoding)
         codes = encoding.read(X) if resident is None else resident
         if codes.shape[1] != encoding.n_columns:

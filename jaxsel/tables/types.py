@@ -1,6 +1,6 @@
 """What users pass to an estimator, and get from it."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NewType, TypeAlias
 
 import numpy as np
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 else:
     IntoDataFrame, Resident = Any, NewType("Resident", object)
 
-TableLike: TypeAlias = ArrayLike | SparseMatrix | IntoDataFrame
+Records: TypeAlias = Sequence[Mapping[str, object]]
+TableLike: TypeAlias = ArrayLike | SparseMatrix | IntoDataFrame | Records
 # A table as numbers, with one column for each of the user's: see `encoding`.
 Codes: TypeAlias = np.ndarray | SparseMatrix
 # The name of a column or of a group, or a column's index.

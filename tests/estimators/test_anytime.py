@@ -111,7 +111,7 @@ def test_ways_to_give_scattered_groups(groups, costs, first):
         ({"groups": [0, 1]}, "2 labels"),
         ({"groups": [0, 1, None, 1]}, r"groups\[2\]"),
         ({"groups": {"g": ["a", "b"], "h": ["b", "c", "d"]}}, "column 'b' is in both"),
-        ({"groups": {"g": ["a", "b", "c"]}}, "column 'd' is in no group"),
+        ({"groups": {"g": ["a", "b", "c"]}, "costs": {"g": 1}}, "costs has no entry for 'd'"),
         ({"groups": {"g": []}}, "empty"),
         ({"always": ["e"]}, "always holds 'e'"),
         ({"budget": -1}, "budget must be"),

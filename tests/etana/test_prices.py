@@ -29,12 +29,12 @@ def fitted(kind):
     return ETANAClassifier(**OPTIONS, order=GIVEN if kind == "given" else kind).fit(X, LABELS)
 
 
-def serve(model, row, known=(), budget=None):
-    known = {name: row[name] for name in known}
-    while (step := model.next_decision(known, budget=budget)).feature is not None:
-        assert step.feature not in known
+def serve(model, row, in_hand=(), budget=None):
+    known, free = {}, {name: row[name] for name in in_hand}
+    while (step := model.next_decision(known, budget=budget, in_hand=free)).feature is not None:
+        assert step.feature not in free | known
         known[step.feature] = row[step.feature]
-    return step, tuple(known)
+    return step, (*free, *known)
 
 
 def naive_bayes(model, row, names):
@@ -117,10 +117,9 @@ def test_bundles_look_past_a_dear_set_up(order):
 def test_values_in_hand_are_free_evidence(kind):
     model, spent = fitted(kind), []
     for _, row in X[:15].iterrows():
-        step, read = serve(model, row, known=["bmi", "TT4"] if kind == "given" else ["bmi", "T3"])
+        step, read = serve(model, row, in_hand=["bmi", "TT4"] if kind == "given" else ["bmi", "T3"])
         np.testing.assert_allclose(step.proba, naive_bayes(model, row, read), atol=1e-6)
-        first = model.next_decision({}).feature
-        assert step.spent == bill(read[2:], in_hand=read[:2]) + (first == "bmi")
+        assert step.spent == bill(read[2:], in_hand=read[:2])
         spent.append(step.spent)
     assert max(spent) > 1
 
@@ -134,7 +133,7 @@ def test_a_set_up_in_hand_makes_a_test_worth_its_price():
     with pytest.warns(UserWarning, match="reads no feature"):
         model = ETANAClassifier(**options).fit(X, LABELS)
     assert model.next_decision({}).feature is None
-    step, read = serve(model, X.iloc[0], known=["TT4", "scan"])
+    step, read = serve(model, X.iloc[0], in_hand=["TT4", "scan"])
     assert (read[2:], step.spent) == (("TSH",), 3)
 
 

@@ -91,8 +91,14 @@ for file in sys.argv[1:]:
         if hasattr(model, name):
             getattr(model, name)([X] if "CRF" in file else X)
             print(name)
+    if model.table_.encoding.names and hasattr(model, "predict") and "CRF" not in file:
+        model.predict([dict(zip(model.feature_names_in_, row)) for row in X])
     if hasattr(model, "next_decision"):
-        model.next_decision({})
+        columns, known = model.table_.features.columns_by_key, {}
+        while (step := model.next_decision(known)).feature is not None:
+            values = X[0, columns[step.feature]].tolist()
+            known[step.feature] = values[0] if len(values) == 1 else values
+        model.next_decision({}, in_hand=known)
 """
     predicting = [file for file in FILES if not file.stem.startswith(("Stability", "Sample"))]
     called = run(script, *FILES).split()

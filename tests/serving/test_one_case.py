@@ -50,11 +50,58 @@ def test_an_interview_ends_where_a_batch_does_at_the_true_bill(model, budget):
             np.testing.assert_allclose(decision.proba, model.predict_proba(X[row : row + 1])[0])
 
 
-@pytest.mark.exhaustive
-def test_a_value_in_hand_is_free_and_so_is_its_set_up(model):
-    late = next(name for name in X.columns[model.order_[::-1]] if name in PRICES["setups"]["draw"])
-    decision, names = interview(model, X.iloc[1], known={late: X[late][1]})
-    assert decision.spent == bill(names[1:], in_hand=[late])
+@pytest.mark.sweep
+@pytest.mark.parametrize("budget", [None, 30])
+def test_the_order_of_the_keys_changes_nothing(model, budget):
+    """JSON tools sort keys."""
+    row = X.iloc[1]
+    asked = interview(model, row, budget=budget)[1]
+    for count in range(len(asked) + 1):
+        names = asked[:count]
+        expected = model.next_decision(row[names], budget=budget)
+        for order in names[::-1], sorted(names):
+            found = model.next_decision(row[order], budget=budget)
+            assert (found.feature, found.spent) == (expected.feature, bill(names))
+            assert found.prediction == pytest.approx(expected.prediction)
+
+
+@pytest.mark.sweep
+def test_what_was_bought_unasked_counts_against_the_budget(model):
+    row = X.iloc[1]
+    decision, names = interview(model, row, known=row[["scan"]], budget=30)
+    assert decision.spent == bill(names) <= 30
+    assert model.next_decision(row, budget=1).spent == bill(X.columns)
+    assert model.next_decision(row[["TSH"]], in_hand=row[["TSH"]]).spent == 0
+
+
+@pytest.mark.sweep
+def test_records_are_read_as_a_frame_is(model):
+    records = [dict(sorted(row.items()), id=7) for row in X[:5].to_dict("records")]
+    np.testing.assert_array_equal(model.predict(records), model.predict(X[:5]))
+    np.testing.assert_array_equal(model.transform(records).astype(float), model.transform(X[:5]))
+    paid = model._at_budget(2).support_
+    few = X.loc[:4, paid].to_dict("records")
+    np.testing.assert_array_equal(model.predict(few, budget=2), model.predict(X[:5], budget=2))
+    del records[3]["TSH"]
+    with pytest.raises(ValueError, match=r"row 3 of X lacks \['TSH'\]"):
+        model.predict(records)
+
+
+def test_a_case_over_its_budget_is_still_asked_for_what_is_free():
+    model = AnytimeRegressor(**PRICES, always=["age"]).fit(X, REAL)
+    assert model.next_decision({"scan": 1.0}, budget=1).feature == "age"
+
+
+def test_columns_in_no_group_are_groups_of_their_own():
+    costs = {"blood": 9, "bmi": 1, "scan": 12}
+    blood = {"blood": ["TSH", "T3", "TT4"]}
+    short, whole = (
+        AnytimeRegressor(groups=groups, costs=costs, always=["age"]).fit(X, REAL)
+        for groups in (blood, blood | {"bmi": ["bmi"], "scan": ["scan"]})
+    )
+    assert short.order_.tolist() == whole.order_.tolist() and set(short.order_) == set(costs)
+    assert short.cumulative_cost_.tolist() == whole.cumulative_cost_.tolist()
+    assert interview(short, dict(X.iloc[0], blood=[0, 0, 0]))[0].spent == 22
 
 
 @pytest.mark.exhaustive

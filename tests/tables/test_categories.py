@@ -136,6 +136,15 @@ def test_a_marker_among_numbers_is_named_or_taken_for_a_gap(as_text):
     np.testing.assert_allclose(model.predict(X), expected)
 
 
+@pytest.mark.parametrize("missing", ["mean", "indicator"])
+def test_a_marker_that_is_no_level_is_a_gap(missing):
+    """pandas reads an empty cell as NaN, and the csv module as ""."""
+    X = NUMBERS.assign(scan=np.where(Y > 2, None, np.where(Y > 0, "mass", "none")))
+    model = AnytimeRegressor(missing=missing).fit(X, Y)
+    gap, *marked, level = model.predict(X.iloc[[0] * 5].assign(scan=[None, "", "?", "NA", "none"]))
+    assert marked == [gap] * 3 and level < gap
+
+
 @pytest.mark.parametrize("form", ["{:.2f} %", "${:,.2f}", "<{:.3f}", "{:.2f} m/s2", "about {:.2f}"])
 def test_numbers_in_costume_are_refused_by_name(form):
     with pytest.raises(ValueError, match="column 'b' looks numeric, but holds the text"):
