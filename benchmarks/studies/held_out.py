@@ -1,14 +1,6 @@
-"""Every default on the real tables, with and without balanced classes, on held-out rows.
-
-The study runs on any release. Save one release's figures, and set another's beside them::
-
-    python -m benchmarks.studies.held_out --save before.json
-    python -m benchmarks.studies.held_out --beside before.json
-"""
+"""Every default on the real tables, with and without balanced classes, on held-out rows."""
 
 import argparse
-import json
-import pathlib
 import warnings
 
 import jax
@@ -54,7 +46,7 @@ def read(name):
 
 
 def splits(name, y):
-    """Yield the same training and test rows in every release; a large table gets one split."""
+    """Yield training and test rows; a large table gets one split."""
     folding = KFold if name in AMOUNTS else StratifiedKFold
     for seed in range(-(-LEAST_TEST_ROWS // len(y))):
         folds = list(folding(FOLDS, shuffle=True, random_state=seed).split(y, y))
@@ -97,41 +89,34 @@ def sequence_scores(model, home):
 
 
 def jobs(name):
-    """Return the estimators that suit a table, and the ways to weigh its classes."""
+    """Return the estimators that suit a table, and whether to balance its classes."""
     if name in HOMES:
-        return {"FoBa": jaxsel.FoBaCRF()}, ["as given"]
-    return (REGRESSORS, [""]) if name in AMOUNTS else (CLASSIFIERS, ["as given", "balanced"])
+        return {"FoBa": jaxsel.FoBaCRF()}, [False]
+    if name in AMOUNTS:
+        return REGRESSORS, [False]
+    return CLASSIFIERS, [False, True] if np.ptp(np.bincount(read(name)[1])) else [False]
 
 
-def _cell(now, before):
-    if np.isnan(now):
-        return "-"
-    return f"{now:.3g}" if before is None else f"{before:.3g} → {now:.3g}"
+def _cell(score, log_loss, cost):
+    return f"{score:.3f}" + ("" if np.isnan(log_loss) else f", {log_loss:.3f}") + f" ({cost:.0f})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=[*NARROW, *AMOUNTS, *WIDE, *LARGE, *HOMES])
-    parser.add_argument("--models", nargs="+", default=list(CLASSIFIERS))
-    parser.add_argument("--save", type=pathlib.Path, help="a JSON file to add the figures to")
-    parser.add_argument("--beside", type=pathlib.Path, help="one that an earlier run saved")
+    parser.add_argument("tables", nargs="*", default=[*NARROW, *WIDE, *LARGE, *AMOUNTS, *HOMES])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     jax.config.update("jax_enable_x64", True)
-    before = json.loads(options.beside.read_text()) if options.beside else {}
-    saved = json.loads(options.save.read_text()) if options.save and options.save.exists() else {}
-    print(table(["Table", "Estimator", "Classes", "Accuracy or R²", "Log-loss", "Cost"], []))
+    print("Accuracy or R², log-loss (features)\n")
+    print(table(["Table", *CLASSIFIERS], []))
     for name in options.tables:
         models, weightings = jobs(name)
-        for label in (label for label in options.models if label in models):
-            for classes in weightings:
-                key = f"{name}, {label}, {classes}"
-                if key not in saved:
-                    saved[key] = scores(models[label], name, classes == "balanced")
-                if options.save:
-                    options.save.write_text(json.dumps(saved))
-                cells = map(_cell, saved[key], before.get(key, [None] * 3))
-                print("|", " | ".join([f"`{name}`", label, classes, *cells]), "|", flush=True)
+        for balanced in weightings:
+            cells = [
+                _cell(*scores(models[label], name, balanced)) if label in models else "-"
+                for label in CLASSIFIERS
+            ]
+            print("|", " | ".join([f"`{name}`" + ", balanced" * balanced, *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """All that leans on JAX's internals or unstable corners: look here first after an upgrade."""
 
+import copyreg
 import functools
 import hashlib
 import math
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import jax.extend
 import numpy as np
-from jax._src import cache_key, compilation_cache, config, lru_cache
+from jax._src import cache_key, compilation_cache, config, layout, lru_cache
 from jax._src.lib import lapack
 from jax.experimental import multihost_utils, serialize_executable
 from jax.interpreters import ad, batching, mlir
@@ -141,6 +142,9 @@ def compiled_afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
 
 def executable_to_bytes(program: jax.stages.Compiled) -> bytes:
     """Return a compiled program as a pickle."""
+    # JAX knows this one object by identity, yet pickles a copy. The types of a loaded program's
+    # results would then equal no others, and a loop that is traced on them would fail.
+    copyreg.pickle(layout.AutoLayoutSingleton, lambda _: "AutoLayout")
     return pickle.dumps(serialize_executable.serialize(program))
 
 

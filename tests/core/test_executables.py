@@ -6,8 +6,11 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
+
+from jaxsel._core.jax_internals import compiled_afresh, executable_from, executable_to_bytes
 
 ROOT = pathlib.Path(__file__).parents[2]
 SCRIPT = """
@@ -44,6 +47,25 @@ def test_a_second_process_neither_traces_nor_compiles_and_damage_is_a_miss(tmp_p
         entry.write_bytes(damages[number % 3](entry.read_bytes()))
     made, again = run(LINE, folder)
     assert made and again == first and run(LINE, folder) == [0, first]
+
+
+def test_a_loaded_program_gives_arrays_of_the_usual_type():
+    """In a partly warm cache, they go on to programs that are traced afresh."""
+    X = np.ones((2, 3), np.float32)
+    program = compiled_afresh(jax.jit(lambda X: X @ X.T).lower(X))
+    loaded = executable_from(executable_to_bytes(program))(X)
+    assert jax.typeof(loaded) == jax.typeof(program(X))
+    assert jax.lax.fori_loop(0, 2, lambda _, own: own + 1, loaded).tolist() == [[5, 5], [5, 5]]
+
+
+@pytest.mark.exhaustive
+def test_one_family_goes_on_from_what_another_has_stored(tmp_path):
+    job = """
+X = np.random.default_rng(0).normal(size=(200, 3000))
+answer = np.sort(jaxsel.{}().fit(X, X[:, :3].sum(axis=1)).order_)
+"""
+    for name in ("FoBaRegressor", "AnytimeRegressor", "SparseBoostRegressor"):
+        assert run(job.format(name), tmp_path)[1] == [0, 1, 2]
 
 
 @pytest.mark.exhaustive
