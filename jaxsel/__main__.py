@@ -35,7 +35,7 @@ def main() -> None:
 
     for title, selector in (
         ("FoBa: the subset that the extended BIC prefers", jaxsel.FoBaRegressor()),
-        ("Sparse boosting: stopped by gMDL", jaxsel.SparseBoostRegressor()),
+        ("Sparse boosting: stopped by its own criterion", jaxsel.SparseBoostRegressor()),
     ):
         selector.fit(X, y)
         print(f"\n{title}\n  {', '.join(names[selector.support_])}", end="; ")

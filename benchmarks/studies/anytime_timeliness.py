@@ -50,7 +50,9 @@ def split_scores(X, y, groups, costs, train, test):
     y = y - y[train].mean()
     curves = {}
     for name, options in RULES.items():
-        model = AnytimeRegressor(groups=groups, costs=costs, **options).fit(X[train], y[train])
+        # The group lasso clips no tail, so the rules must not either.
+        model = AnytimeRegressor(groups=groups, costs=costs, outliers="keep", **options)
+        model.fit(X[train], y[train])
         losses = [np.mean((y[test] - p) ** 2) for p in model.staged_predict(X[test])]
         curves[name] = model.cumulative_cost_, np.array(losses)
         if name == "omp":

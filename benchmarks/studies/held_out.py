@@ -54,7 +54,7 @@ def splits(name, y):
 
 
 def scores(model, name, balanced):
-    """Return the accuracy, the log-loss and the mean cost; for amounts R², NaN and the cost."""
+    """Return the accuracy, the log-loss and the features read; for amounts R², NaN and those."""
     if name in HOMES:
         return sequence_scores(clone(model), name)
     X, y = read(name)
@@ -66,7 +66,8 @@ def scores(model, name, balanced):
     rows = X.iloc if isinstance(X, pd.DataFrame) else X
     for train, test in splits(name, y):
         model.fit(rows[train], y[train])
-        size, answers = model.mean_cost(rows[test]), model.predict(rows[test])
+        price = getattr(model, "costs", None) or 1  # of every feature
+        size, answers = model.mean_cost(rows[test]) / price, model.predict(rows[test])
         if name in AMOUNTS:
             found.append([r2_score(y[test], answers), np.nan, size])
             continue
@@ -97,8 +98,8 @@ def jobs(name):
     return CLASSIFIERS, [False, True] if np.ptp(np.bincount(read(name)[1])) else [False]
 
 
-def _cell(score, log_loss, cost):
-    return f"{score:.3f}" + ("" if np.isnan(log_loss) else f", {log_loss:.3f}") + f" ({cost:.0f})"
+def _cell(score, log_loss, size):
+    return f"{score:.3f}" + ("" if np.isnan(log_loss) else f", {log_loss:.3f}") + f" ({size:.0f})"
 
 
 def main():

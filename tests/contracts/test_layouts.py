@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose
 from benchmarks.hlo import exchanges
 from tests.contracts.families import FAMILIES, JOBS, problem
 
-COMPILED = [f"{name}-auto-jit" for name in JOBS] + ["anytime-explicit-jit"]
+# What each kind of mesh runs.
+LABELS = {"auto": [f"{name}-jit" for name in JOBS], "explicit": [*FAMILIES, "anytime-jit"]}
 
 
 @functools.cache
@@ -42,13 +43,6 @@ def run_workers(*argument_lists):
             worker.wait()
 
 
-@pytest.fixture(scope="module")
-def four_devices(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("devices")
-    run_workers([folder])
-    return folder
-
-
 @pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", FAMILIES)
@@ -60,15 +54,18 @@ def test_sparse_rows(name):
 
 
 @pytest.mark.slow
-def test_four_devices_with_either_kind_of_mesh(four_devices):
-    for label in COMPILED + [f"{name}-explicit" for name in FAMILIES]:
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", LABELS)
+def test_four_devices_with_either_kind_of_mesh(tmp_path, kind):
+    run_workers([tmp_path, kind])
+    for label in LABELS[kind]:
         answer = expected(label.partition("-")[0])
-        got = np.load(four_devices / f"{label}.npy")[: len(answer)]
+        got = np.load(tmp_path / f"{label}.npy")[: len(answer)]
         assert_allclose(got, answer, atol=1e-8, err_msg=label)
 
     X = problem()[0]
-    for label in COMPILED:
-        text = (four_devices / f"{label}.txt").read_text()
+    for label in (own for own in LABELS[kind] if own.endswith("-jit")):
+        text = (tmp_path / f"{label}.txt").read_text()
         assert "[1126,22]" in text, "each device should hold a quarter of the padded rows"
         assert "[4504,22]" not in text, label
         assert "[22,4504]" not in text, label
@@ -82,17 +79,17 @@ def test_four_devices_with_either_kind_of_mesh(four_devices):
 
 
 @pytest.mark.slow
-def test_two_processes_with_unequal_shares_of_the_rows(tmp_path):
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", FAMILIES)
+def test_two_processes_with_unequal_shares_of_the_rows(tmp_path, name):
     if {found[4][0] for found in socket.getaddrinfo(socket.gethostname(), None)} != {"127.0.0.1"}:
         pytest.skip("Gloo listens on the host name's address, which here is not 127.0.0.1")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    run_workers([tmp_path, port, 0], [tmp_path, port, 1])
+    run_workers([tmp_path, name, port, 0], [tmp_path, name, port, 1])
     # Each host fills its two devices up to the 1251 rows that the fuller host needs.
     real_rows = np.r_[0:2001, 2502 : 2502 + 2501]
-    for name in FAMILIES:
-        for host in (0, 1):
-            got = np.load(tmp_path / f"{name}-host{host}.npy")
-            got = got[real_rows] if len(got) == 5004 else got
-            assert_allclose(got, expected(name), atol=1e-8, err_msg=name)
+    for host in (0, 1):
+        got = np.load(tmp_path / f"host{host}.npy")
+        assert_allclose(got[real_rows] if len(got) == 5004 else got, expected(name), atol=1e-8)

@@ -107,17 +107,20 @@ for file in sys.argv[1:]:
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it cannot fork")
-def test_a_forked_process_predicts_and_refuses_to_fit():
+@pytest.mark.sweep
+@pytest.mark.parametrize("belief", ["naive_bayes", "auto"])
+def test_a_forked_process_predicts_and_refuses_to_fit(belief):
     script = """
-import os, signal
+import os, signal, sys
 import numpy as np
 import jaxsel
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(100, 4))
 y = (X[:, 0] + 0.3 * rng.normal(size=100) > 0).astype(int)
-names = "AnytimeRegressor", "FoBaRegressor", "SparseBoostClassifier", "ETANAClassifier"
+names = "AnytimeRegressor", "FoBaRegressor", "SparseBoostClassifier"
 models = [getattr(jaxsel, name)().fit(X, y) for name in names]
+models.append(jaxsel.ETANAClassifier(model=sys.argv[1]).fit(X, y))
 before = [model.predict(X) for model in models]
 if not os.fork():
     signal.alarm(60)
@@ -141,4 +144,4 @@ if not os.fork():
     os._exit(0)
 assert os.wait()[1] == 0
 """
-    assert run(script).split() == ["True"] * 13
+    assert run(script, belief).split() == ["True"] * 13
