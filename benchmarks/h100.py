@@ -130,7 +130,8 @@ def compile_for(card, run):
         is_array = isinstance(leaf, jax.ShapeDtypeStruct)
         return leaf.update(sharding=sharding) if is_array else leaf
 
-    with named_sites(), mock.patch.object(compiling, "cpu_options", lambda effort: None):
+    not_for_a_cpu = {"cpu_options": lambda effort: None, "_unpinned": lambda function: function}
+    with named_sites(), mock.patch.multiple(compiling, **not_for_a_cpu):
         for program in run.programs.values():
             args, kwargs = jax.tree.map(placed, (program.args, program.kwargs))
             lowered = program.make().lower(*args, **kwargs)

@@ -48,7 +48,7 @@ def rates(dtype):
     wide, square = jnp.ones((rows, 8192), dtype), jnp.ones((side, side), dtype)
 
     def best(a, b):
-        calls = [lambda: product(a, b, precision="highest")]
+        calls = [lambda: product(a, b, precision="default" if on_cpu else "highest")]
         calls += [lambda: np.asarray(a) @ np.asarray(b)] if on_cpu else []
         return min(timed(call)[0] for call in calls for _ in range(5))
 

@@ -71,7 +71,8 @@ def matmul_precision(precision: str) -> contextlib.AbstractContextManager[object
     ----------
     precision : {"highest", "high", "default"}
         As in `jax.lax.Precision`. Outside this context it is ``"highest"``. The other two mean
-        TF32 on a recent NVIDIA GPU, and three passes or one of bfloat16 on a TPU. A CPU ignores it.
+        TF32 on a recent NVIDIA GPU, and three passes or one of bfloat16 on a TPU. A CPU keeps all
+        digits with each, and under your own ``jit`` is fastest with ``"default"``.
 
     Returns
     -------
@@ -104,7 +105,7 @@ def with_present_settings(function: Callable[Arguments, Result]) -> Callable[Arg
 def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Pin matrix products, which accelerators otherwise round to 10 or 7 bits.
 
-    Only `matmul_precision` lowers the pin.
+    Only `matmul_precision` and `_unpinned` lower the pin.
     """
 
     @functools.wraps(function)
@@ -113,6 +114,21 @@ def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments,
             return function(*args, **kwargs)
 
     return pinned
+
+
+def _unpinned(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Lift the pin from a program that is sure to run on a CPU, which keeps all digits anyway.
+
+    There JAX 0.12 gives a pinned matrix-vector product a plain loop, up to 70 times slower. A
+    program of the user's stays pinned, since it may yet be lowered for any device.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with _PRECISION("default"):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def compiled(
@@ -127,14 +143,14 @@ def compiled(
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         names = list(inspect.signature(function).parameters)
 
-        def jitted(options: dict[str, bool | int] | None) -> Callable[Arguments, Result]:
+        def jitted(cpu_effort: int | None) -> Callable[Arguments, Result]:
             # A new function each time, since JAX's caches hang on to the one that they are given.
             fresh = full_precision(_on_auto_axes(function))
             return jax.jit(
-                fresh,
+                fresh if cpu_effort is None else _unpinned(fresh),
                 static_argnames=static_names,
                 donate_argnames=donate,
-                compiler_options=options,
+                compiler_options=None if cpu_effort is None else cpu_options(cpu_effort),
             )
 
         @following_arguments
@@ -158,7 +174,7 @@ def compiled(
                 )
                 return Stored(
                     (call, fixed, effort, _PRECISION.value),
-                    lambda: jitted(None if effort is None else cpu_options(effort)),
+                    lambda: jitted(effort),
                     statics={*static_names, *map(names.index, static_names)},
                 )
 

@@ -14,6 +14,7 @@ import pytest
 import jaxsel
 from benchmarks.kernels import KERNELS, problem
 from jaxsel import anytime, linalg
+from jaxsel._core.compiling import compiled
 from jaxsel._core.pytree import Record, static
 from tests.contracts.estimators import ESTIMATORS, UnitFree, over
 from tests.contracts.test_kernels import every_kernel
@@ -178,6 +179,21 @@ def test_faster_products_are_had_only_by_asking_jaxsel():
         assert precisions_in(value, X) == precisions_in(slope, X) == {"HIGHEST"}
     with pytest.raises(ValueError, match="precision must be one of"):
         jaxsel.matmul_precision("fast")
+
+
+def test_the_pin_is_lifted_only_from_a_program_compiled_for_a_cpu():
+    seen = []
+
+    @compiled()
+    def inner(x):
+        seen.append(jax.config.jax_default_matmul_precision)
+        return x @ x
+
+    outer = compiled()(lambda x: inner(x))
+    x = jax.device_put(np.ones(3), jax.devices("cpu")[0])
+    outer(x)
+    assert precisions_in(jax.jit(outer), x) == {"HIGHEST"}
+    assert seen == ["default", "highest"]
 
 
 def test_each_precision_has_programs_of_its_own(compilations):
